@@ -1,0 +1,180 @@
+"""Deep Q-learning, for Discrete actions.
+
+Mnih et al., 2015, "Human-level control through deep reinforcement learning" (Nature 518), with two additions that are
+on by default: double Q-learning (van Hasselt et al., 2016, arXiv:1509.06461) and n-step returns (as in Hessel et al.,
+2018, arXiv:1710.02298). --no-double-q --n-step 1 gives the paper's target.
+
+Beyond the paper: the network is a small MLP for vector observations, trained by Adam rather than RMSProp, and rewards
+are not clipped. Observations are normalised, the gradient is clipped and the learning rate falls to zero; each has a
+flag.
+
+    python algos/dqn.py --env-id CartPole-v1
+"""
+
+import copy
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+import solorl
+from solorl import Count, Fraction, NonNegative, Whole
+
+
+@dataclass(kw_only=True)
+class Args(solorl.Args):
+    """DQN with double Q-learning and n-step returns."""
+
+    num_envs: Count = 8
+    """environments stepped together"""
+    buffer_size: Count = 100_000
+    """transitions kept for replay"""
+    learning_starts: Whole = 5_000
+    """steps of random play before the first update"""
+    train_frequency: Count = 8
+    """steps between updates"""
+    batch_size: Count = 128
+    """transitions in an update"""
+    learning_rate: NonNegative = 1e-3
+    """Adam's step size"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to zero"""
+    gamma: Fraction = 0.99
+    """the discount"""
+    n_step: Count = 3
+    """rewards summed before the target bootstraps"""
+    double_q: bool = True
+    """let the online network choose the action that the target network values"""
+    target_network_frequency: Count = 1_000
+    """steps between updates of the target network"""
+    tau: Fraction = 1.0
+    """how far each of those moves it towards the online network; 1 copies"""
+    start_e: Fraction = 1.0
+    """the chance of a random action at the start"""
+    end_e: Fraction = 0.02
+    """the chance of a random action at the end"""
+    exploration_fraction: Fraction = 0.2
+    """the share of the budget over which that chance falls"""
+    max_grad_norm: NonNegative = 10.0
+    """longer gradients are shortened to this; 0 turns it off"""
+    norm_obs: bool = True
+    """standardise observations by running statistics"""
+    hidden_size: Count = 128
+    """the width of both hidden layers"""
+
+
+class Policy(nn.Module):
+    """Takes the action with the highest Q-value."""
+
+    def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
+        super().__init__()
+        self.normalizer = solorl.Normalizer(spaces.obs_size, enabled=args.norm_obs)
+        self.q_network = nn.Sequential(
+            nn.Linear(spaces.obs_size, args.hidden_size),
+            nn.ReLU(),
+            nn.Linear(args.hidden_size, args.hidden_size),
+            nn.ReLU(),
+            nn.Linear(args.hidden_size, spaces.action_choices[0]),
+        )
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The Q-value of every action."""
+        return self.q_network(self.normalizer(obs))
+
+    def act(
+        self, obs: Tensor, state: Tensor | None = None, mask: Tensor | None = None, stochastic: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        q_values = self(obs)
+        if mask is not None:
+            q_values = q_values.masked_fill(~mask, -math.inf)
+        return q_values.argmax(-1, keepdim=True), state
+
+
+def exploration_rate(step: int, args: Args) -> float:
+    if step < args.learning_starts:
+        return 1.0
+    decay_steps = max(1.0, args.exploration_fraction * args.total_timesteps)
+    return args.start_e + (args.end_e - args.start_e) * min(1.0, step / decay_steps)
+
+
+@torch.no_grad()
+def epsilon_greedy(policy: Policy, obs: Tensor, epsilon: float, num_actions: int) -> Tensor:
+    greedy, _ = policy.act(obs)
+    explores = torch.rand(greedy.shape, device=greedy.device) < epsilon
+    return torch.where(explores, torch.randint_like(greedy, num_actions), greedy)
+
+
+def n_step_return(window: solorl.Transition, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
+    """Split r_0 + ... + gamma^(m-1) r_(m-1) + gamma^m V(s_m) into the rewards' sum, the factor on V, and s_m.
+
+    `window` holds [n, batch] consecutive transitions, and m is n or the steps to the first ending if that is sooner.
+    After a real ending the factor is 0; after a time limit it is not.
+    """
+    reward_sum, next_obs = window.reward[0], window.next_obs[0]
+    discount = gamma * ~window.terminated[0]
+    ended = window.terminated[0] | window.truncated[0]
+    for k in range(1, len(window.reward)):
+        reward_sum = torch.where(ended, reward_sum, reward_sum + discount * window.reward[k])
+        discount = torch.where(ended, discount, discount * gamma * ~window.terminated[k])
+        next_obs = torch.where(ended[:, None], next_obs, window.next_obs[k])
+        ended = ended | window.terminated[k] | window.truncated[k]
+    return reward_sum, discount, next_obs
+
+
+def dqn_loss(policy: Policy, target: Policy, window: solorl.Transition, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """The Huber loss between Q(s, a) and its target, which is the paper's clipping of the error to [-1, 1]."""
+    with torch.no_grad():
+        reward_sum, discount, next_obs = n_step_return(window, args.gamma)
+        next_q_values = target(next_obs)
+        next_action = (policy(next_obs) if args.double_q else next_q_values).argmax(-1, keepdim=True)
+        q_target = reward_sum + discount * next_q_values.gather(-1, next_action).squeeze(-1)
+    q_value = policy(window.obs[0]).gather(-1, window.action[0]).squeeze(-1)
+    loss = nn.functional.huber_loss(q_value, q_target)
+    return loss, {"losses/td_loss": loss, "losses/q_values": q_value.mean()}
+
+
+@torch.no_grad()
+def update_target(target: Policy, policy: Policy, tau: float) -> None:
+    for old, new in zip(target.parameters(), policy.parameters(), strict=True):
+        old.lerp_(new, tau)
+    for old_statistic, statistic in zip(target.buffers(), policy.buffers(), strict=True):
+        old_statistic.copy_(statistic)
+
+
+def train(args: Args) -> solorl.Result:
+    with solorl.Run(args, family="dqn", actions=["discrete"]) as run:
+        envs = run.envs
+        policy = Policy(envs.spaces, args).to(run.device)
+        target = copy.deepcopy(policy)
+        optimizer = solorl.Adam(policy, lr=args.learning_rate, max_grad_norm=args.max_grad_norm)
+        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
+        run.keep(policy, target=target, optimizer=optimizer, replay=replay)
+        compute_loss = run.compile(dqn_loss)
+
+        obs = envs.reset()
+        while run.unfinished():
+            if args.anneal_lr:
+                optimizer.lr = args.learning_rate * (1 - run.progress)
+            epsilon = exploration_rate(run.step, args)
+            action = epsilon_greedy(policy, obs, epsilon, envs.spaces.action_choices[0])
+            step = envs.step(action)
+            replay.add(step.transition(obs, action))
+            obs = step.obs
+
+            # One turn for each environment's step, so that the intervals hold for any --num-envs.
+            for t in run.new_steps:
+                if t > args.learning_starts and t % args.train_frequency == 0:
+                    window = replay.sample(args.batch_size, steps=args.n_step)
+                    policy.normalizer.update(window.obs[0])
+                    loss, charts = compute_loss(policy, target, window, args)
+                    optimizer.minimize(loss)
+                    run.log(charts)
+                if t % args.target_network_frequency == 0:
+                    update_target(target, policy, args.tau)
+            run.log({"charts/epsilon": epsilon, "charts/learning_rate": optimizer.lr})
+    return run.result
+
+
+if __name__ == "__main__":
+    solorl.main(train, Args)

@@ -1,0 +1,209 @@
+"""Proximal Policy Optimization with a Gaussian policy, for Box actions.
+
+Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.06347), with the advantages of
+Schulman et al., 2016, "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (arXiv:1506.02438).
+
+Beyond the paper: observations, rewards and advantages are normalised, the gradient is clipped and the learning rate
+falls to zero; each has a flag. Weights start orthogonal, and the Gaussian lives in units where the action bounds are
+-1 and 1. The defaults take short rollouts from many environments, which is faster than the paper's MuJoCo setting:
+--num-envs 1 --num-steps 2048 --num-minibatches 32 --update-epochs 10 --learning-rate 3e-4.
+
+    python algos/ppo_continuous.py --env-id Hopper-v5
+"""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor, nn
+
+import solorl
+from solorl import Count, Fraction, NonNegative
+
+
+@dataclass(kw_only=True)
+class Args(solorl.Args):
+    """PPO for continuous actions."""
+
+    env_id: str = "Pendulum-v1"
+    """a gymnasium id, or module:Name-v0 to import the module that registers it"""
+    total_timesteps: Count = 1_000_000
+    """the budget, in steps summed over environments"""
+    num_envs: Count = 32
+    """environments stepped together"""
+    num_steps: Count = 64
+    """steps from each environment in a rollout"""
+    num_minibatches: Count = 4
+    """minibatches that a rollout is split into"""
+    update_epochs: Count = 5
+    """passes over each rollout"""
+    learning_rate: NonNegative = 1e-3
+    """Adam's step size"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to zero"""
+    gamma: Fraction = 0.99
+    """the discount"""
+    gae_lambda: Fraction = 0.95
+    """how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
+    clip_coef: NonNegative = 0.2
+    """how far from 1 a probability ratio may go and still be rewarded"""
+    ent_coef: NonNegative = 0.0
+    """the weight of the entropy bonus"""
+    vf_coef: NonNegative = 0.5
+    """the weight of the value loss"""
+    max_grad_norm: NonNegative = 0.5
+    """longer gradients are shortened to this; 0 turns it off"""
+    target_kl: NonNegative | None = None
+    """leave a rollout once the policy has moved this far from the one that collected it"""
+    norm_adv: bool = True
+    """standardise each rollout's advantages"""
+    norm_obs: bool = True
+    """standardise observations by running statistics"""
+    norm_reward: bool = True
+    """scale rewards by the running deviation of returns"""
+    hidden_size: Count = 64
+    """the width of both hidden layers"""
+    init_log_std: float = -0.5
+    """the log of the Gaussian's deviation at the start"""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.num_minibatches > self.num_envs * self.num_steps:
+            raise solorl.UserError("--num-minibatches must be at most --num-envs times --num-steps.")
+
+
+def network(inputs: int, width: int, outputs: int, output_gain: float) -> nn.Sequential:
+    first, second, last = nn.Linear(inputs, width), nn.Linear(width, width), nn.Linear(width, outputs)
+    for layer in (first, second, last):
+        nn.init.orthogonal_(layer.weight, gain=output_gain if layer is last else math.sqrt(2))
+        nn.init.zeros_(layer.bias)
+    return nn.Sequential(first, nn.Tanh(), second, nn.Tanh(), last)
+
+
+class Policy(nn.Module):
+    """A Gaussian whose mean depends on the observation and whose deviation does not."""
+
+    def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
+        super().__init__()
+        self.normalizer = solorl.Normalizer(spaces.obs_size, enabled=args.norm_obs)
+        self.actor = network(spaces.obs_size, args.hidden_size, spaces.action_size, output_gain=0.01)
+        self.log_std = nn.Parameter(torch.full((spaces.action_size,), args.init_log_std))
+        self.to_bounds = solorl.ActionScaler(spaces)
+
+    def forward(self, obs: Tensor) -> Tensor:
+        """The mean."""
+        return self.actor(self.normalizer(obs))
+
+    def sample(self, obs: Tensor) -> Tensor:
+        mean = self(obs)
+        return mean + self.log_std.exp() * torch.randn_like(mean)
+
+    def log_prob_and_entropy(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
+        deviations = (action - self(obs)) / self.log_std.exp()
+        log_normalizer = (self.log_std + 0.5 * math.log(2 * math.pi)).sum()
+        return -0.5 * deviations.square().sum(-1) - log_normalizer, log_normalizer + 0.5 * len(self.log_std)
+
+    def act(
+        self, obs: Tensor, state: Tensor | None = None, mask: Tensor | None = None, stochastic: bool = False
+    ) -> tuple[Tensor, Tensor | None]:
+        return self.to_bounds(self.sample(obs) if stochastic else self(obs)), state
+
+
+@dataclass
+class Batch:
+    obs: Tensor
+    action: Tensor
+    log_prob: Tensor
+    advantage: Tensor
+    value_target: Tensor
+
+
+@torch.no_grad()
+def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> tuple[solorl.Transition, Tensor]:
+    """A rollout of [num_steps, num_envs] transitions, and the observation to go on from."""
+    transitions = []
+    for _ in range(num_steps):
+        action = policy.sample(obs)  # stored unclipped, as that is what the Gaussian drew
+        step = envs.step(policy.to_bounds(action))
+        transitions.append(step.transition(obs, action))
+        obs = step.obs
+    return solorl.stack(transitions), obs
+
+
+def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, gamma: float, lam: float) -> Tensor:
+    """A_t = delta_t + gamma lam A_{t+1}, where delta_t = r_t + gamma V(s_{t+1}) - V(s_t). All are [time, env].
+
+    Only a real ending drops V(s_{t+1}). Any ending stops the sum, since the next row is another episode.
+    """
+    delta = rollout.reward + gamma * next_value * ~rollout.terminated - value
+    decay = gamma * lam * ~(rollout.terminated | rollout.truncated)
+    advantage = list(delta)
+    for t in reversed(range(len(delta) - 1)):
+        advantage[t] = advantage[t] + decay[t] * advantage[t + 1]
+    return torch.stack(advantage)
+
+
+@torch.no_grad()
+def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, args: Args) -> Batch:
+    """Nothing has changed since the rollout, so its values and probabilities can be computed in one go."""
+    value, next_value = (critic(policy.normalizer(obs)).squeeze(-1) for obs in (rollout.obs, rollout.next_obs))
+    advantage = advantages(rollout, value, next_value, args.gamma, args.gae_lambda)
+    value_target = value + advantage
+    if args.norm_adv:
+        advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-8)
+    log_prob, _ = policy.log_prob_and_entropy(rollout.obs, rollout.action)
+    return Batch(rollout.obs, rollout.action, log_prob, advantage, value_target)
+
+
+def ppo_loss(policy: Policy, critic: nn.Module, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+    """The negative of the paper's equation 9, and what to chart of it."""
+    log_prob, entropy = policy.log_prob_and_entropy(batch.obs, batch.action)
+    log_ratio = log_prob - batch.log_prob
+    ratio = log_ratio.exp()
+    clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
+    policy_loss = -torch.minimum(ratio * batch.advantage, clipped_ratio * batch.advantage).mean()
+    value_loss = nn.functional.mse_loss(critic(policy.normalizer(batch.obs)).squeeze(-1), batch.value_target)
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    return loss, {
+        "losses/policy_loss": policy_loss,
+        "losses/value_loss": value_loss,
+        "losses/entropy": entropy,
+        "losses/approx_kl": (ratio - 1 - log_ratio).mean(),
+        "losses/clipfrac": (ratio != clipped_ratio).float().mean(),
+    }
+
+
+def train(args: Args) -> solorl.Result:
+    with solorl.Run(args, family="ppo", actions=["continuous"]) as run:
+        envs = run.envs
+        policy = Policy(envs.spaces, args).to(run.device)
+        critic = network(envs.spaces.obs_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
+        scale_rewards = solorl.RewardScaler(args.gamma, enabled=args.norm_reward).to(run.device)
+        optimizer = solorl.Adam(policy, critic, lr=args.learning_rate, eps=1e-5, max_grad_norm=args.max_grad_norm)
+        run.keep(policy, critic=critic, scale_rewards=scale_rewards, optimizer=optimizer)
+        compute_loss = run.compile(ppo_loss)
+
+        obs = envs.reset()
+        while run.unfinished():
+            if args.anneal_lr:
+                optimizer.lr = args.learning_rate * (1 - run.progress)
+            rollout, obs = collect(policy, envs, obs, args.num_steps)
+            rollout.reward = scale_rewards(rollout)
+            batch = make_batch(policy, critic, rollout, args)
+
+            for _ in range(args.update_epochs):
+                for minibatch in solorl.minibatches(batch, args.num_minibatches):
+                    loss, charts = compute_loss(policy, critic, minibatch, args)
+                    optimizer.minimize(loss)
+                    run.log(charts)
+                if args.target_kl is not None and charts["losses/approx_kl"] > args.target_kl:
+                    break
+
+            # Only now, so that the update saw each observation just as the acting policy did.
+            policy.normalizer.update(rollout.obs)
+            run.log({"charts/learning_rate": optimizer.lr})
+    return run.result
+
+
+if __name__ == "__main__":
+    solorl.main(train, Args)

@@ -1,0 +1,39 @@
+"""The plumbing that every script shares. The names listed here are public and stay working; the modules are not."""
+
+from solorl.args import Args, Count, Fraction, NonNegative, Whole
+from solorl.batches import Transition, minibatches, stack
+from solorl.cli import main
+from solorl.envs.spaces import Spaces
+from solorl.envs.vector import Envs, Step
+from solorl.errors import NonFiniteError, UserError
+from solorl.evaluation import Evaluation, Player
+from solorl.optim import Adam
+from solorl.replay import Replay
+from solorl.runs.run import Result, Run
+from solorl.scaling import ActionScaler, Normalizer, RewardScaler
+
+__all__ = [
+    "ActionScaler",
+    "Adam",
+    "Args",
+    "Count",
+    "Envs",
+    "Evaluation",
+    "Fraction",
+    "NonFiniteError",
+    "NonNegative",
+    "Normalizer",
+    "Player",
+    "Replay",
+    "Result",
+    "RewardScaler",
+    "Run",
+    "Spaces",
+    "Step",
+    "Transition",
+    "UserError",
+    "Whole",
+    "main",
+    "minibatches",
+    "stack",
+]

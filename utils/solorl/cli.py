@@ -1,0 +1,89 @@
+"""Turning a command line into a dataclass, and a user's mistake into one message."""
+
+import json
+import sys
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from decimal import Decimal, InvalidOperation
+from typing import Any, TypeVar, get_type_hints
+
+from solorl.args import AnyArgs, flag
+from solorl.errors import Interrupted, NonFiniteError, UserError
+from solorl.runs.resume import stored_args
+
+Flags = TypeVar("Flags")
+BOOLEAN_WORDS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
+
+
+def main(train: Callable[[AnyArgs], object], args_type: type[AnyArgs]) -> None:
+    """Call `train` with the command line's flags."""
+    with clean_exit():
+        args = parse(args_type)
+        if stored := stored_args(args):
+            args = parse(args_type, default=stored)
+        train(args)
+
+
+@contextmanager
+def clean_exit() -> Iterator[None]:
+    """End an expected failure with a message and a status. Anything else keeps its traceback."""
+    try:
+        yield
+    except (UserError, NonFiniteError) as error:
+        print(f"Error: {error}", file=sys.stderr)
+        sys.exit(2 if isinstance(error, UserError) else 1)
+    except Interrupted as interrupt:
+        sys.exit(interrupt.exit_status)
+    except KeyboardInterrupt:
+        sys.exit(130)
+
+
+def parse(flags_type: type[Flags], default: Flags | None = None) -> Flags:
+    import tyro
+    from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
+
+    registry = ConstructorRegistry()
+
+    @registry.primitive_rule
+    def rule(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
+        if info.type is int:
+            return PrimitiveConstructorSpec(1, "INT", _integer, lambda v: isinstance(v, int), lambda v: [str(v)])
+        if info.type == dict[str, Any]:
+            return PrimitiveConstructorSpec(1, "JSON", _object, lambda v: isinstance(v, dict), lambda v: [json.dumps(v)])
+        return None
+
+    switches = {flag(name) for name, hint in get_type_hints(flags_type).items() if hint is bool}
+    words = _fold_switch_values(sys.argv[1:], switches)
+    return tyro.cli(flags_type, args=words, default=tyro.MISSING_NONPROP if default is None else default, registry=registry)
+
+
+def _fold_switch_values(words: list[str], switches: set[str]) -> list[str]:
+    """Rewrite `--track True` as `--track` and `--track=False` as `--no-track`, the only forms that tyro takes."""
+    folded: list[str] = []
+    for word in words:
+        name, equals, value = word.partition("=")
+        for part in (name, value) if equals and name.replace("_", "-") in switches else (word,):
+            if not (folded and folded[-1].replace("_", "-") in switches and part.lower() in BOOLEAN_WORDS):
+                folded.append(part)
+            elif not BOOLEAN_WORDS[part.lower()]:
+                folded[-1] = "--no-" + folded[-1].removeprefix("--")
+    return folded
+
+
+def _integer(words: list[str]) -> int:
+    try:
+        number = Decimal(words[0])
+        if number.is_finite() and number == number.to_integral_value():
+            return int(number)
+    except InvalidOperation:
+        pass
+    raise ValueError(f"expected a whole number such as 500000 or 5e5, not {words[0]}")
+
+
+def _object(words: list[str]) -> dict[str, Any]:
+    try:
+        if isinstance(value := json.loads(words[0]), dict):
+            return value
+    except json.JSONDecodeError:
+        pass
+    raise ValueError(f"""expected a JSON object such as '{{"size": 8, "windy": true}}', not {words[0]}""")

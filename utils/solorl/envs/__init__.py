@@ -1,0 +1,1 @@
+"""Making and stepping environments: one contract over several backends."""

@@ -1,0 +1,45 @@
+"""The envpool backend."""
+
+import numpy as np
+
+from solorl.envs.sync import Outcome
+
+# The ids on which tests/test_envpool.py holds envpool to gymnasium, step by step.
+VERIFIED_IDS = (
+    "Acrobot-v1",
+    "CartPole-v1",
+    "MountainCar-v0",
+    "MountainCarContinuous-v0",
+    "Pendulum-v1",
+    "InvertedPendulum-v4",
+    "InvertedPendulum-v5",
+    *(f"{name}-v{version}" for name in ("HalfCheetah", "Hopper", "Swimmer", "Walker2d") for version in (3, 4, 5)),
+)
+
+
+class PoolBackend:
+    def __init__(self, env_id: str, time_limit: int, seeds: list[int], threads: int) -> None:
+        import envpool
+
+        # envpool hides a real ending on the step of its time limit, so the limit is kept here instead.
+        self._pool = envpool.make_gymnasium(
+            env_id, num_envs=len(seeds), num_threads=threads, seed=seeds, max_episode_steps=2**31 - 1
+        )
+        self._time_limit = time_limit
+
+    def reset(self) -> np.ndarray:
+        return self._pool.reset()[0].astype(np.float32)
+
+    def step(self, actions: np.ndarray) -> Outcome:
+        obs, reward, terminated, _, info = self._pool.step(actions)
+        obs = reached = obs.astype(np.float32)
+        truncated = info["elapsed_step"] >= self._time_limit
+        ended = (terminated | truncated).nonzero()[0]
+        if len(ended):
+            first_obs, info = self._pool.reset(ended)
+            obs = reached.copy()
+            obs[info["env_id"]] = first_obs
+        return Outcome(obs, reached, reward, terminated, truncated)
+
+    def close(self) -> None:
+        self._pool.close()

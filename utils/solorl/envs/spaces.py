@@ -1,0 +1,100 @@
+"""Between gymnasium's spaces and the flat rows that networks take and give."""
+
+from dataclasses import dataclass
+from typing import Any, Literal, Self
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, OneOf, Tuple
+
+from solorl.errors import UserError
+
+ActionKind = Literal["continuous", "discrete", "multi_discrete"]
+
+
+@dataclass(frozen=True)
+class Spaces:
+    """An environment as a policy sees it, in plain values that a model file can hold.
+
+    An observation is a row of `obs_size` floats. An action is a row of `action_size` numbers: floats between
+    `action_low` and `action_high`, or one index for each entry of `action_choices`, counted from 0.
+    """
+
+    obs_size: int
+    obs_layout: str
+    action_kind: ActionKind
+    action_size: int
+    action_layout: str
+    action_low: tuple[float, ...] = ()
+    action_high: tuple[float, ...] = ()
+    action_choices: tuple[int, ...] = ()
+
+    @classmethod
+    def of(cls, env: gym.Env) -> Self:
+        obs, action = env.observation_space, env.action_space
+        try:
+            obs_size = gym.spaces.flatdim(obs)
+        except (ValueError, NotImplementedError) as error:
+            raise UserError(f"Observations in {obs} have no fixed size. Pad them into a Box.") from error
+        if isinstance(action, Box):
+            low, high = (tuple(bound.astype(float).ravel().tolist()) for bound in (action.low, action.high))
+            return cls(obs_size, _layout(obs), "continuous", len(low), _layout(action), low, high)
+        if not isinstance(action, Discrete | MultiDiscrete | MultiBinary):
+            raise UserError(f"No script acts in {action}. Wrap it as one Box, Discrete or MultiDiscrete space.")
+        choices = tuple(_choices(action).ravel().tolist())
+        kind: ActionKind = "discrete" if isinstance(action, Discrete) else "multi_discrete"
+        return cls(obs_size, _layout(obs), kind, len(choices), _layout(action), action_choices=choices)
+
+    def __str__(self) -> str:
+        bounds = f" from {list(self.action_low)} to {list(self.action_high)}" if self.action_low else ""
+        return f"observations in {self.obs_layout} and actions in {self.action_layout}{bounds}"
+
+
+class Codec:
+    """Flattens one environment's observations, and gives rows of actions its shape, type and range."""
+
+    def __init__(self, env: gym.Env) -> None:
+        self._obs_space = env.observation_space
+        self._obs_size = Spaces.of(env).obs_size
+        self._action_space = env.action_space
+        self._action_shape = (-1, *(env.action_space.shape or ()))
+
+    def flatten(self, obs: Any) -> np.ndarray:
+        """Always a copy, as the environment may overwrite its array."""
+        try:
+            flat = obs if isinstance(self._obs_space, Box) else gym.spaces.flatten(self._obs_space, obs)
+            return np.array(flat, np.float32).reshape(self._obs_size)
+        except (ValueError, TypeError, IndexError, KeyError) as error:
+            raise UserError(
+                f"The environment declares observations in {_layout(self._obs_space)} but returned {obs!r}. "
+                "Correct its observation_space."
+            ) from error
+
+    def unflatten(self, actions: np.ndarray) -> np.ndarray:
+        """From [rows, action_size] to a new array of [rows, *shape], inside the action space."""
+        space = self._action_space
+        actions = actions.reshape(self._action_shape)
+        if not isinstance(space, Box):
+            return (actions + getattr(space, "start", 0)).astype(space.dtype, copy=False)
+        if space.low.dtype.kind != "f":
+            actions = actions.round()
+        return np.minimum(np.maximum(actions, space.low), space.high).astype(space.dtype, copy=False)
+
+
+def _choices(space: Discrete | MultiDiscrete | MultiBinary) -> np.ndarray:
+    if isinstance(space, MultiBinary):
+        return np.full(space.shape, 2)
+    return np.asarray(space.n if isinstance(space, Discrete) else space.nvec)
+
+
+def _layout(space: gym.Space) -> str:
+    """What each flat position means. Models store this text, so it may not change, nor lean on gymnasium's repr."""
+    if isinstance(space, Dict):
+        return "Dict(" + ", ".join(f"{key}: {_layout(part)}" for key, part in space.spaces.items()) + ")"
+    if isinstance(space, Tuple | OneOf):
+        return ("Tuple(" if isinstance(space, Tuple) else "OneOf(") + ", ".join(map(_layout, space.spaces)) + ")"
+    if isinstance(space, Discrete | MultiDiscrete):
+        start = f", start={np.asarray(space.start).tolist()}" if np.any(space.start) else ""
+        return f"{'Discrete' if isinstance(space, Discrete) else 'MultiDiscrete'}({_choices(space).tolist()}{start})"
+    name = "Box" if isinstance(space, Box) else type(space).__name__
+    return f"{name}({', '.join(map(str, space.shape or ()))})"

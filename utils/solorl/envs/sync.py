@@ -1,0 +1,56 @@
+"""The backend that steps gymnasium environments one after another, and the contract that all backends keep."""
+
+from copy import deepcopy
+from typing import Any, NamedTuple, Protocol
+
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from solorl.envs.source import make_env
+from solorl.envs.spaces import Codec
+
+
+class Outcome(NamedTuple):
+    """A `Step` in NumPy: new arrays with one row per environment, flat float32 observations, rewards in full."""
+
+    obs: np.ndarray
+    reached_obs: np.ndarray
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+
+
+class Backend(Protocol):
+    """Takes actions in the environment's own form, and resets within the step that ends an episode."""
+
+    def reset(self) -> np.ndarray: ...
+    def step(self, actions: np.ndarray) -> Outcome: ...
+    def close(self) -> None: ...
+
+
+class SyncBackend:
+    def __init__(self, spec: EnvSpec, reset_options: dict[str, Any], seeds: list[int]) -> None:
+        self._envs = [make_env(spec) for _ in seeds]
+        self._codec = Codec(self._envs[0])
+        self._reset_options = reset_options
+        self._unused_seeds = dict(enumerate(seeds))
+
+    def _reset_one(self, i: int) -> np.ndarray:
+        obs, _ = self._envs[i].reset(seed=self._unused_seeds.pop(i, None), options=deepcopy(self._reset_options) or None)
+        return self._codec.flatten(obs)
+
+    def reset(self) -> np.ndarray:
+        return np.array([self._reset_one(i) for i in range(len(self._envs))])
+
+    def step(self, actions: np.ndarray) -> Outcome:
+        rows = []
+        for i, env in enumerate(self._envs):
+            obs, reward, terminated, truncated, _ = env.step(actions[i])
+            reached = self._codec.flatten(obs)
+            row = (reached, np.asarray(reward, float).item(), bool(terminated), bool(truncated))
+            rows.append((self._reset_one(i) if terminated or truncated else reached, *row))
+        return Outcome(*map(np.array, zip(*rows, strict=True)))
+
+    def close(self) -> None:
+        for env in self._envs:
+            env.close()

@@ -1,0 +1,80 @@
+"""The async backend: worker processes, each stepping its share of the environments."""
+
+import multiprocessing
+import signal
+import traceback
+from contextlib import closing, suppress
+from typing import Any
+
+import cloudpickle
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from solorl.envs.sync import Outcome, SyncBackend
+from solorl.errors import UserError
+from solorl.seeding import seed_globals
+
+
+class AsyncBackend:
+    def __init__(self, spec: EnvSpec, reset_options: dict[str, Any], seeds: list[int], workers: int) -> None:
+        # A forked child would inherit the run's lock, and thread pools without their threads.
+        context = multiprocessing.get_context("spawn")
+        self._pipes = []
+        self._processes = []
+        recipe = cloudpickle.dumps(spec)  # carries a class defined in a notebook too
+        for share in np.array_split(seeds, workers):
+            ours, theirs = context.Pipe()
+            process = context.Process(target=_serve, args=(theirs, recipe, reset_options, share.tolist()), daemon=True)
+            process.start()
+            theirs.close()
+            self._pipes.append(ours)
+            self._processes.append(process)
+
+    def reset(self) -> np.ndarray:
+        return np.concatenate(self._ask([None] * len(self._pipes)))
+
+    def step(self, actions: np.ndarray) -> Outcome:
+        outcomes = self._ask(np.array_split(actions, len(self._pipes)))
+        return Outcome(*map(np.concatenate, zip(*outcomes, strict=True)))
+
+    def _ask(self, requests: list[Any]) -> list[Any]:
+        for pipe, request in zip(self._pipes, requests, strict=True):
+            with suppress(ConnectionError):  # a worker that has failed left its reason to be read below
+                pipe.send(request)
+        replies = []
+        for pipe, process in zip(self._pipes, self._processes, strict=True):
+            try:
+                replies.append(pipe.recv())
+            except (EOFError, ConnectionError):
+                process.join(timeout=5)
+                raise RuntimeError(f"An environment's process died with exit code {process.exitcode}.") from None
+            if isinstance(replies[-1], Exception):
+                raise replies[-1]
+        return replies
+
+    def close(self) -> None:
+        for pipe in self._pipes:
+            pipe.close()
+        for process in self._processes:
+            process.join(timeout=5)
+            process.kill()
+
+
+def _serve(pipe: Any, recipe: bytes, reset_options: dict[str, Any], seeds: list[int]) -> None:
+    """Answer requests until the pipe closes, which it also does when the run is killed."""
+    for number in (signal.SIGINT, signal.SIGTERM):
+        # These reach the whole process group, and the run wants to save first. SIG_IGN would pass to child processes.
+        signal.signal(number, lambda *_: None)
+    seed_globals(seeds[0])
+    try:
+        with closing(SyncBackend(cloudpickle.loads(recipe), reset_options, seeds)) as backend:
+            while True:
+                try:
+                    actions = pipe.recv()
+                except EOFError:
+                    return
+                pipe.send(backend.reset() if actions is None else backend.step(actions))
+    except Exception as error:
+        failure = RuntimeError(f"An environment raised in its process:\n\n{traceback.format_exc()}")
+        with suppress(ConnectionError):
+            pipe.send(error if isinstance(error, UserError) else failure)

@@ -1,0 +1,48 @@
+"""The ways a command ends early, and how it speaks to its user."""
+
+import importlib
+import os
+import shlex
+import subprocess
+import sys
+from types import ModuleType
+
+from tqdm import tqdm
+
+
+class UserError(Exception):
+    """A mistake in the command or its files. The message names the cause and the fix."""
+
+
+class NonFiniteError(Exception):
+    """A NaN or an infinity turned up. The message says where."""
+
+
+class Interrupted(KeyboardInterrupt):
+    """A signal asked the run to stop."""
+
+    def __init__(self, signal_number: int) -> None:
+        super().__init__()
+        self.exit_status = 128 + signal_number
+
+
+def note(message: str) -> None:
+    """Print to standard error without tearing the progress bar."""
+    tqdm.write(message, file=sys.stderr)
+
+
+def command_line(*words: object) -> str:
+    """Quote `words` for this platform's shell."""
+    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
+    return join([str(word) for word in words])
+
+
+def install_hint(extra: str) -> str:
+    return f'In the solorl checkout, run: pip install ".[{extra}]"'
+
+
+def import_extra(module: str, extra: str, needed_by: str) -> ModuleType:
+    try:
+        return importlib.import_module(module)
+    except ModuleNotFoundError as error:
+        raise UserError(f"{needed_by} needs {module}, which is not installed. {install_hint(extra)}") from error

@@ -1,0 +1,141 @@
+"""Playing whole episodes with a policy, in gymnasium. Training runs and `evals` both come here."""
+
+import dataclasses
+import json
+from collections.abc import Callable
+from contextlib import ExitStack, closing
+from copy import deepcopy
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Self
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from solorl.envs.source import STAND_INS, EnvSource
+from solorl.envs.spaces import Codec, Spaces
+from solorl.errors import NonFiniteError, note
+from solorl.hardware import torch_threads
+from solorl.seeding import Stream, derive_seed, random_state, seed_globals, set_random_state
+from solorl.video import filming, make_filmable
+
+FORMAT_VERSION = 1
+CUT_OFF = 10_000  # steps, where the environment has no time limit
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """Raw episode returns. `std` is the sample deviation and `ci95` Student's interval for the mean."""
+
+    algorithm: str
+    env_id: str
+    returns: list[float]
+    lengths: list[int]
+    mean: float
+    std: float | None
+    ci95: list[float] | None
+
+    @classmethod
+    def of(cls, algorithm: str, env_id: str, returns: list[float], lengths: list[int]) -> Self:
+        mean, count = float(np.mean(returns)), len(returns)
+        if count == 1:
+            return cls(algorithm, env_id, returns, lengths, mean, None, None)
+        std = float(np.std(returns, ddof=1))
+        margin = _student_quantile(count - 1) * std / count**0.5
+        return cls(algorithm, env_id, returns, lengths, mean, std, [mean - margin, mean + margin])
+
+    def to_json(self) -> str:
+        return json.dumps({"format_version": FORMAT_VERSION, **dataclasses.asdict(self)})
+
+    def __str__(self) -> str:
+        if not self.ci95:
+            return f"Return on {self.env_id} in 1 episode: {self.mean:.2f}"
+        spread = f"std {self.std:.2f}, 95% interval {self.ci95[0]:.2f} to {self.ci95[1]:.2f}"
+        return f"Mean return on {self.env_id} over {len(self.returns)} episodes: {self.mean:.2f} ({spread})"
+
+
+def _student_quantile(degrees: int) -> float:
+    """The two-sided 95% point. With t = sqrt(degrees) tan(a), Student's density in a is cos(a)^(degrees - 1)."""
+    angles = np.linspace(0, np.pi / 2, 100_001)
+    mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1))
+    return float(degrees**0.5 * np.tan(np.interp(0.95 * mass[-1], mass, angles[1:])))
+
+
+class Player:
+    """A CPU policy playing one episode of `env`: call it with each observation to get the action for `env.step`."""
+
+    def __init__(self, policy: Any, env: gym.Env, stochastic: bool = False, epsilon: float = 0.0) -> None:
+        self._policy = policy
+        self._codec = Codec(env)
+        self._choices = Spaces.of(env).action_choices
+        self._stochastic = stochastic
+        self._epsilon = epsilon
+        self._state = None
+
+    @torch.no_grad()
+    def __call__(self, obs: Any) -> Any:
+        row = torch.from_numpy(self._codec.flatten(obs)[None])
+        if not row.isfinite().all():
+            raise NonFiniteError(f"The environment returned the observation {obs}.")
+        action, self._state = self._policy.act(row, self._state, None, stochastic=self._stochastic)
+        if self._epsilon and torch.rand(()) < self._epsilon:
+            action = torch.stack([torch.randint(count, (1,)) for count in self._choices], dim=1)
+        return self._codec.unflatten(action.numpy())[0]
+
+
+def evaluate(
+    policy: Any,
+    algorithm: str,
+    source: EnvSource,
+    episodes: int,
+    seed: int,
+    stochastic: bool = False,
+    epsilon: float = 0.0,
+    video: Path | None = None,
+) -> Evaluation:
+    """Play `episodes`, filming the first if `video` is given, and leave the global random generators as they were.
+
+    Episodes run one at a time on one thread: batching changes rounding, which physics turns into another score.
+    """
+    returns, lengths = [], []
+    with ExitStack() as cleanup:
+        cleanup.callback(set_random_state, random_state())
+        cleanup.enter_context(torch_threads(1))
+        seed_globals(derive_seed(seed, Stream.EVALUATION))
+        env = cleanup.enter_context(closing(make_filmable(source) if video else source.make()))
+        limit = source.spec().max_episode_steps
+        for k in range(episodes):
+            episode_seed = derive_seed(seed, Stream.EVALUATION, k)
+            seed_globals(episode_seed)
+            obs, _ = env.reset(seed=episode_seed, options=deepcopy(source.reset_options) or None)
+            with filming(env, video if k == 0 else None) as film:
+                try:
+                    total, length = _play(env, obs, Player(policy, env, stochastic, epsilon), limit or CUT_OFF, film)
+                except NonFiniteError as error:
+                    raise NonFiniteError(f"In evaluation episode {k}: {error}") from None
+            returns.append(total)
+            lengths.append(length)
+    if not limit and CUT_OFF in lengths:
+        note(
+            f"Note: {source.env_id} has no time limit, so {lengths.count(CUT_OFF)} of {episodes} episodes were cut off "
+            f"at {CUT_OFF:,} steps. --max-episode-steps sets another length."
+        )
+    return Evaluation.of(algorithm, STAND_INS.get(source.env_id, source.env_id), returns, lengths)
+
+
+def _play(env: gym.Env, obs: Any, player: Player, limit: int, film: Callable[[], None]) -> tuple[float, int]:
+    total, length, ended = 0.0, 0, False
+    film()
+    while not ended and length < limit:
+        obs, reward, terminated, truncated, _ = env.step(player(obs))
+        film()
+        total, length, ended = total + np.asarray(reward, float).item(), length + 1, terminated or truncated
+        if not np.isfinite(total):
+            raise NonFiniteError(f"The environment returned the reward {reward} at step {length}.")
+    return total, length
+
+
+def note_stand_in(env_id: str) -> None:
+    if env_id in STAND_INS:
+        note(f"Note: gymnasium no longer has {env_id}, so evaluation uses {STAND_INS[env_id]}, which behaves the same.")

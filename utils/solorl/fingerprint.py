@@ -1,0 +1,35 @@
+"""A policy's answers to a few observations, kept in its model file to tell whether later code is the same code."""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+ROWS = 8
+
+
+@torch.no_grad()
+def take_fingerprint(policy: Any, seen: Tensor) -> dict[str, Tensor]:
+    real = seen[torch.arange(ROWS) % len(seen)]
+    # Observations may all be alike, and at a single point different networks can agree.
+    jitter = torch.randn(real.shape, generator=torch.Generator().manual_seed(0))
+    obs = torch.cat([real, real + jitter])
+    return {"obs": obs, "outputs": policy(obs).clone(), "actions": policy.act(obs, None, None)[0].clone()}
+
+
+@torch.no_grad()
+def matches_fingerprint(policy: Any, fingerprint: dict[str, Tensor]) -> bool:
+    obs = fingerprint["obs"]
+    outputs = _agreement(policy(obs), fingerprint["outputs"])
+    actions = _agreement(policy.act(obs, None, None)[0], fingerprint["actions"])
+    # On another machine, rounding may break a near-tie between discrete actions the other way.
+    return outputs == 1 and actions >= (1 if fingerprint["actions"].is_floating_point() else 0.75)
+
+
+def _agreement(values: Tensor, stored: Tensor) -> float:
+    """The share of entries that differ by no more than rounding."""
+    if values.shape != stored.shape:
+        return 0.0
+    values, stored = values.double(), stored.double()
+    scale = stored.nan_to_num(posinf=0, neginf=0).abs().max().item()
+    return torch.isclose(values, stored, rtol=0, atol=1e-4 * scale + 1e-6).double().mean().item()

@@ -1,0 +1,50 @@
+"""What this machine offers: a device, cores, memory and a compiler."""
+
+import math
+import os
+import shutil
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+
+import torch
+
+from solorl.args import Args
+from solorl.errors import UserError
+
+
+def pick_device(args: Args) -> torch.device:
+    available = {"cpu": True, "cuda": args.cuda and torch.cuda.is_available(), "mps": torch.backends.mps.is_available()}
+    name: str = args.device
+    if name == "auto":
+        name = "cuda" if available["cuda"] else "cpu"
+    if not available[name]:
+        raise UserError(f"--device {name}: torch {torch.__version__} finds no such device here. Use --device cpu.")
+    compiler = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
+    if args.compile and name == "cpu" and not shutil.which(compiler):
+        raise UserError(f"--compile needs a C++ compiler, and {compiler} was not found. Install it, or drop the flag.")
+    return torch.device(name)
+
+
+@contextmanager
+def torch_threads(count: int) -> Iterator[None]:
+    before = torch.get_num_threads()
+    torch.set_num_threads(count)
+    try:
+        yield
+    finally:
+        torch.set_num_threads(before)
+
+
+def usable_cores() -> int:
+    if sys.platform == "linux":
+        return len(os.sched_getaffinity(0))  # a cluster job sees every core but may use only its own
+    return os.cpu_count() or 1
+
+
+def memory_bytes(device: torch.device) -> float:
+    if device.type == "cuda":
+        return torch.cuda.get_device_properties(device).total_memory
+    if sys.platform == "win32":
+        return math.inf  # Windows does not overcommit, so there the allocation itself fails
+    return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

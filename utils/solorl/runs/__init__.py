@@ -1,0 +1,1 @@
+"""A training run: its folder, charts, checkpoints and terminal output."""

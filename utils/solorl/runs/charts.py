@@ -1,0 +1,106 @@
+"""Charts: the TensorBoard event file, and the same points for Weights & Biases."""
+
+import math
+import os
+import time
+from collections import defaultdict
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from solorl.errors import NonFiniteError, UserError, import_extra, note
+
+
+class Charts:
+    """Writes events itself: SummaryWriter's queue and thread cost more than a short episode does."""
+
+    def __init__(self, folder: Path, first_step: int, wandb_run: Any) -> None:
+        from tensorboard.compat.proto.event_pb2 import Event, SessionLog
+        from tensorboard.summary.writer.record_writer import RecordWriter
+
+        self._event_type = Event
+        self._wandb_run = wandb_run
+        # Readers take files in the order of their names, and clocks differ between a cluster's machines.
+        attempt = len(list(folder.glob("events.out.tfevents.*")))
+        self._file = (folder / f"events.out.tfevents.{attempt:05}").open("xb")
+        self._writer = RecordWriter(self._file)
+        now = time.time()
+        self._writer.write(Event(wall_time=now, file_version="brain.Event:2").SerializeToString())
+        # Tells readers to drop what an earlier attempt charted from this step on, after its last checkpoint.
+        restart = Event(wall_time=now, step=first_step, session_log=SessionLog(status=SessionLog.START))
+        self._writer.write(restart.SerializeToString())
+
+    def add(self, step: int, values: Mapping[str, float]) -> None:
+        event = self._event_type(wall_time=time.time(), step=step)
+        for tag, value in values.items():
+            event.summary.value.add(tag=tag, simple_value=value)
+        self._writer.write(event.SerializeToString())
+        if self._wandb_run:
+            try:
+                self._wandb_run.log({**values, "global_step": step})
+            except Exception as error:  # losing the mirror is no reason to lose the run
+                note(f"Note: Weights & Biases failed ({error}). The charts go on in the run's folder only.")
+                self._wandb_run = None
+
+    def flush(self, to_disk: bool = False) -> None:
+        self._file.flush()
+        if to_disk:
+            os.fsync(self._file.fileno())
+
+    def close(self) -> None:
+        self._file.close()
+
+
+class Averages:
+    """Values waiting for their next point. Tensors stay on their device until then, so logging never waits for it."""
+
+    def __init__(self) -> None:
+        self._pending: dict[str, list[tuple[int, Tensor | float]]] = defaultdict(list)
+
+    def add(self, step: int, values: Mapping[str, Tensor | float]) -> None:
+        for tag, value in values.items():
+            self._pending[tag].append((step, value.detach() if isinstance(value, Tensor) else value))
+
+    def take(self) -> dict[str, float]:
+        """Each tag's mean since the last call."""
+        pending, self._pending = self._pending, defaultdict(list)
+        means, failures = {}, []
+        for tag, entries in pending.items():
+            steps, values = zip(*entries, strict=True)
+            numbers = torch.stack(values).flatten().tolist() if isinstance(values[0], Tensor) else values
+            means[tag] = sum(numbers) / len(numbers)
+            if not math.isfinite(means[tag]):
+                first = next((i for i, number in enumerate(numbers) if not math.isfinite(number)), 0)
+                failures.append((steps[first * len(steps) // len(numbers)], first, tag, numbers[first]))
+        if failures:
+            step, _, tag, number = min(failures)
+            raise NonFiniteError(f"At step {step}, {tag} is {number}. A lower --learning-rate or smaller rewards may help.")
+        return means
+
+
+def import_wandb() -> Any:
+    return import_extra("wandb", "wandb", "--track")
+
+
+def start_wandb(folder: Path, config: dict[str, Any]) -> Any:
+    wandb, args = import_wandb(), config["args"]
+    try:
+        run = wandb.init(
+            project=args["wandb_project_name"],
+            entity=args["wandb_entity"],
+            name=folder.resolve().name,
+            id=config["run_id"],
+            resume="allow",
+            dir=folder,
+            config=args | {"algorithm": config["algorithm"]},
+            allow_val_change=True,
+            settings=wandb.Settings(console="off"),
+        )
+    except wandb.Error as error:
+        raise UserError(f"--track: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
+    # As a field, since W&B's own step drops every point that a resumed run sends twice.
+    run.define_metric("*", step_metric="global_step")
+    return run

@@ -1,0 +1,49 @@
+"""checkpoint.pt: all that training needs to go on."""
+
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from solorl import files
+from solorl.envs.spaces import Spaces
+from solorl.errors import NonFiniteError, UserError
+from solorl.seeding import random_state, set_random_state
+
+
+def save(folder: Path, step: int, parts: dict[str, Any], spaces: Spaces) -> None:
+    for name, part in parts.items():
+        # A finite loss can still have an infinite gradient, and the last good checkpoint must outlive that.
+        if isinstance(part, nn.Module) and not all(weights.isfinite().all() for weights in part.parameters()):
+            raise NonFiniteError(f"By step {step}, the weights of {name} are not finite. Try a lower --learning-rate.")
+    states = {name: part.detach() if isinstance(part, Tensor) else part.state_dict() for name, part in parts.items()}
+    contents = {"step": step, "spaces": asdict(spaces), "random": random_state(), "parts": states}
+    files.save(folder / "checkpoint.pt", "checkpoint", contents)
+
+
+def load(folder: Path) -> dict[str, Any] | None:
+    """None for a run that died before its first checkpoint, and so starts over."""
+    if (folder / "checkpoint.pt").exists():
+        return files.load(folder / "checkpoint.pt", "checkpoint")
+    if (folder / "model.pt").exists() or (folder / "eval.json").exists():
+        raise UserError(f"{folder} has lost its checkpoint.pt, and starting over would overwrite its results.")
+    return None
+
+
+def restore(checkpoint: dict[str, Any], parts: dict[str, Any], spaces: Spaces) -> None:
+    if (trained_on := Spaces(**checkpoint["spaces"])) != spaces:
+        raise UserError(f"This run trained with {trained_on}, but the environment now has {spaces}. Start a new run.")
+    for name, part in parts.items():
+        try:
+            if isinstance(part, Tensor):
+                with torch.no_grad():
+                    part.copy_(checkpoint["parts"][name])
+            else:
+                part.load_state_dict(checkpoint["parts"][name])
+        except (KeyError, RuntimeError, ValueError) as error:
+            raise UserError(
+                f"The checkpoint has no {name} that fits this script. Resume with the script.py in the run's folder."
+            ) from error
+    set_random_state(checkpoint["random"])

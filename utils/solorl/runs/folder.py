@@ -1,0 +1,79 @@
+"""Claiming a run's folder, and recording in it what is being run."""
+
+import itertools
+import platform
+import re
+import sys
+import time
+from contextlib import suppress
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from solorl import files
+from solorl.args import Args
+from solorl.errors import UserError, command_line
+from solorl.runs.script import Script
+
+RUN_FILES = ("config.json", "script.py", "model.pt", "checkpoint.pt", "eval.json", "events.out.tfevents.*", "videos")
+PACKAGES = ("solorl", "torch", "gymnasium", "numpy", "envpool", "mujoco")
+
+
+def refuse_used(folder: Path) -> None:
+    if any(any(folder.glob(pattern)) for pattern in RUN_FILES):
+        raise UserError(
+            f"{folder} already holds a run's files. Choose another --run-dir, "
+            f"or continue that run with {command_line('--resume', folder)}."
+        )
+
+
+def create(args: Args, algorithm: str) -> Path:
+    """Make the folder that --run-dir names, or one that no other run has."""
+    try:
+        if args.run_dir:
+            Path(args.run_dir).mkdir(parents=True, exist_ok=True)
+            return Path(args.run_dir)
+        parts = (args.env_id, args.exp_name or algorithm, str(args.seed), time.strftime("%Y%m%d-%H%M%S"))
+        name = "__".join(re.sub(r"[^\w-]", "-", part)[:60] for part in parts)
+        Path("runs").mkdir(exist_ok=True)
+        for attempt in itertools.count(1):
+            with suppress(FileExistsError):
+                (folder := Path("runs", name if attempt == 1 else f"{name}-{attempt}")).mkdir()
+                break
+        return folder
+    except OSError as error:
+        raise UserError(f"Cannot create {error.filename}: {error.strerror}. Choose another --run-dir.") from error
+
+
+def lock(folder: Path) -> FileLock:
+    """Hold the folder until released. The system lets go when the process dies, however it dies."""
+    held = FileLock(folder / ".lock")
+    try:
+        held.acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"Another process is training in {folder}. Stop it, or choose another --run-dir.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder}: {error.strerror}.") from error
+    return held
+
+
+def record(folder: Path, script: Script, config: dict[str, Any]) -> None:
+    """Write config.json and script.py. An earlier script that differs is kept, under its hash."""
+    versions = {"python": platform.python_version()}
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    provenance = {
+        "command": command_line(*sys.orig_argv),
+        "versions": versions,
+        "git_commit": script.git_commit(),
+        "script_sha256": script.sha256,
+    }
+    files.save(folder / "config.json", "config", config | provenance)
+    copy = folder / "script.py"
+    if copy.exists() and (earlier := Script(copy, None, copy.read_bytes())).source != script.source:
+        copy.replace(folder / f"script-{earlier.sha256[:8]}.py")
+    if script.path:
+        files.write_bytes(copy, script.source)

@@ -1,0 +1,46 @@
+"""Progress in the terminal: a bar, or plain lines when the output is piped."""
+
+import sys
+import time
+from collections import deque
+from statistics import fmean
+
+from tqdm import tqdm
+
+from solorl.errors import note
+
+SECONDS_BETWEEN_LINES = 10
+
+
+class Progress:
+    def __init__(self, step: int, total: int) -> None:
+        self._total = total
+        self._first_step = step
+        self._started = self._shown = time.monotonic()
+        self._returns: deque[float] = deque(maxlen=20)
+        self._bar = None
+        if sys.stderr.isatty():
+            layout = "{percentage:3.0f}%|{bar}| {desc}"
+            self._bar = tqdm(total=total, initial=min(step, total), bar_format=layout, dynamic_ncols=True)
+
+    def add_return(self, episode_return: float) -> None:
+        self._returns.append(episode_return)
+
+    def show(self, step: int, force: bool = False) -> None:
+        now = time.monotonic()
+        if not force and now - self._shown < (SECONDS_BETWEEN_LINES if self._bar is None else 0.2):
+            return
+        self._shown = now
+        speed = (step - self._first_step) / max(now - self._started, 1e-9)
+        score = f"{fmean(self._returns):.1f}" if self._returns else "-"
+        left = tqdm.format_interval(max(self._total - step, 0) / speed) if speed else "?"
+        status = f"step {step:,}/{self._total:,}, return {score}, {speed:,.0f} steps/s, {left} left"
+        if self._bar is None:
+            note(status)
+        else:
+            self._bar.n = min(step, self._total)
+            self._bar.set_description_str(status)
+
+    def close(self) -> None:
+        if self._bar is not None:
+            self._bar.close()

@@ -1,0 +1,69 @@
+"""Deciding whether a command continues a run, and with which arguments."""
+
+import dataclasses
+from pathlib import Path
+from typing import Any
+
+from solorl import files
+from solorl.args import AnyArgs, Args, flag, from_stored, given_names, to_stored
+from solorl.errors import UserError, command_line, note
+from solorl.runs.script import Script
+
+LOCATION = {"resume", "auto_resume", "run_dir"}
+# Flags that leave the experiment what it was. The budget is among them so that a run can be extended.
+ADJUSTABLE = {
+    *("total_timesteps", "env_backend", "env_workers", "device", "cuda", "compile", "torch_threads"),
+    *("checkpoint_seconds", "save_model", "eval_episodes", "eval_interval", "capture_video"),
+    *("track", "wandb_project_name", "wandb_entity"),
+}
+
+
+def folder_to_resume(args: Args) -> Path | None:
+    if args.resume is not None:
+        folder = Path(args.resume)
+        if not (folder / "config.json").is_file():
+            raise UserError(f"--resume takes a run's folder, the one with its config.json, and {folder} is not one.")
+        return folder
+    if args.auto_resume and args.run_dir and (Path(args.run_dir) / "config.json").is_file():
+        return Path(args.run_dir)
+    return None
+
+
+def stored_args(args: AnyArgs) -> AnyArgs | None:
+    """The arguments of the run that `args` continues, if it continues one."""
+    folder = folder_to_resume(args)
+    if folder is None:
+        return None
+    location = {name: getattr(args, name) for name in LOCATION}
+    return from_stored(type(args), files.load(folder / "config.json", "config")["args"] | location)
+
+
+def check_script(script: Script, folder: Path, config: dict[str, Any]) -> None:
+    if script.sha256 == config["script_sha256"]:
+        return
+    if script.name != config["algorithm"] and script.path != (folder / "script.py").resolve():
+        command = command_line("python", folder / "script.py", "--resume", folder)
+        raise UserError(f"{folder} is a run of {config['algorithm']}.py, not {script.name}.py. Use that, or: {command}")
+    note("Note: the script has changed since this run last trained. It goes on with the new code.")
+
+
+def adopt_stored_args(args: Args) -> None:
+    """Fill `args` in, in place, from the run that it continues."""
+    stored = stored_args(args)
+    assert stored is not None
+    given, before, asked = given_names(args), to_stored(stored), to_stored(args)
+    for name in sorted(given & before.keys() - ADJUSTABLE - LOCATION):
+        if asked[name] != before[name]:
+            raise UserError(
+                f"This run has {flag(name)} {before[name]}, and resuming cannot change it to {asked[name]}. "
+                "Leave the flag out, or start a new run."
+            )
+    for field in dataclasses.fields(args):
+        if field.name not in given:
+            setattr(args, field.name, getattr(stored, field.name))
+    args.__post_init__()
+    if args.total_timesteps != stored.total_timesteps:
+        note(
+            f"Note: the budget changes from {stored.total_timesteps:,} to {args.total_timesteps:,} steps. "
+            "Schedules are recomputed for it."
+        )

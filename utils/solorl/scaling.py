@@ -1,0 +1,86 @@
+"""Modules that bring observations, rewards and actions to and from the scale that networks like."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from solorl.batches import Transition
+from solorl.envs.spaces import Spaces
+
+LIMIT = 10.0  # in standard deviations; keeps one outlier from wrecking an update
+UNBOUNDED = 1e9  # environments often write a huge number where they mean no bound
+
+
+class Normalizer(nn.Module):
+    """Standardises by a running mean and variance. They change in `update` only, and are saved with the weights."""
+
+    count: Tensor
+    mean: Tensor
+    var: Tensor
+    std: Tensor
+
+    def __init__(self, *shape: int, enabled: bool = True) -> None:
+        super().__init__()
+        self.enabled = enabled
+        self.register_buffer("count", torch.zeros((), dtype=torch.int64))
+        self.register_buffer("mean", torch.zeros(shape))
+        self.register_buffer("var", torch.ones(shape))
+        self.register_buffer("std", torch.ones(shape))
+
+    def forward(self, x: Tensor) -> Tensor:
+        return ((x - self.mean) / self.std).clamp(-LIMIT, LIMIT) if self.enabled else x
+
+    def update(self, x: Tensor) -> None:
+        """Add samples, which may have any leading axes (the pairwise update of Chan et al., 1979)."""
+        if not self.enabled:
+            return
+        samples = x.detach().reshape(-1, *self.mean.shape)
+        var, mean = torch.var_mean(samples, dim=0, correction=0)
+        share = len(samples) / self.count.add_(len(samples))
+        self.var.lerp_(var + (1 - share) * (mean - self.mean).square(), share)
+        self.mean.lerp_(mean, share)
+        torch.sqrt(self.var + 1e-8, out=self.std)
+
+
+class RewardScaler(nn.Module):
+    """Divides a rollout's rewards by the running deviation of the discounted sum of rewards so far."""
+
+    def __init__(self, gamma: float, enabled: bool = True) -> None:
+        super().__init__()
+        self.gamma = gamma
+        self.returns = Normalizer(enabled=enabled)
+        self._carried = np.zeros(1, np.float32)  # not saved: a resumed run starts new episodes
+
+    def forward(self, rollout: Transition) -> Tensor:
+        if not self.returns.enabled:
+            return rollout.reward
+        returns = rollout.reward.cpu().numpy().copy()
+        decay = (self.gamma * ~(rollout.terminated | rollout.truncated)).cpu().numpy()
+        for t in range(len(returns)):
+            returns[t] += self._carried
+            self._carried = returns[t] * decay[t]
+        self.returns.update(torch.from_numpy(returns).to(rollout.reward.device))
+        # Returns that barely vary would otherwise blow every reward up to the clip, where all look alike.
+        scale = torch.maximum(self.returns.std, self.returns.mean.abs() / LIMIT)
+        return (rollout.reward / scale).clamp(-LIMIT, LIMIT)
+
+
+class ActionScaler(nn.Module):
+    """Maps [-1, 1] onto each dimension's own bounds and clips to them. A dimension open on a side is only clipped."""
+
+    low: Tensor
+    high: Tensor
+    centre: Tensor
+    radius: Tensor
+
+    def __init__(self, spaces: Spaces) -> None:
+        super().__init__()
+        low, high = torch.tensor(spaces.action_low), torch.tensor(spaces.action_high)
+        bounded = (low > -UNBOUNDED) & (high < UNBOUNDED)
+        self.register_buffer("low", low)
+        self.register_buffer("high", high)
+        self.register_buffer("centre", torch.where(bounded, (high + low) / 2, torch.zeros_like(low).clamp(low, high)))
+        self.register_buffer("radius", torch.where(bounded, (high - low) / 2, 1.0))
+
+    def forward(self, action: Tensor) -> Tensor:
+        return torch.addcmul(self.centre, self.radius, action).clamp(self.low, self.high)

@@ -1,5 +1,7 @@
 """The envpool backend."""
 
+import warnings
+
 import numpy as np
 
 from solorl.envs.sync import Outcome
@@ -26,6 +28,8 @@ class PoolBackend:
             env_id, num_envs=len(seeds), num_threads=threads, seed=seeds, max_episode_steps=2**31 - 1
         )
         self._time_limit = time_limit
+        with warnings.catch_warnings(action="ignore"):
+            _ = self._pool.observation_space  # built on first use, with warnings about bounds that nothing here reads
 
     def reset(self) -> np.ndarray:
         return self._pool.reset()[0].astype(np.float32)

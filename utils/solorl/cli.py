@@ -48,13 +48,16 @@ def parse(flags_type: type[Flags], default: Flags | None = None) -> Flags:
     def rule(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
         if info.type is int:
             return PrimitiveConstructorSpec(1, "INT", _integer, lambda v: isinstance(v, int), lambda v: [str(v)])
-        if info.type == dict[str, Any]:
-            return PrimitiveConstructorSpec(1, "JSON", _object, lambda v: isinstance(v, dict), lambda v: [json.dumps(v)])
+        if info.type in (dict[str, Any], dict[str, Any] | None):
+            return PrimitiveConstructorSpec(
+                1, "JSON", _object, lambda v: isinstance(v, dict), lambda v: [json.dumps(v)]
+            )
         return None
 
     switches = {flag(name) for name, hint in get_type_hints(flags_type).items() if hint is bool}
     words = _fold_switch_values(sys.argv[1:], switches)
-    return tyro.cli(flags_type, args=words, default=tyro.MISSING_NONPROP if default is None else default, registry=registry)
+    base: Any = tyro.MISSING_NONPROP if default is None else default
+    return tyro.cli(flags_type, args=words, default=base, registry=registry, config=(tyro.conf.DisallowNone,))
 
 
 def _fold_switch_values(words: list[str], switches: set[str]) -> list[str]:

@@ -2,6 +2,7 @@
 
 import dataclasses
 import json
+import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing
 from copy import deepcopy
@@ -18,7 +19,7 @@ from solorl.envs.spaces import Codec, Spaces
 from solorl.errors import NonFiniteError, note
 from solorl.hardware import torch_threads
 from solorl.seeding import Stream, derive_seed, random_state, seed_globals, set_random_state
-from solorl.video import filming, make_filmable
+from solorl.video import filming
 
 FORMAT_VERSION = 1
 CUT_OFF = 10_000  # steps, where the environment has no time limit
@@ -75,10 +76,10 @@ class Player:
 
     @torch.no_grad()
     def __call__(self, obs: Any) -> Any:
-        row = torch.from_numpy(self._codec.flatten(obs)[None])
-        if not row.isfinite().all():
-            raise NonFiniteError(f"The environment returned the observation {obs}.")
-        action, self._state = self._policy.act(row, self._state, None, stochastic=self._stochastic)
+        rows = self._codec.flatten(obs)[None]
+        if not np.isfinite(rows).all():
+            raise NonFiniteError(f"In evaluation, the environment returned the observation {obs}.")
+        action, self._state = self._policy.act(torch.from_numpy(rows), self._state, None, stochastic=self._stochastic)
         if self._epsilon and torch.rand(()) < self._epsilon:
             action = torch.stack([torch.randint(count, (1,)) for count in self._choices], dim=1)
         return self._codec.unflatten(action.numpy())[0]
@@ -90,9 +91,10 @@ def evaluate(
     source: EnvSource,
     episodes: int,
     seed: int,
+    video: Path | None,
     stochastic: bool = False,
     epsilon: float = 0.0,
-    video: Path | None = None,
+    each_step: Callable[[], None] = lambda: None,
 ) -> Evaluation:
     """Play `episodes`, filming the first if `video` is given, and leave the global random generators as they were.
 
@@ -103,17 +105,21 @@ def evaluate(
         cleanup.callback(set_random_state, random_state())
         cleanup.enter_context(torch_threads(1))
         seed_globals(derive_seed(seed, Stream.EVALUATION))
-        env = cleanup.enter_context(closing(make_filmable(source) if video else source.make()))
+        env = cleanup.enter_context(closing(source.make(render=video is not None)))
         limit = source.spec().max_episode_steps
         for k in range(episodes):
             episode_seed = derive_seed(seed, Stream.EVALUATION, k)
             seed_globals(episode_seed)
             obs, _ = env.reset(seed=episode_seed, options=deepcopy(source.reset_options) or None)
+            player, total, length, ended = Player(policy, env, stochastic, epsilon), 0.0, 0, False
             with filming(env, video if k == 0 else None) as film:
-                try:
-                    total, length = _play(env, obs, Player(policy, env, stochastic, epsilon), limit or CUT_OFF, film)
-                except NonFiniteError as error:
-                    raise NonFiniteError(f"In evaluation episode {k}: {error}") from None
+                while not ended and length < (limit or CUT_OFF):
+                    obs, reward, terminated, truncated, _ = env.step(player(obs))
+                    total, length, ended = total + np.asarray(reward, float).item(), length + 1, terminated or truncated
+                    if not math.isfinite(total):
+                        raise NonFiniteError(f"At step {length} of evaluation episode {k}, the reward is {reward}.")
+                    film()
+                    each_step()
             returns.append(total)
             lengths.append(length)
     if not limit and CUT_OFF in lengths:
@@ -122,18 +128,6 @@ def evaluate(
             f"at {CUT_OFF:,} steps. --max-episode-steps sets another length."
         )
     return Evaluation.of(algorithm, STAND_INS.get(source.env_id, source.env_id), returns, lengths)
-
-
-def _play(env: gym.Env, obs: Any, player: Player, limit: int, film: Callable[[], None]) -> tuple[float, int]:
-    total, length, ended = 0.0, 0, False
-    film()
-    while not ended and length < limit:
-        obs, reward, terminated, truncated, _ = env.step(player(obs))
-        film()
-        total, length, ended = total + np.asarray(reward, float).item(), length + 1, terminated or truncated
-        if not np.isfinite(total):
-            raise NonFiniteError(f"The environment returned the reward {reward} at step {length}.")
-    return total, length
 
 
 def note_stand_in(env_id: str) -> None:

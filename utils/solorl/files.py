@@ -15,7 +15,7 @@ from solorl.errors import UserError
 # For config.json, model.pt and checkpoint.pt. A new version comes with a migration in `_current`.
 FORMAT_VERSION = 1
 KEYS = {
-    "config": {"algorithm", "args", "script_sha256"},
+    "config": {"algorithm", "family", "args", "script_sha256"},
     "model": {"algorithm", "family", "args", "env", "spaces", "step", "policy", "fingerprint"},
     "checkpoint": {"step", "spaces", "random", "parts"},
 }

@@ -14,18 +14,18 @@ from solorl.envs.source import EnvSource
 from solorl.errors import UserError, import_extra
 
 
-def make_filmable(source: EnvSource) -> gym.Env:
-    """The environment, after showing that it can draw a frame here."""
+def prepare_to_film(source: EnvSource) -> None:
+    """Show that the environment can draw a frame here. Call it before making one: mujoco picks its GL on import."""
     import_extra("imageio_ffmpeg", "video", "--capture-video")
-    is_mujoco = "mujoco" in str(source.spec().entry_point)
     if sys.platform == "linux" and not os.environ.get("DISPLAY"):
-        os.environ.setdefault("MUJOCO_GL", "egl")  # read when mujoco is first imported
+        os.environ.setdefault("MUJOCO_GL", "egl")
+    is_mujoco = "mujoco" in str(source.spec().entry_point)
     try:
-        env = source.make(render=True)
-        if "rgb_array" not in env.metadata.get("render_modes", ()):
-            raise UserError(f"--capture-video needs the render mode rgb_array, which {source.env_id} does not list.")
-        env.reset(seed=0, options=deepcopy(source.reset_options) or None)
-        env.render()
+        with closing(source.make(render=True)) as env:
+            if "rgb_array" not in env.metadata.get("render_modes", ()):
+                raise UserError(f"--capture-video needs the render mode rgb_array, which {source.env_id} lacks.")
+            env.reset(seed=0, options=deepcopy(source.reset_options) or None)
+            env.render()
     except Exception as error:
         if isinstance(error, UserError) or not is_mujoco:
             raise
@@ -33,12 +33,11 @@ def make_filmable(source: EnvSource) -> gym.Env:
             f"MuJoCo cannot draw here ({error}). Without a screen it needs EGL; "
             "on Debian or Ubuntu, run: apt install libegl1 libgl1-mesa-dri"
         ) from error
-    return env
 
 
 @contextmanager
 def filming(env: gym.Env, path: Path | None) -> Iterator[Callable[[], None]]:
-    """Gives a function that adds the current frame to the video at `path`, or does nothing if there is no path."""
+    """Starts a video at `path` with the current frame, and gives a function that adds the next. No path, no video."""
     if path is None:
         yield lambda: None
         return
@@ -47,9 +46,12 @@ def filming(env: gym.Env, path: Path | None) -> Iterator[Callable[[], None]]:
     def frame() -> np.ndarray:
         return np.ascontiguousarray(env.render(), np.uint8)
 
-    height, width, _ = frame().shape
+    height, width, _ = (first := frame()).shape
     path.parent.mkdir(parents=True, exist_ok=True)
     fps = env.metadata.get("render_fps", 30)
-    with closing(imageio_ffmpeg.write_frames(str(path.resolve()), (width, height), fps=fps, macro_block_size=2)) as writer:
+    with closing(
+        imageio_ffmpeg.write_frames(str(path.resolve()), (width, height), fps=fps, macro_block_size=2)
+    ) as writer:
         writer.send(None)
+        writer.send(first)
         yield lambda: writer.send(frame())

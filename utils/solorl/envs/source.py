@@ -40,7 +40,9 @@ class EnvSource:
             known = {known.lower(): known for known in gym.registry}
             near = [known[match] for match in difflib.get_close_matches(name.lower(), known)]
             hint = f"Did you mean {' or '.join(near)}? " if near else ""
-            where = f"Importing {self.module} did not register it." if self.module else f"Name your own as module:{name}."
+            where = (
+                f"Importing {self.module} did not register it." if self.module else f"Name your own as module:{name}."
+            )
             raise UserError(f"There is no environment {name}. {hint}{where}")
         spec = gym.registry[name]
         kwargs = spec.kwargs | self.env_kwargs

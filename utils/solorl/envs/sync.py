@@ -36,7 +36,9 @@ class SyncBackend:
         self._unused_seeds = dict(enumerate(seeds))
 
     def _reset_one(self, i: int) -> np.ndarray:
-        obs, _ = self._envs[i].reset(seed=self._unused_seeds.pop(i, None), options=deepcopy(self._reset_options) or None)
+        obs, _ = self._envs[i].reset(
+            seed=self._unused_seeds.pop(i, None), options=deepcopy(self._reset_options) or None
+        )
         return self._codec.flatten(obs)
 
     def reset(self) -> np.ndarray:

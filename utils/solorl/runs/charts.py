@@ -77,7 +77,9 @@ class Averages:
                 failures.append((steps[first * len(steps) // len(numbers)], first, tag, numbers[first]))
         if failures:
             step, _, tag, number = min(failures)
-            raise NonFiniteError(f"At step {step}, {tag} is {number}. A lower --learning-rate or smaller rewards may help.")
+            raise NonFiniteError(
+                f"At step {step}, {tag} is {number}. A lower --learning-rate or smaller rewards may help."
+            )
         return means
 
 

@@ -3,9 +3,11 @@
 import itertools
 import platform
 import re
+import shutil
 import sys
 import time
-from contextlib import suppress
+from collections.abc import Iterator
+from contextlib import contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -29,7 +31,21 @@ def refuse_used(folder: Path) -> None:
         )
 
 
-def create(args: Args, algorithm: str) -> Path:
+@contextmanager
+def claim(args: Args, algorithm: str) -> Iterator[Path]:
+    """Hold a folder for a new run, and take it away again if the run fails before it is recorded there."""
+    existed = bool(args.run_dir and Path(args.run_dir).exists())
+    folder = _create(args, algorithm)
+    with lock(folder):
+        refuse_used(folder)
+        try:
+            yield folder
+        finally:
+            if not existed and not (folder / "config.json").exists():
+                shutil.rmtree(folder, ignore_errors=True)
+
+
+def _create(args: Args, algorithm: str) -> Path:
     """Make the folder that --run-dir names, or one that no other run has."""
     try:
         if args.run_dir:
@@ -47,8 +63,9 @@ def create(args: Args, algorithm: str) -> Path:
         raise UserError(f"Cannot create {error.filename}: {error.strerror}. Choose another --run-dir.") from error
 
 
-def lock(folder: Path) -> FileLock:
-    """Hold the folder until released. The system lets go when the process dies, however it dies."""
+@contextmanager
+def lock(folder: Path) -> Iterator[None]:
+    """Keep other runs out. The system lets go when the process dies, however it dies."""
     held = FileLock(folder / ".lock")
     try:
         held.acquire(timeout=0)
@@ -56,7 +73,10 @@ def lock(folder: Path) -> FileLock:
         raise UserError(f"Another process is training in {folder}. Stop it, or choose another --run-dir.") from None
     except OSError as error:
         raise UserError(f"Cannot write in {folder}: {error.strerror}.") from error
-    return held
+    try:
+        yield
+    finally:
+        held.release()
 
 
 def record(folder: Path, script: Script, config: dict[str, Any]) -> None:

@@ -1,13 +1,12 @@
 """The life of a training run, around a loop that the script owns."""
 
-import shutil
 import sys
 import time
 import uuid
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack, closing
 from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self, TypeVar, cast
 
@@ -22,15 +21,15 @@ from solorl.envs.spaces import ActionKind, Spaces
 from solorl.envs.vector import Envs
 from solorl.errors import Interrupted, NonFiniteError, UserError, note
 from solorl.evaluation import Evaluation, evaluate, note_stand_in
-from solorl.fingerprint import take_fingerprint
 from solorl.hardware import pick_device, torch_threads
+from solorl.model import save_model
 from solorl.runs import checkpoint, folder, resume
 from solorl.runs.charts import Averages, Charts, import_wandb, start_wandb
 from solorl.runs.progress import Progress
 from solorl.runs.script import Script
 from solorl.runs.signals import StopRequests
 from solorl.seeding import Stream, derive_seed, seed_globals
-from solorl.video import make_filmable
+from solorl.video import prepare_to_film
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -58,15 +57,16 @@ class Run:
 
     def __init__(self, args: Args, family: str, actions: list[ActionKind]) -> None:
         self._args = args
-        self._family = family
         self._action_kinds = actions
         self._script = Script.of(sys._getframe(1).f_globals)
-        self._config: dict[str, Any] = {"algorithm": self._script.name, "run_id": uuid.uuid4().hex}
+        self._config: dict[str, Any] = {"algorithm": self._script.name, "family": family, "run_id": uuid.uuid4().hex}
         self._stop_requests = StopRequests()
         self._averages = Averages()
         self._parts: dict[str, Any] = {}
         self._checkpoint: dict[str, Any] | None = None
-        self._opened = self._has_learned = False
+        self._opened = False
+        self._step_before = self._charted_step = 0
+        self._saved_at = self._charted_at = 0.0
 
     @property
     def step(self) -> int:
@@ -120,7 +120,7 @@ class Run:
         with ExitStack() as cleanup:
             self._resumed_dir = resume.folder_to_resume(args)
             if self._resumed_dir:
-                cleanup.callback(folder.lock(self._resumed_dir).release)
+                cleanup.enter_context(folder.lock(self._resumed_dir))
                 self._config |= files.load(self._resumed_dir / "config.json", "config")
                 resume.check_script(self._script, self._resumed_dir, self._config)
                 resume.adopt_stored_args(args)
@@ -133,7 +133,6 @@ class Run:
             if args.track:
                 import_wandb()
             cleanup.enter_context(torch_threads(args.torch_threads))
-            seed_globals(derive_seed(args.seed, Stream.GLOBAL))
             self._start_envs(cleanup, step=self._checkpoint["step"] if self._checkpoint else 0)
             self._cleanup = cleanup.pop_all()
         return self
@@ -141,9 +140,12 @@ class Run:
     def _start_envs(self, cleanup: ExitStack, step: int) -> None:
         args = self._args
         self._source = EnvSource(args.env_id, args.env_kwargs, args.reset_options, args.max_episode_steps)
-        with closing(make_filmable(self._source) if args.capture_video else self._source.make()) as example:
+        self._source.spec()  # imports the user's module, which may draw random numbers, and only does so once
+        if args.capture_video:
+            prepare_to_film(self._source)
+        seed_globals(derive_seed(args.seed, Stream.GLOBAL))
+        with closing(self._source.make()) as example:
             spaces = Spaces.of(example)
-        seed_globals(derive_seed(args.seed, Stream.GLOBAL))  # again, so that filming leaves the weights as they were
         if spaces.action_kind not in self._action_kinds:
             raise UserError(
                 f"{args.env_id} has {spaces.action_kind.replace('_', '-')} actions, {spaces.action_layout}, which "
@@ -164,13 +166,8 @@ class Run:
         args, cleanup = self._args, self._cleanup
         self._stop_requests.listen()
         cleanup.callback(self._stop_requests.close)
-        self._dir = self._resumed_dir or folder.create(args, self._config["algorithm"])
-        if not self._resumed_dir:
-            cleanup.callback(folder.lock(self._dir).release)
-            folder.refuse_used(self._dir)
-        wandb_run = start_wandb(self._dir, self._config) if args.track else None
-        if wandb_run:
-            cleanup.enter_context(wandb_run)
+        self._dir = self._resumed_dir or cleanup.enter_context(folder.claim(args, self._config["algorithm"]))
+        wandb_run = cleanup.enter_context(start_wandb(self._dir, self._config)) if args.track else None
         folder.record(self._dir, self._script, self._config)
         if self.step < args.total_timesteps:
             (self._dir / "eval.json").unlink(missing_ok=True)
@@ -179,6 +176,7 @@ class Run:
         self._progress = cleanup.enter_context(closing(Progress(self.step, args.total_timesteps)))
         self._step_before = self._charted_step = self.step
         self._saved_at = self._charted_at = time.monotonic()
+        self._first_step, self._first_policy = self.step, self._frozen_policy()
         self._opened = True
 
     def _before_step(self) -> None:
@@ -205,7 +203,8 @@ class Run:
     def _evaluate(self, policy: nn.Module, chart: bool) -> Evaluation:
         args, started = self._args, time.monotonic()
         video = self._dir / "videos" / f"step-{self.step}.mp4" if args.capture_video else None
-        result = evaluate(policy, self._config["algorithm"], self._source, args.eval_episodes, args.seed, video=video)
+        task = (self._config["algorithm"], self._source, args.eval_episodes, args.seed, video)
+        result = evaluate(policy, *task, each_step=self._stop_requests.check)
         if chart:
             self._charts.add(self.step, {"eval/episodic_return": result.mean})
         self._charted_at += time.monotonic() - started  # charts/SPS is the speed of training
@@ -216,38 +215,36 @@ class Run:
         self._charts.flush(to_disk=True)
         checkpoint.save(self._dir, self.step, self._parts, self.envs.spaces)
         if self._args.save_model:
-            policy = self._frozen_policy()
-            model = {
-                "algorithm": self._config["algorithm"],
-                "family": self._family,
-                "args": self._config["args"],
-                "env": {name: self._config["args"][name] for name in asdict(self._source)},
-                "spaces": asdict(self.envs.spaces),
-                "step": self.step,
-                "policy": policy.state_dict(),
-                "fingerprint": take_fingerprint(policy, torch.from_numpy(self.envs.latest_obs)),
-            }
-            files.save(self._dir / "model.pt", "model", model)
+            save_model(self._dir / "model.pt", self._frozen_policy(), self._config, self.envs)
         self._saved_at = time.monotonic()
 
     def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
         with self._cleanup:
             if not self._opened:
                 return
-            if error is None:
-                self._finish()
+            if isinstance(error, NonFiniteError):
+                self._averages.take()  # a loss that failed earlier is the cause, and raises in this error's place
             elif isinstance(error, Interrupted):
                 self._save()
-                note(f"Stopped at step {self.step:,} and saved. To go on:\n  {self._script.resume_command(self._dir)}")
-            elif isinstance(error, NonFiniteError):
-                self._averages.take()  # a loss that failed earlier is the cause, and raises in this error's place
+                self._say_how_to_resume()
+            elif error is None:
+                self._save()
+                try:
+                    self._finish()
+                except Interrupted:
+                    self._say_how_to_resume()
+                    raise
+
+    def _say_how_to_resume(self) -> None:
+        self._progress.close()
+        note(f"Stopped at step {self.step:,} and saved. To go on:\n  {self._script.resume_command(self._dir)}")
 
     def _finish(self) -> None:
-        self._save()
         self._progress.show(self.step, force=True)
         self._progress.close()
-        self._stop_requests.close()  # all is saved, so a signal may stop the evaluation outright
         policy, evaluation, report = self._frozen_policy(), None, self._dir / "eval.json"
+        if self.step > self._first_step and all(map(torch.equal, policy.parameters(), self._first_policy.parameters())):
+            note("Note: training changed none of the policy's weights. Did the budget end before learning starts?")
         if self._args.eval_episodes:
             evaluation = self._evaluate(policy, chart=not report.exists())
             self._charts.flush()
@@ -255,6 +252,6 @@ class Run:
             print(evaluation)
         if self._args.save_model:
             model = self._dir / "model.pt"
-            print(f"Model: {model}")
-            print(f"Evaluate it with:\n  {self._script.evaluate_command(self._family, self._config['algorithm'], model)}")
+            command = self._script.evaluate_command(self._config["family"], self._config["algorithm"], model)
+            print(f"Model: {model}\nEvaluate it with:\n  {command}")
         self.result = Result(self._dir, policy, evaluation)

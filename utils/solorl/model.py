@@ -1,15 +1,34 @@
-"""A policy's answers to a few observations, kept in its model file to tell whether later code is the same code."""
+"""model.pt: a policy, what it was trained on, and a fingerprint of the code that it was trained with."""
 
+from dataclasses import asdict, fields
+from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor
 
+from solorl import files
+from solorl.envs.source import EnvSource
+from solorl.envs.vector import Envs
+
 ROWS = 8
 
 
+def save_model(path: Path, policy: Any, config: dict[str, Any], envs: Envs) -> None:
+    model = {
+        **{key: config[key] for key in ("algorithm", "family", "args")},
+        "env": {field.name: config["args"][field.name] for field in fields(EnvSource)},
+        "spaces": asdict(envs.spaces),
+        "step": envs.steps_taken,
+        "policy": policy.state_dict(),
+        "fingerprint": _fingerprint(policy, torch.from_numpy(envs.latest_obs)),
+    }
+    files.save(path, "model", model)
+
+
 @torch.no_grad()
-def take_fingerprint(policy: Any, seen: Tensor) -> dict[str, Tensor]:
+def _fingerprint(policy: Any, seen: Tensor) -> dict[str, Tensor]:
+    """The policy's answers to a few observations, by which to tell later whether some code is the same code."""
     real = seen[torch.arange(ROWS) % len(seen)]
     # Observations may all be alike, and at a single point different networks can agree.
     jitter = torch.randn(real.shape, generator=torch.Generator().manual_seed(0))

@@ -1,0 +1,55 @@
+"""The command line that all evaluation modules share."""
+
+import os
+import sys
+from dataclasses import asdict, dataclass
+from typing import Any
+
+from evals.models import evaluate, read_model
+from solorl.args import Count, Whole, check_ranges
+from solorl.cli import clean_exit, parse
+from solorl.errors import UserError, command_line
+
+
+@dataclass(kw_only=True)
+class Flags:
+    """Reload a saved model and rerun episodes."""
+
+    model_path: str
+    """a model file or a run's folder"""
+    eval_episodes: Count = 10
+    """episodes to play"""
+    seed: Whole | None = None
+    """decides the episodes; the run's own seed unless given, which repeats its closing evaluation"""
+    script: str | None = None
+    """the copied and edited script that trained the model"""
+    env_id: str | None = None
+    """in place of the environment that the model was trained on"""
+    env_kwargs: dict[str, Any] | None = None
+    """in place of the stored arguments for the environment's constructor"""
+    reset_options: dict[str, Any] | None = None
+    """in place of the stored options for every reset"""
+    max_episode_steps: Count | None = None
+    """in place of the stored time limit"""
+    capture_video: bool = False
+    """film the first episode, into videos/ beside the model"""
+    json: bool = False
+    """print one JSON object, and nothing else, on standard output"""
+
+
+def main(flags_type: type[Flags] = Flags, family: str | None = None) -> None:
+    with clean_exit():
+        flags = parse(flags_type)
+        check_ranges(flags)
+        if family and (actual := read_model(flags.model_path)["family"]) != family:
+            command = command_line("python", "-m", f"evals.{actual}_eval", "--model-path", flags.model_path)
+            raise UserError(f"This model is of the {actual} family, not {family}. Use: {command}")
+        options = asdict(flags)
+        path, as_json = options.pop("model_path"), options.pop("json")
+        if not as_json:
+            print(evaluate(path, **options))
+            return
+        # Environments print, some from C and some at exit, so the descriptor itself goes to standard error for good.
+        with os.fdopen(os.dup(sys.stdout.fileno()), "w") as real_stdout:
+            os.dup2(sys.stderr.fileno(), sys.stdout.fileno())
+            print(evaluate(path, **options).to_json(), file=real_stdout)

@@ -1,0 +1,110 @@
+"""Opening a model file, and playing episodes with it."""
+
+import itertools
+from contextlib import closing
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from evals.scripts import import_script, shipped_script
+from solorl import evaluation, files
+from solorl.args import from_stored
+from solorl.envs.source import EnvSource
+from solorl.envs.spaces import Spaces
+from solorl.errors import UserError, command_line, note
+from solorl.model import matches_fingerprint
+from solorl.video import prepare_to_film
+
+
+def model_file(path: str | Path) -> Path:
+    path = Path(path)
+    if not path.is_dir():
+        return path
+    if not (path / "model.pt").exists():
+        raise UserError(f"There is no model.pt in {path}. --model-path takes a model file or the folder of one run.")
+    return path / "model.pt"
+
+
+def read_model(path: str | Path) -> dict[str, Any]:
+    return files.load(model_file(path), "model")
+
+
+def load_policy(path: str | Path, *, script: str | Path | None = None) -> Any:
+    """The `Policy` in a model file or run folder, on the CPU. `script` is the edited copy that trained it, if any."""
+    return _build_policy(read_model(path), model_file(path), script)
+
+
+def _build_policy(model: dict[str, Any], path: Path, script: str | Path | None) -> Any:
+    advice = (
+        "Name the script that trained it with --script, which runs that file. "
+        f"The run kept a copy: {command_line('--script', path.with_name('script.py'))}"
+    )
+    module = import_script(Path(script)) if script else shipped_script(model["algorithm"])
+    if module is None:
+        raise UserError(f"{path} comes from {model['algorithm']}.py, which is not one of solorl's scripts. {advice}")
+    mismatch = f"{script or 'algos/' + model['algorithm'] + '.py'} is not the code that trained {path}"
+    with torch.random.fork_rng(devices=[]):  # initial weights are drawn, then overwritten
+        try:
+            policy = module.Policy(Spaces(**model["spaces"]), from_stored(module.Args, model["args"])).eval()
+            policy.load_state_dict(model["policy"])
+        except (RuntimeError, IndexError) as error:
+            raise UserError(f"{mismatch}: the weights do not fit its network. {advice}") from error
+        if not matches_fingerprint(policy, model["fingerprint"]):
+            raise UserError(f"{mismatch}: it gives other outputs for the same observations. {advice}")
+    return policy
+
+
+def evaluate(
+    path: str | Path,
+    *,
+    eval_episodes: int = 10,
+    seed: int | None = None,
+    script: str | Path | None = None,
+    env_id: str | None = None,
+    env_kwargs: dict[str, Any] | None = None,
+    reset_options: dict[str, Any] | None = None,
+    max_episode_steps: int | None = None,
+    capture_video: bool = False,
+    stochastic: bool = False,
+    epsilon: float = 0.0,
+) -> evaluation.Evaluation:
+    """Play episodes with a model file or run folder. The arguments are the flags of `python -m evals`."""
+    model, path = read_model(path), model_file(path)
+    if eval_episodes < 1:
+        raise UserError(f"--eval-episodes must be at least 1, not {eval_episodes}.")
+    if epsilon and not model["spaces"]["action_choices"]:
+        raise UserError(f"--epsilon needs discrete actions, and those of {path} are continuous.")
+    policy = _build_policy(model, path, script)
+
+    overrides: dict[str, Any] = {
+        "env_id": env_id,
+        "env_kwargs": env_kwargs,
+        "reset_options": reset_options,
+        "max_episode_steps": max_episode_steps,
+    }
+    source = replace(EnvSource(**model["env"]), **{name: new for name, new in overrides.items() if new is not None})
+    if source.module and env_id is None:
+        note(f"Note: importing {source.module}, which the model names as the home of its environment.")
+    evaluation.note_stand_in(source.env_id)
+    if capture_video:
+        prepare_to_film(source)
+    with closing(source.make()) as env:
+        if (found := Spaces.of(env)) != (trained := Spaces(**model["spaces"])):
+            raise UserError(
+                f"The model needs {trained}, but {source.env_id} has {found}. It was trained on "
+                f"{model['env']['env_id']}: check --env-id and --env-kwargs."
+            )
+
+    seed = model["args"]["seed"] if seed is None else seed
+    video = _unused_video_path(path) if capture_video else None
+    result = evaluation.evaluate(policy, model["algorithm"], source, eval_episodes, seed, video, stochastic, epsilon)
+    if video:
+        note(f"Video: {video}")
+    return result
+
+
+def _unused_video_path(model_path: Path) -> Path:
+    names = (model_path.parent / "videos" / f"eval-{number}.mp4" for number in itertools.count(1))
+    return next(name for name in names if not name.exists())

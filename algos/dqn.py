@@ -123,14 +123,14 @@ def n_step_return(window: solorl.Transition, gamma: float) -> tuple[Tensor, Tens
 
 
 def dqn_loss(policy: Policy, target: Policy, window: solorl.Transition, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The Huber loss between Q(s, a) and its target, which is the paper's clipping of the error to [-1, 1]."""
+    """The squared error between Q(s, a) and its target."""
     with torch.no_grad():
         reward_sum, discount, next_obs = n_step_return(window, args.gamma)
         next_q_values = target(next_obs)
         next_action = (policy(next_obs) if args.double_q else next_q_values).argmax(-1, keepdim=True)
         q_target = reward_sum + discount * next_q_values.gather(-1, next_action).squeeze(-1)
     q_value = policy(window.obs[0]).gather(-1, window.action[0]).squeeze(-1)
-    loss = nn.functional.huber_loss(q_value, q_target)
+    loss = nn.functional.mse_loss(q_value, q_target)
     return loss, {"losses/td_loss": loss, "losses/q_values": q_value.mean()}
 
 

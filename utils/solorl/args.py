@@ -125,7 +125,7 @@ def check_ranges(args: Any) -> None:
             raise UserError(f"{flag(name)} must be a number, not {value!r}.")
         for allowed in (mark for mark in marks if isinstance(mark, Range)):
             if math.isinf(value) or not allowed.low <= value <= allowed.high:
-                raise UserError(f"{flag(name)} must be finite and {allowed}, not {value}.")
+                raise UserError(f"{flag(name)} must be {'finite' if math.isinf(value) else allowed}, not {value}.")
         if kind is int and isinstance(value, float):
             if not value.is_integer():
                 raise UserError(f"{flag(name)} must be a whole number, not {value}.")

@@ -2,6 +2,7 @@
 
 import difflib
 import importlib
+import inspect
 import os
 import sys
 import warnings
@@ -10,7 +11,7 @@ from pathlib import Path
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from solorl.errors import UserError, install_hint
 
@@ -65,6 +66,9 @@ class EnvSource:
             for name in self.env_kwargs:
                 if f"unexpected keyword argument '{name}'" in str(error):
                     raise UserError(f"{self.env_id} takes no argument {name!r}. Correct --env-kwargs.") from error
+            creator = load_env_creator(spec.entry_point) if isinstance(spec.entry_point, str) else spec.entry_point
+            if unset := _unset_arguments(creator, spec.kwargs):
+                raise UserError(f"{self.env_id} needs a value for {unset}. Give it with --env-kwargs.") from error
             if render and "unexpected keyword argument 'render_mode'" in str(error):
                 raise UserError(f"{self.env_id} takes no render_mode, so --capture-video cannot film it.") from error
             raise
@@ -76,6 +80,12 @@ def make_env(spec: EnvSpec) -> gym.Env:
 
         mujoco.set_mju_user_warning(_mujoco_warning)
     return gym.make(spec)
+
+
+def _unset_arguments(creator: Any, kwargs: dict[str, Any]) -> str:
+    parameters = inspect.signature(creator).parameters.values()
+    required = [p.name for p in parameters if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)]
+    return ", ".join(repr(name) for name in required if name not in kwargs)
 
 
 def _mujoco_warning(message: str) -> None:

@@ -1,0 +1,180 @@
+"""Tiny environments with known answers. Each takes `actions`, a key of ACTIONS, and checks every action it gets."""
+
+import os
+import signal
+from collections import Counter
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
+
+# name: (kind, space, the right action for cue 0, and for cue 1)
+ACTIONS = {
+    "discrete": ("discrete", Discrete(2), 0, 1),
+    "discrete_from_minus_one": ("discrete", Discrete(3, start=-1), -1, 1),
+    "multi_discrete": ("multi_discrete", MultiDiscrete([2, 3], start=[5, -1]), [5, 1], [6, -1]),
+    "multi_discrete_matrix": ("multi_discrete", MultiDiscrete([[2, 2], [2, 2]]), [[0, 1], [1, 1]], [[1, 0], [1, 0]]),
+    "multi_binary": ("multi_discrete", MultiBinary(2), [0, 1], [1, 0]),
+    "continuous": ("continuous", Box(-1, 1, (1,)), [-0.5], [0.5]),
+    "lopsided": ("continuous", Box(np.float32([-1, 10]), np.float32([0, 20])), [-0.8, 18], [-0.2, 12]),
+    "matrix": ("continuous", Box(0, 4, (2, 2), np.float64), [[1, 3], [3, 3]], [[3, 1], [3, 1]]),
+    "scalar": ("continuous", Box(-1, 1, ()), -0.5, 0.5),
+    "integer_box": ("continuous", Box(0, 10, (1,), np.int32), [2], [8]),
+}
+
+# name: (space, the observation that shows a cue)
+OBSERVATIONS = {
+    "box": (Box(0, 1, (1,)), lambda cue: np.float32([cue])),
+    "discrete": (Discrete(2, start=7), lambda cue: 7 + cue),
+    "tuple": (Tuple([Discrete(3), Box(0, 1, (1,))]), lambda cue: (2, np.float32([cue]))),
+    "dict": (Dict(a=Box(0, 1, (2,)), b=Discrete(2)), lambda cue: {"b": cue, "a": np.float32([0, 1])}),
+    "nested": (
+        Dict(a=Discrete(2), b=Tuple([MultiBinary(2), Dict(c=Box(0, 1, (2, 2)))])),
+        lambda cue: {"a": 1, "b": (np.int8([0, 1]), {"c": np.float32([[0, 0], [0, cue]])})},
+    ),
+    "float64": (Box(0, 1, (2,), np.float32), lambda cue: np.float64([0.1, cue])),
+    "integer": (Box(0, 255, (2,), np.uint8), lambda cue: np.uint8([3, 255 * cue])),
+    "near_1000": (Box(990, 1010, (2,)), lambda cue: np.float32([1000, 999.5 + cue])),
+}
+
+
+class Probe(gym.Env):
+    observation_space = Box(-np.inf, np.inf, (3,))
+
+    def __init__(self, actions):
+        _, self.action_space, *self.right_actions = ACTIONS[actions]
+
+    def lean(self, action):
+        """Where the action lies in its space, from 0 to 1 in each dimension."""
+        space = self.action_space
+        fits = action.dtype == space.dtype and action.shape == space.shape and space.contains(np.asarray(action))
+        assert fits, f"{action!r} is not in {space}"
+        return self.place(action)
+
+    def place(self, action):
+        space = self.action_space
+        if isinstance(space, Box):
+            return (np.asarray(action) - space.low) / (space.high - space.low)
+        if isinstance(space, MultiBinary):
+            return np.asarray(action)
+        return (np.asarray(action) - space.start) / ((space.n if isinstance(space, Discrete) else space.nvec) - 1)
+
+
+class Cue(Probe):
+    """One step. The reward is 1 for the action that the cue calls for, and at most 0.5 for one that ignores the cue."""
+
+    def __init__(self, actions, observations="box"):
+        super().__init__(actions)
+        self.observation_space, self.show = OBSERVATIONS[observations]
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.cue = int(self.np_random.integers(2))
+        return self.show(self.cue), {}
+
+    def step(self, action):
+        right, wrong = (self.place(self.right_actions[cue]) for cue in (self.cue, 1 - self.cue))
+        error = np.abs(self.lean(action) - right).sum() / np.abs(wrong - right).sum()
+        return self.show(self.cue), 1 - error, True, False, {}
+
+
+class Fork(Probe):
+    """One step, from one of three states. RICH pays 1 and POOR pays 0, and both end for real.
+
+    At the FORK, the high action pays 0 and leads to RICH, and the low action pays 0.4 and leads to POOR. So high is
+    right exactly when the value of the observation reached is counted. Observations overwrite one array.
+    """
+
+    FORK, RICH, POOR = range(3)
+
+    def __init__(self, actions, real_ending):
+        super().__init__(actions)
+        self.real_ending = real_ending
+        self.obs = np.zeros(3, np.float32)
+
+    def show(self, state):
+        self.state = state
+        self.obs[:] = np.arange(3) == state
+        return self.obs
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return self.show(self.np_random.choice(3, p=[0.5, 0.25, 0.25])), {}
+
+    def step(self, action):
+        high = self.lean(action).mean()
+        if self.state != self.FORK:
+            return self.obs, float(self.state == self.RICH), True, False, {}
+        reached = self.RICH if self.np_random.random() < high else self.POOR
+        return self.show(reached), 0.4 * (1 - high), self.real_ending, False, {}
+
+
+class Clock(Probe):
+    """Observes [step in the episode, episode, start], pays 10 a step plus a bonus for high actions, and never ends
+    unless given a length. `start` is random, or the reset option of that name. Counts steps in STEPS."""
+
+    def __init__(self, actions, length=None, bonus=0.0):
+        super().__init__(actions)
+        self.length, self.bonus, self.episode = length, bonus, -1
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        self.time, self.episode = 0, self.episode + 1
+        self.start = options.pop("start") if options else self.np_random.random()
+        return np.float32([self.time, self.episode, self.start]), {}
+
+    def step(self, action):
+        STEPS["Clock"] += 1
+        self.time += 1
+        reward = 10 + self.bonus * self.lean(action).mean()
+        return np.float32([self.time, self.episode, self.start]), reward, self.time == self.length, False, {}
+
+
+class Tripwire(Probe):
+    """One step and no randomness, so that restarting its episodes loses nothing.
+
+    With TRIPWIRE="100 nan_reward" in the environment, the 100th step in this process goes wrong in that way.
+    """
+
+    def reset(self, *, seed=None, options=None):
+        return np.float32([1, 2, 3]), {}
+
+    def step(self, action):
+        STEPS["Tripwire"] += 1
+        at, _, trouble = os.environ.get("TRIPWIRE", "0").partition(" ")
+        obs, reward = np.float32([3, 2, 1]), self.lean(action).mean()
+        match trouble if STEPS["Tripwire"] == int(at) else None:
+            case "raise":
+                raise ZeroDivisionError("the simulator broke")
+            case "die":
+                os._exit(9)
+            case "SIGINT" | "SIGTERM" | "SIGKILL":
+                signal.raise_signal(getattr(signal, trouble))
+            case "nan_obs":
+                obs[1] = np.nan
+            case "inf_reward":
+                reward = np.inf
+            case "short_obs":
+                obs = obs[:1]
+        return obs, reward, True, False, {}
+
+
+class Chatty(Cue):
+    def step(self, action):
+        print("from Python")
+        os.write(1, b"from C\n")
+        return super().step(action)
+
+
+class Awkward(gym.Env):
+    """Spaces that no script can take."""
+
+    def __init__(self, part):
+        self.observation_space = gym.spaces.Sequence(Discrete(2)) if part == "observations" else Discrete(2)
+        self.action_space = Dict(move=Discrete(2)) if part == "actions" else Discrete(2)
+
+
+STEPS = Counter()
+
+for env_type in (Cue, Fork, Clock, Tripwire, Chatty, Awkward):
+    gym.register(f"{env_type.__name__}-v0", env_type)

@@ -1,0 +1,131 @@
+"""Finds the scripts in algos/ and runs them at a small size, so that a new script gets the tests by existing."""
+
+import dataclasses
+import functools
+import importlib
+import json
+import pkgutil
+import subprocess
+import sys
+from pathlib import Path
+from unittest import mock
+
+import pytest
+import torch
+from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+import algos
+import solorl
+
+ROOT = Path(__file__).parent.parent
+SCRIPTS = [importlib.import_module(f"algos.{module.name}") for module in pkgutil.iter_modules(algos.__path__)]
+
+# A script takes those of these that it has a flag for.
+SMALL = {
+    "device": "cpu",
+    "total_timesteps": 256,
+    "num_envs": 4,
+    "num_steps": 16,
+    "num_minibatches": 2,
+    "update_epochs": 4,
+    "learning_starts": 64,
+    "train_frequency": 8,
+    "batch_size": 32,
+    "target_network_frequency": 64,
+    "hidden_size": 32,
+    "eval_episodes": 2,
+}
+
+
+def name_of(script):
+    return Path(script.__file__).stem
+
+
+def has_flag(script, name):
+    return name in {field.name for field in dataclasses.fields(script.Args)}
+
+
+@functools.cache
+def declared(script):
+    """The keyword arguments that the script gives to solorl.Run."""
+    with mock.patch.object(solorl, "Run", side_effect=StopIteration) as run, pytest.raises(StopIteration):
+        script.train(script.Args())
+    return run.call_args.kwargs
+
+
+def action_kind(script):
+    return declared(script)["actions"][0]
+
+
+def standard_env(script):
+    return "Pendulum-v1" if action_kind(script) == "continuous" else "CartPole-v1"
+
+
+def scripts_where(condition):
+    return pytest.mark.parametrize("script", list(filter(condition, SCRIPTS)), ids=name_of)
+
+
+every_script = scripts_where(None)
+posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+needs_envpool = pytest.mark.skipif(not importlib.util.find_spec("envpool"), reason="envpool has no wheel here")
+
+
+def small(script, **overrides):
+    settings = SMALL | {"env_id": standard_env(script), "env_backend": "sync", "max_episode_steps": 20} | overrides
+    return {name: value for name, value in settings.items() if has_flag(script, name) and value is not None}
+
+
+def on_probe(script, probe, actions=None, **env_kwargs):
+    """The settings that put the script on an environment of probes.py."""
+    kwargs = {"actions": actions or action_kind(script), **env_kwargs}
+    return {"env_id": f"probes:{probe}-v0", "env_kwargs": kwargs, "max_episode_steps": None}
+
+
+def train(script, **overrides):
+    return script.train(script.Args(**small(script, **overrides)))
+
+
+def flags(script, **overrides):
+    words = []
+    for name, value in small(script, **overrides).items():
+        words += ["--" + name.replace("_", "-"), json.dumps(value) if isinstance(value, dict) else str(value)]
+    return words
+
+
+def python(*words, succeeds=True, **options):
+    done = subprocess.run([sys.executable, *map(str, words)], capture_output=True, text=True, timeout=600, **options)
+    assert (done.returncode == 0) == succeeds, done.stdout + done.stderr
+    return done
+
+
+def command(main, *words):
+    """Run a command line's main function in this process, and give its exit status."""
+    with mock.patch.object(sys, "argv", ["command", *map(str, words)]):
+        try:
+            main()
+        except SystemExit as stop:
+            return stop.code
+    return 0
+
+
+def script_command(script, *words):
+    return command(lambda: solorl.main(script.train, script.Args), *words)
+
+
+def load(path):
+    return torch.load(path, weights_only=True)
+
+
+def same_weights(first_run, second_run):
+    first, second = (load(Path(run, "model.pt"))["policy"] for run in (first_run, second_run))
+    return first.keys() == second.keys() and all(torch.equal(first[name], second[name]) for name in first)
+
+
+def charts(run_dir):
+    """{tag: [(step, value)]}, as TensorBoard's own loader reads it."""
+    events = EventAccumulator(str(run_dir), size_guidance={"scalars": 0}).Reload()
+    return {tag: [(point.step, point.value) for point in events.Scalars(tag)] for tag in events.Tags()["scalars"]}
+
+
+def steps_of(points):
+    return [step for step, _ in points]

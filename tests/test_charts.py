@@ -1,0 +1,79 @@
+import json
+from pathlib import Path
+
+import probes
+import pytest
+import torch
+from support import charts, every_script, flags, on_probe, python, steps_of, train
+
+import solorl
+from algos import dqn, ppo
+
+
+@every_script
+def test_episodes_that_end_together_each_get_a_point(script):
+    probes.STEPS.clear()
+    run_dir = train(script, **on_probe(script, "Clock", length=4), num_envs=8, eval_episodes=0).run_dir
+    points = charts(run_dir)
+    expected_steps = [end - 8 + i + 1 for end in range(32, 257, 32) for i in range(8)]
+    assert points["charts/episodic_return"] == [(step, 40.0) for step in expected_steps]
+    assert points["charts/episodic_length"] == [(step, 4.0) for step in expected_steps]
+    assert expected_steps[-1] == points["charts/SPS"][-1][0] == probes.STEPS["Clock"]
+
+
+@every_script
+@pytest.mark.parametrize("num_envs", [1, 3, 7])
+def test_budget_and_evaluations_count_steps_over_all_environments(script, num_envs):
+    run_dir = train(script, num_envs=num_envs, num_steps=4, total_timesteps=250, eval_interval=100).run_dir
+    steps = steps_of(charts(run_dir)["eval/episodic_return"])
+    assert all(due <= step < due + 4 * num_envs for step, due in zip(steps, [100, 200, 250], strict=True))
+
+
+def test_losses_are_averaged_over_the_interval():
+    with solorl.Run(args := dqn.Args(num_envs=1, total_timesteps=2500, eval_episodes=0), "dqn", ["discrete"]) as run:
+        run.keep(dqn.Policy(run.envs.spaces, args))
+        run.envs.reset()
+        while run.unfinished():
+            run.envs.step(torch.zeros(1, 1, dtype=torch.int64))
+            run.log({"losses/tensor": torch.tensor(float(run.step)), "losses/float": run.step})
+    points = charts(run.result.run_dir)
+    assert points["losses/tensor"] == points["losses/float"] == [(1000, 500.5), (2000, 1500.5), (2500, 2250.5)]
+
+
+def wandb_history(run_dir):
+    from wandb.proto.wandb_internal_pb2 import Record
+
+    (log,) = Path(run_dir).glob("wandb/offline-run-*/*.wandb")
+    data, position, payload = log.read_bytes(), 7, b""
+    while position < len(data):  # LevelDB's log format: pieces with 7-byte headers, in 32 KiB blocks
+        if -position % 32768 in range(1, 7):
+            position += -position % 32768
+            continue
+        length, piece = int.from_bytes(data[position + 4 : position + 6], "little"), data[position + 6]
+        payload += data[position + 7 : position + 7 + length]
+        position += 7 + length
+        if piece in (1, 4):
+            if items := Record.FromString(payload).history.item:
+                yield {item.key or item.nested_key[0]: json.loads(item.value_json) for item in items}
+            payload = b""
+
+
+def test_wandb_gets_the_same_points():
+    python(ppo.__file__, *flags(ppo, run_dir="run", track=True))
+    history = list(wandb_history("run"))
+    points = charts("run")
+    assert {"charts/episodic_return", "losses/value_loss", "eval/episodic_return"} <= points.keys()
+    for tag, series in points.items():
+        assert [(row["global_step"], pytest.approx(row[tag], rel=1e-5)) for row in history if tag in row] == series
+
+
+def test_wandb_that_cannot_start_leaves_no_folder(monkeypatch):
+    import wandb
+
+    def refuse(**_):
+        raise wandb.errors.UsageError("No API key.")
+
+    monkeypatch.setattr(wandb, "init", refuse)
+    with pytest.raises(solorl.UserError, match="wandb login"):
+        train(ppo, track=True, run_dir="run")
+    assert not Path("run").exists()

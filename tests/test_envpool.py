@@ -1,0 +1,93 @@
+"""What earns an id its place in VERIFIED_IDS: envpool starts, moves, pays and ends as gymnasium does."""
+
+from contextlib import closing
+
+import numpy as np
+import pytest
+import torch
+from support import needs_envpool
+
+import evals
+from algos import ppo_continuous
+from solorl.envs.pool import VERIFIED_IDS, PoolBackend
+from solorl.envs.source import EnvSource
+
+pytestmark = [needs_envpool, pytest.mark.filterwarnings("ignore:.*out of date")]
+
+
+def put_in_state(env, obs):
+    """envpool's state cannot be read, but at an episode's start its observation tells all that matters."""
+    task = env.unwrapped
+    if hasattr(task, "set_state"):
+        hidden = task.model.nq + task.model.nv - len(obs)  # the position along the floor
+        task.set_state(*np.split(np.concatenate([np.zeros(hidden), obs]), [task.model.nq]))
+    elif env.spec.name == "Pendulum":
+        task.state = np.array([np.arctan2(obs[1], obs[0]), obs[2]])
+    elif env.spec.name == "Acrobot":
+        task.state = np.array([np.arctan2(obs[1], obs[0]), np.arctan2(obs[3], obs[2]), *obs[4:]])
+    else:
+        task.state = obs
+
+
+def choose_action(env, obs):
+    """Random, except where only pumping energy in would ever reach the ending."""
+    if env.spec.name == "Acrobot":
+        return np.int64(2 * (obs[5] > 0))
+    if env.spec.name == "MountainCar":
+        return np.int64(2 * (obs[1] > 0))
+    if env.spec.name == "MountainCarContinuous":
+        return np.float32([0.9 if obs[1] > 0 else -0.9])
+    return env.action_space.sample()
+
+
+@pytest.mark.parametrize("env_id", VERIFIED_IDS)
+def test_steps_agree(env_id):
+    env = EnvSource(env_id).make()
+    env.action_space.seed(0)
+    never_ends = env.spec.name in ("HalfCheetah", "Swimmer", "Pendulum")
+    real_endings = 0
+    with closing(PoolBackend(env_id, 25 if never_ends else env.spec.max_episode_steps, [0], 1)) as pool:
+        obs = pool.reset()[0]
+        for _ in range(5):
+            env.reset(seed=0)
+            put_in_state(env, obs.astype(float))
+            ended = False
+            while not ended:
+                if not hasattr(env.unwrapped, "set_state"):
+                    put_in_state(env, obs.astype(float))  # long swings would grow the rounding of the start
+                action = choose_action(env, obs)
+                outcome = pool.step(action[None])
+                reached, reward, terminated, *_ = env.step(action)
+                np.testing.assert_allclose(outcome.reached_obs[0], reached, atol=2e-3)
+                assert outcome.reward[0] == pytest.approx(reward, abs=2e-4)
+                assert outcome.terminated[0] == terminated
+                obs, ended = outcome.obs[0], terminated or outcome.truncated[0]
+            real_endings += terminated
+    assert never_ends or real_endings
+
+
+@pytest.mark.parametrize("env_id", VERIFIED_IDS)
+def test_starts_agree(env_id):
+    env = EnvSource(env_id).make()
+    theirs = np.array([env.reset(seed=seed)[0] for seed in range(1000)], float)
+    with closing(PoolBackend(env_id, 1, [0, 1], 1)) as pool:
+        ours = np.concatenate([pool.reset() for _ in range(500)]).astype(float)
+    tolerance = 0.2 * theirs.std(0) + 1e-7
+    assert (np.abs(ours.mean(0) - theirs.mean(0)) < tolerance).all()
+    assert (np.abs(ours.std(0) - theirs.std(0)) < tolerance).all()
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("env_id", ["Hopper-v5", "Walker2d-v3", "HalfCheetah-v5"])
+def test_model_trained_on_envpool_scores_the_same_in_gymnasium(env_id):
+    run_dir = ppo_continuous.train(ppo_continuous.Args(env_id=env_id, total_timesteps=150_000, eval_episodes=0)).run_dir
+    policy = evals.load_policy(run_dir)
+    with closing(PoolBackend(env_id, 1000, list(range(30)), 2)) as pool:
+        obs, returns, playing = pool.reset(), np.zeros(30), np.ones(30, bool)
+        while playing.any():
+            outcome = pool.step(policy.act(torch.from_numpy(obs))[0].numpy(force=True))
+            returns += playing * outcome.reward
+            obs, playing = outcome.obs, playing & ~(outcome.terminated | outcome.truncated)
+    in_gymnasium = evals.evaluate(run_dir, eval_episodes=30)
+    assert returns.mean() > 300
+    assert abs(returns.mean() - in_gymnasium.mean) < 3 * np.hypot(returns.std(), in_gymnasium.std) / 30**0.5

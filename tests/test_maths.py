@@ -1,0 +1,220 @@
+"""Each script's estimators, against a plain loop and against Stable-Baselines3 or torch."""
+
+import copy
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from stable_baselines3.common.buffers import NStepReplayBuffer, RolloutBuffer
+from support import scripts_where
+from torch.distributions import Categorical, Normal
+
+import solorl
+from algos import dqn, ppo, ppo_continuous
+
+SPACE = gym.spaces.Box(-np.inf, np.inf, (1,))
+fractions = st.sampled_from([0.0, 0.5, 0.9, 0.99, 1.0])
+
+
+@st.composite
+def rollouts(draw):
+    """[time, env] transitions in which `obs` and `next_obs` hold their own values."""
+    shape = draw(st.integers(1, 12)), draw(st.integers(1, 4))
+    generator = torch.Generator().manual_seed(draw(st.integers(0, 2**31)))
+    terminated, truncated = torch.rand(2, *shape, generator=generator) < draw(st.sampled_from([0, 0.2, 0.6]))
+    value, reward, next_value = torch.randn(3, *shape, generator=generator)
+    next_value[:-1] = torch.where((terminated | truncated)[:-1], next_value[:-1], value[1:])
+    action = torch.zeros(*shape, 1, dtype=torch.int64)
+    return solorl.Transition(value[..., None], action, reward, next_value[..., None], terminated, truncated)
+
+
+with_advantages = scripts_where(lambda script: hasattr(script, "advantages"))
+with_n_step_returns = scripts_where(lambda script: hasattr(script, "n_step_return"))
+
+
+@with_advantages
+@given(rollouts(), fractions, fractions)
+def test_advantages_match_a_plain_loop(script, rollout, gamma, lam):
+    value, next_value = rollout.obs[..., 0], rollout.next_obs[..., 0]
+    expected = torch.zeros_like(value)
+    for start, i in np.ndindex(value.shape):
+        for t in range(start, len(value)):
+            future = 0 if rollout.terminated[t, i] else next_value[t, i]
+            expected[start, i] += (gamma * lam) ** (t - start) * (rollout.reward[t, i] + gamma * future - value[t, i])
+            if rollout.terminated[t, i] or rollout.truncated[t, i]:
+                break
+    torch.testing.assert_close(script.advantages(rollout, value, next_value, gamma, lam), expected)
+
+
+@with_advantages
+@given(rollouts(), fractions, fractions)
+def test_advantages_match_stable_baselines3(script, rollout, gamma, lam):
+    value, next_value = rollout.obs[..., 0], rollout.next_obs[..., 0]
+    done = (rollout.terminated | rollout.truncated).numpy()
+    oracle = RolloutBuffer(len(value), SPACE, SPACE, "cpu", gae_lambda=lam, gamma=gamma, n_envs=value.shape[1])
+    # Its collector adds a time limit's bootstrap to the reward.
+    oracle.rewards[:] = (rollout.reward + gamma * next_value * (rollout.truncated & ~rollout.terminated)).numpy()
+    oracle.values[:], oracle.episode_starts[1:] = value.numpy(), done[:-1]
+    oracle.compute_returns_and_advantage(next_value[-1], done[-1])
+    ours = script.advantages(rollout, value, next_value, gamma, lam)
+    torch.testing.assert_close(ours, torch.from_numpy(oracle.advantages))
+
+
+@with_n_step_returns
+@given(rollouts(), fractions)
+def test_n_step_targets_match_a_plain_loop(script, window, gamma):
+    expected = torch.zeros(window.reward.shape[1])
+    for i in range(len(expected)):
+        for k in range(len(window.reward)):
+            expected[i] += gamma**k * window.reward[k, i]
+            if window.terminated[k, i] or window.truncated[k, i]:
+                break
+        expected[i] += 0 if window.terminated[k, i] else gamma ** (k + 1) * window.next_obs[k, i, 0]
+    reward_sum, discount, next_obs = script.n_step_return(window, gamma)
+    torch.testing.assert_close(reward_sum + discount * next_obs[:, 0], expected)
+
+
+@with_n_step_returns
+@given(rollouts(), fractions, st.integers(1, 5), st.integers(2, 14))
+def test_n_step_targets_from_replay_match_stable_baselines3(script, rollout, gamma, n, rows):
+    """Also where the buffer has wrapped, and at its newest row. A sample is known by its observation."""
+    num_envs = rollout.reward.shape[1]
+    spaces = solorl.Spaces(1, "", "discrete", 1, "")
+    envs = type("Envs", (), {"spaces": spaces, "num_envs": num_envs, "device": torch.device("cpu")})
+    replay = solorl.Replay(envs, rows * num_envs, budget=1000)
+    oracle = NStepReplayBuffer(rows * num_envs, SPACE, SPACE, "cpu", n_envs=num_envs, n_steps=n, gamma=gamma)
+    for row in zip(*vars(rollout).values(), strict=True):
+        replay.add(solorl.Transition(*row))
+        obs, action, reward, next_obs, terminated, truncated = (field.numpy() for field in row)
+        infos = [{"TimeLimit.truncated": timeout} for timeout in truncated & ~terminated]
+        oracle.add(obs, next_obs, action, reward, terminated | truncated, infos)
+
+    torch.manual_seed(0)
+    np.random.seed(0)
+    theirs = oracle.sample(2000)
+    their_targets = theirs.rewards + theirs.discounts * (1 - theirs.dones) * theirs.next_observations
+    expected = dict(zip(theirs.observations.flatten().tolist(), their_targets.flatten().tolist(), strict=True))
+    window = replay.sample(2000, steps=n)
+    reward_sum, discount, next_obs = script.n_step_return(window, gamma)
+    ours = dict(zip(window.obs[0, :, 0].tolist(), (reward_sum + discount * next_obs[:, 0]).tolist(), strict=True))
+    assert ours == pytest.approx(expected, abs=1e-5)
+
+
+@pytest.mark.parametrize(("double_q", "q_target"), [(True, 1 + 0.5 * 3), (False, 1 + 0.5 * 7)])
+def test_dqn_target_with_and_without_double_q(double_q, q_target):
+    def online(obs):
+        return torch.tensor([[2.0, 1.0]])
+
+    def target(obs):
+        return torch.tensor([[3.0, 7.0]])
+
+    one, no = torch.ones(1, 1, 1), torch.zeros(1, 1, dtype=torch.bool)
+    window = solorl.Transition(one, one.long(), one[0], one, no, no)
+    loss, _ = dqn.dqn_loss(online, target, window, dqn.Args(gamma=0.5, double_q=double_q))
+    assert loss.item() == (q_target - 1.0) ** 2
+
+
+def test_exploration_is_random_in_warm_up_then_falls_linearly():
+    args = dqn.Args(total_timesteps=1000, learning_starts=100, exploration_fraction=0.5, start_e=0.9, end_e=0.1)
+    assert [dqn.exploration_rate(step, args) for step in (99, 250, 500, 900)] == pytest.approx([1, 0.5, 0.1, 0.1])
+
+
+def random_policy(script, spaces):
+    torch.manual_seed(0)
+    policy = script.Policy(spaces, script.Args()).requires_grad_(False)
+    for weights in policy.parameters():
+        weights.normal_(0, 0.2)
+    return policy
+
+
+def test_gaussian_matches_torch():
+    policy = random_policy(ppo_continuous, solorl.Spaces(2, "", "continuous", 3, "", (-1.0,) * 3, (1.0,) * 3))
+    obs = torch.ones(20_000, 2)
+    action, oracle = policy.sample(obs), Normal(policy(obs), policy.log_std.exp())
+    expected = oracle.log_prob(action).sum(-1), oracle.entropy().sum(-1).mean()
+    torch.testing.assert_close(policy.log_prob_and_entropy(obs, action), expected)
+    torch.testing.assert_close((action.mean(0), action.std(0)), (oracle.loc[0], oracle.scale[0]), atol=0.03, rtol=0)
+
+
+def test_categoricals_match_torch():
+    policy = random_policy(ppo, solorl.Spaces(2, "", "multi_discrete", 2, "", action_choices=(2, 3)))
+    obs = torch.ones(20_000, 2)
+    action, _ = policy.act(obs, stochastic=True)
+    first, second = Categorical(logits=policy(obs)[:, :2]), Categorical(logits=policy(obs)[:, 2:])
+    expected = first.log_prob(action[:, 0]) + second.log_prob(action[:, 1]), (first.entropy() + second.entropy()).mean()
+    torch.testing.assert_close(policy.log_prob_and_entropy(obs, action), expected)
+    frequencies = (3 * action[:, 0] + action[:, 1]).bincount() / len(obs)
+    torch.testing.assert_close(frequencies, first.probs[0].outer(second.probs[0]).flatten(), atol=0.01, rtol=0)
+
+
+@scripts_where(lambda script: hasattr(script, "ppo_loss"))
+def test_clipped_objective_takes_the_worse_of_both_terms(script):
+    ratio, advantage = torch.tensor([2.0, 2.0, 0.5, 0.5, 1.1]), torch.tensor([1.0, -1.0, 1.0, -1.0, 1.0])
+
+    class Policy:
+        normalizer = torch.nn.Identity()
+
+        def log_prob_and_entropy(self, obs, action):
+            return ratio.log(), torch.tensor(3.0)
+
+    batch = script.Batch(torch.ones(5, 1), None, torch.zeros(5), advantage, torch.full((5,), 3.0))
+    args = script.Args(clip_coef=0.2, vf_coef=0.5, ent_coef=0.1)
+    loss, charts = script.ppo_loss(Policy(), torch.nn.Identity(), batch, args)
+    assert loss.item() == pytest.approx(-(1.2 - 2 + 0.5 - 0.8 + 1.1) / 5 + 0.5 * 4 - 0.1 * 3)
+    assert charts["losses/clipfrac"].item() == pytest.approx(0.8)
+
+
+@pytest.mark.parametrize("max_grad_norm", [0.0, 0.1])
+def test_adam_matches_torch(max_grad_norm):
+    torch.manual_seed(0)
+    ours = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 2), torch.nn.Flatten(), torch.nn.Linear(12, 1))
+    ours = ours.to(memory_format=torch.channels_last)
+    theirs = copy.deepcopy(ours)
+    optimizer = solorl.Adam(ours, lr=0.01, eps=1e-5, max_grad_norm=max_grad_norm)
+    oracle = torch.optim.Adam(theirs.parameters(), lr=0.01, eps=1e-5)
+    for x in torch.randn(20, 8, 2, 3, 3):
+        optimizer.minimize(ours(x).square().mean())
+        oracle.zero_grad()
+        theirs(x).square().mean().backward()
+        torch.nn.utils.clip_grad_norm_(theirs.parameters(), max_grad_norm or float("inf"))
+        oracle.step()
+    torch.testing.assert_close(ours.state_dict(), theirs.state_dict())
+
+
+@given(st.lists(st.integers(1, 50), min_size=2, max_size=10), st.sampled_from([0, 1000]))
+def test_running_statistics_match_those_of_all_samples(sizes, offset):
+    samples = torch.randn(sum(sizes), 3, generator=torch.Generator().manual_seed(0)) + offset
+    normalizer = solorl.Normalizer(3)
+    for part in samples.split(sizes):
+        normalizer.update(part)
+    expected = torch.var_mean(samples.double(), 0, correction=0)
+    torch.testing.assert_close((normalizer.var.double(), normalizer.mean.double()), expected, atol=1e-3, rtol=0)
+
+
+@given(rollouts())
+def test_reward_scale_is_the_deviation_of_discounted_returns(rollout):
+    scaler, returns, running = solorl.RewardScaler(0.9), [], 0
+    for _ in range(2):
+        scaler(rollout)
+        for reward, ended in zip(rollout.reward, rollout.terminated | rollout.truncated, strict=True):
+            returns.append(running := 0.9 * running + reward)
+            running = running * ~ended
+    torch.testing.assert_close(scaler.returns.var, torch.stack(returns).var(correction=0))
+
+
+def test_rewards_that_barely_vary_stay_apart_after_scaling():
+    reward, ended = torch.tensor([[100.0, 100.5]]), torch.ones(1, 2, dtype=torch.bool)
+    ((low, high),) = solorl.RewardScaler(0.99)(solorl.Transition(None, None, reward, None, ended, ended))
+    assert low < high
+
+
+@pytest.mark.parametrize("count", [1, 4, 15])
+def test_minibatches_hold_every_sample_once_and_keep_rows_together(count):
+    index = torch.arange(15).view(5, 3)
+    parts = list(solorl.minibatches(ppo.Batch(index[..., None], index, index, index, -index), count))
+    assert len(parts) == count
+    assert sorted(torch.cat([part.action for part in parts]).tolist()) == list(range(15))
+    assert all(torch.equal(part.obs[:, 0], -part.value_target) for part in parts)

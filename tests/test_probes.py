@@ -1,0 +1,193 @@
+"""Every script learns tiny tasks with known answers, and each probe fails when its fault is put in."""
+
+import dataclasses
+import runpy
+from pathlib import Path
+from types import SimpleNamespace
+
+import gymnasium as gym
+import numpy as np
+import pytest
+import torch
+from probes import ACTIONS, OBSERVATIONS, Fork
+from support import SCRIPTS, declared, every_script, has_flag, load, name_of, on_probe, scripts_where, train
+
+import evals
+import solorl
+from solorl.envs.spaces import Codec
+
+LEARN = {"total_timesteps": 2560, "num_envs": 8, "learning_rate": 5e-3, "eval_episodes": 20}
+
+
+def check_ending(script, real_ending, time_limit):
+    settings = on_probe(script, "Fork", real_ending=real_ending) | {"max_episode_steps": 1 if time_limit else None}
+    policy = train(script, **LEARN, **settings).policy
+    env = Fork(**settings["env_kwargs"])
+    high = env.lean(solorl.Player(policy, env)(env.show(Fork.FORK))).mean()
+    assert high < 0.25 if real_ending else high > 0.75, "wrong turn at the fork"
+
+
+@every_script
+def test_time_limit_bootstraps_from_the_true_last_observation(script):
+    check_ending(script, real_ending=False, time_limit=True)
+
+
+@every_script
+@pytest.mark.parametrize("time_limit", [False, True], ids=["alone", "on_the_limit"])
+def test_real_ending_does_not_bootstrap(script, time_limit):
+    check_ending(script, real_ending=True, time_limit=time_limit)
+
+
+ENDING_FAULTS = {
+    "bootstraps_from_next_episode": (False, lambda step: {"reached_obs": step.obs}),
+    "time_limit_taken_as_ending": (False, lambda step: {"terminated": step.terminated | step.truncated}),
+    "ending_taken_as_time_limit": (True, lambda step: {"terminated": step.terminated & ~step.truncated}),
+}
+
+
+@every_script
+@pytest.mark.parametrize("fault", ENDING_FAULTS)
+def test_ending_probes_catch(script, fault, monkeypatch):
+    real_ending, corrupt = ENDING_FAULTS[fault]
+    true_step = solorl.Envs.step
+
+    def faulty_step(envs, action):
+        step = true_step(envs, action)
+        return dataclasses.replace(step, **corrupt(step))
+
+    monkeypatch.setattr(solorl.Envs, "step", faulty_step)
+    with pytest.raises(AssertionError, match="wrong turn"):
+        check_ending(script, real_ending, time_limit=True)
+
+
+@every_script
+def test_time_limit_probe_catches_an_overwritten_array(script, monkeypatch):
+    monkeypatch.setattr(Codec, "flatten", lambda codec, obs: obs)
+    with pytest.raises(AssertionError, match="wrong turn"):
+        check_ending(script, real_ending=False, time_limit=True)
+
+
+def check_cue(script, **kwargs):
+    """Judged after reload, on every episode from the first."""
+    run_dir = train(script, **LEARN, **on_probe(script, "Cue", **kwargs)).run_dir
+    assert min(evals.evaluate(run_dir, eval_episodes=12).returns) > 0.8, "cue missed"
+
+
+@every_script
+@pytest.mark.parametrize("observations", OBSERVATIONS)
+def test_learns_from_observations_in(script, observations):
+    check_cue(script, observations=observations)
+
+
+SCRIPTS_AND_ACTIONS = [
+    pytest.param(script, actions, id=f"{name_of(script)}-{actions}")
+    for script in SCRIPTS
+    for actions, (kind, *_) in ACTIONS.items()
+    if kind in declared(script)["actions"]
+]
+
+
+@pytest.mark.parametrize(("script", "actions"), SCRIPTS_AND_ACTIONS)
+def test_learns_actions_in(script, actions):
+    check_cue(script, actions=actions)
+
+
+@pytest.mark.slow
+@every_script
+@pytest.mark.parametrize("observations", OBSERVATIONS)
+def test_observation_probes_catch_a_lost_entry(script, observations, monkeypatch):
+    flatten = Codec.flatten
+    monkeypatch.setattr(
+        Codec, "flatten", lambda codec, obs: np.append(flatten(codec, obs)[:-2], [0, 0])[-codec._obs_size :].astype("f")
+    )
+    with pytest.raises(AssertionError, match="cue missed"):
+        check_cue(script, observations=observations)
+
+
+@pytest.mark.parametrize(
+    ("script", "actions"), [case for case in SCRIPTS_AND_ACTIONS if case.values[1] != "continuous"]
+)
+def test_action_probes_catch_unconverted_actions(script, actions, monkeypatch):
+    monkeypatch.setattr(Codec, "unflatten", lambda codec, rows: rows)
+    monkeypatch.setattr(solorl.ActionScaler, "forward", lambda scaler, action: action)
+    with pytest.raises(AssertionError, match="is not in"):
+        check_cue(script, actions=actions)
+
+
+@scripts_where(lambda script: "continuous" in declared(script)["actions"])
+def test_lopsided_probe_catches_clipping_without_scaling(script, monkeypatch):
+    monkeypatch.setattr(solorl.ActionScaler, "forward", lambda scaler, action: action)
+    with pytest.raises(AssertionError, match="cue missed"):
+        check_cue(script, actions="lopsided")
+
+
+@every_script
+def test_near_1000_probe_catches_statistics_lost_on_reload(script, monkeypatch):
+    monkeypatch.setattr(solorl.Normalizer, "_load_from_state_dict", lambda *_: None)
+    with pytest.raises(solorl.UserError, match="other outputs"):
+        check_cue(script, observations="near_1000")
+    monkeypatch.setattr(evals.models, "matches_fingerprint", lambda *_: True)
+    with pytest.raises(AssertionError, match="cue missed"):
+        check_cue(script, observations="near_1000")
+
+
+def check_intervals(script, num_envs, monkeypatch):
+    events = []
+    minimize, update_target = solorl.Adam.minimize, script.update_target
+    monkeypatch.setattr(solorl.Adam, "minimize", lambda *given: events.append("u") or minimize(*given))
+    monkeypatch.setattr(script, "update_target", lambda *given: events.append("T") or update_target(*given))
+    intervals = {"learning_starts": 20, "train_frequency": 2, "target_network_frequency": 10}
+    run_dir = train(script, num_envs=num_envs, total_timesteps=210, **intervals).run_dir
+    assert "".join(events) == "TT" + "uuuuuT" * 19, "intervals drift"
+    parts = load(run_dir / "checkpoint.pt")["parts"]
+    torch.testing.assert_close(parts["target"], parts["policy"], rtol=0, atol=0)
+
+
+with_hard_target = scripts_where(lambda script: has_flag(script, "target_network_frequency"))
+
+
+@with_hard_target
+@pytest.mark.parametrize("num_envs", [1, 3, 7])
+def test_updates_keep_their_intervals(script, num_envs, monkeypatch):
+    check_intervals(script, num_envs, monkeypatch)
+
+
+@with_hard_target
+@pytest.mark.parametrize("num_envs", [3, 7])
+def test_interval_probe_catches_checking_once_per_vector_step(script, num_envs, monkeypatch):
+    monkeypatch.setattr(solorl.Run, "new_steps", property(lambda run: [run.step]))
+    with pytest.raises(AssertionError, match="intervals drift"):
+        check_intervals(script, num_envs, monkeypatch)
+
+
+with_minibatches = scripts_where(lambda script: has_flag(script, "num_minibatches"))
+ONE_SAMPLE = {
+    "leftover": {"num_envs": 1, "num_steps": 5, "num_minibatches": 3, "total_timesteps": 20},
+    "whole_rollout": {"num_envs": 1, "num_steps": 1, "num_minibatches": 1, "total_timesteps": 20},
+}
+
+
+@with_minibatches
+@pytest.mark.parametrize("case", ONE_SAMPLE)
+def test_minibatch_of_one_sample_gives_no_nan(script, case):
+    assert np.isfinite(train(script, **ONE_SAMPLE[case]).evaluation.mean)
+
+
+@with_minibatches
+@pytest.mark.filterwarnings("ignore:std")
+def test_leftover_probe_catches_a_sample_deviation_per_minibatch(script):
+    line = "    log_prob, entropy = policy.log_prob_and_entropy(batch.obs, batch.action)\n"
+    source = Path(script.__file__).read_text()
+    Path("faulty.py").write_text(source.replace(line, line + "    batch.advantage /= batch.advantage.std()\n"))
+    faulty = SimpleNamespace(**runpy.run_path("faulty.py"))
+    with pytest.raises(solorl.NonFiniteError, match="losses/policy_loss is nan"):
+        faulty.train(faulty.Args(env_id=script.Args.env_id, **ONE_SAMPLE["leftover"]))
+
+
+@scripts_where(lambda script: "discrete" in declared(script)["actions"])
+@pytest.mark.parametrize("stochastic", [False, True])
+def test_act_honours_a_mask(script, stochastic):
+    policy = script.Policy(solorl.Spaces.of(gym.make("Acrobot-v1")), script.Args())
+    allowed = torch.arange(30) % 3
+    action, _ = policy.act(torch.ones(30, 6), None, torch.eye(3, dtype=torch.bool)[allowed], stochastic=stochastic)
+    assert action.flatten().tolist() == allowed.tolist()

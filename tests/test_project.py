@@ -1,0 +1,59 @@
+"""The package as it is laid out and installed, and the long runs."""
+
+import ast
+import os
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from support import ROOT, every_script, flags, on_probe, python
+
+from algos import ppo_continuous
+
+
+@pytest.mark.parametrize("folder", ["algos", "utils/solorl"])
+def test_imports_run_one_way(folder):
+    for path in (ROOT / folder).rglob("*.py"):
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.Import | ast.ImportFrom):
+                modules = [node.module] if isinstance(node, ast.ImportFrom) else [name.name for name in node.names]
+                assert not {module.partition(".")[0] for module in modules} & {"algos", "evals"}, path
+                assert folder != "algos" or not any(module.startswith("solorl.") for module in modules), path
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("origin", ["wheel", "git"])
+def test_installed_package_works_outside_the_checkout(origin, tmp_path):
+    if origin == "wheel":
+        python("-m", "pip", "wheel", "--no-deps", "--wheel-dir", "dist", ROOT)
+    package = next(Path("dist").iterdir()) if origin == "wheel" else f"git+{ROOT.as_uri()}"
+    python("-m", "pip", "install", "--no-deps", "--target", "site", package)
+    env = os.environ | {"PYTHONPATH": str(tmp_path / "site")}
+    where = python("-c", "import algos, evals, solorl; print(algos.__file__, evals.__file__, solorl.__file__)", env=env)
+    assert where.stdout.count(str(tmp_path / "site")) == 3
+
+    python("-m", "algos.ppo_continuous", *flags(ppo_continuous, run_dir="run"), env=env)
+    by_module = python("-m", "evals", "--model-path", "run", "--json", env=env).stdout
+    (installed,) = Path("site").glob("*/solorl-eval*")
+    assert subprocess.check_output([installed, "--model-path", "run", "--json"], env=env, text=True) == by_module
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="reads Linux's peak memory")
+@every_script
+def test_memory_stays_flat_over_a_run_ten_times_as_long(script):
+    def peak_kilobytes(steps):
+        settings = flags(script, **on_probe(script, "Clock", length=5), total_timesteps=steps, buffer_size=10_000)
+        code = f"import solorl, {script.__name__} as script; solorl.main(script.train, script.Args)"
+        code += "; print(open('/proc/self/status').read())"
+        return int(python("-c", code, *settings).stdout.split("VmHWM:")[1].split()[0])
+
+    assert peak_kilobytes(100_000) < peak_kilobytes(10_000) + 3000
+
+
+@pytest.mark.slow
+def test_the_readmes_first_run_solves_pendulum():
+    assert (
+        ppo_continuous.train(ppo_continuous.Args(env_id="Pendulum-v1", total_timesteps=500_000)).evaluation.mean > -200
+    )

@@ -1,0 +1,45 @@
+import io
+from types import SimpleNamespace
+
+import pytest
+import torch
+
+import solorl
+
+ENVS = SimpleNamespace(spaces=solorl.Spaces(1, "", "discrete", 1, ""), num_envs=2, device=torch.device("cpu"))
+
+
+def fill(replay, times):
+    for time in times:
+        obs, no = torch.tensor([[time], [time + 0.5]]), torch.zeros(2, dtype=torch.bool)
+        replay.add(solorl.Transition(obs, obs.long(), obs[:, 0], obs + 1, no, no))
+    return replay
+
+
+def saved(replay):
+    torch.save(replay.state_dict(), file := io.BytesIO())
+    return file.getvalue()
+
+
+@pytest.mark.parametrize(("size", "budget", "held"), [(10, 1000, 10), (1000, 10, 10), (11, 1000, 10), (1, 1000, 2)])
+def test_size(size, budget, held):
+    assert len(fill(solorl.Replay(ENVS, size, budget), range(20))) == held
+
+
+@pytest.mark.parametrize("added", [0, 3, 5, 8])
+@pytest.mark.parametrize("new_rows", [2, 5, 20])
+def test_restored_replay_keeps_the_newest_and_cuts_the_episodes_in_flight(added, new_rows):
+    restored = solorl.Replay(ENVS, 2 * new_rows, 1000)
+    restored.load_state_dict(torch.load(io.BytesIO(saved(fill(solorl.Replay(ENVS, 10, 1000), range(added))))))
+    fill(restored, [100])
+    torch.manual_seed(0)
+    window = restored.sample(500, steps=2)
+    times = window.obs[0, :, 0].floor()
+    assert set(times.tolist()) == set([*range(added)[-5:], 100][-new_rows:])
+    assert torch.equal(window.truncated[0], (times == added - 1) | (times == 100))
+    goes_on = ~window.truncated[0]
+    assert torch.equal(window.obs[1, goes_on], window.next_obs[0, goes_on])
+
+
+def test_checkpoint_holds_only_what_is_filled():
+    assert len(saved(fill(solorl.Replay(ENVS, 10**6, 10**6), range(3)))) < 10_000

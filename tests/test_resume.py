@@ -1,0 +1,234 @@
+import json
+import shutil
+import signal
+from pathlib import Path
+
+import probes
+import pytest
+from support import (
+    charts,
+    every_script,
+    flags,
+    load,
+    on_probe,
+    posix_only,
+    python,
+    same_weights,
+    script_command,
+    small,
+    steps_of,
+    train,
+)
+
+import solorl
+from algos import dqn, ppo
+from solorl.runs import folder
+
+
+@pytest.fixture
+def tripwire(monkeypatch):
+    def arm(step, trouble):
+        probes.STEPS.clear()
+        monkeypatch.setenv("TRIPWIRE", f"{step} {trouble}")
+
+    return arm
+
+
+def assert_whole_chart(run_dir, total):
+    """Tripwire's episodes last one step, so each step has one point."""
+    points = charts(run_dir)
+    assert steps_of(points["charts/episodic_return"]) == list(range(1, total + 1))
+    for tag, series in points.items():
+        assert steps_of(series) == sorted(set(steps_of(series))), tag
+
+
+@every_script
+@posix_only
+def test_killed_run_resumes_to_the_weights_of_an_unbroken_one(script, tripwire):
+    settings = on_probe(script, "Tripwire") | {"checkpoint_seconds": 0}
+    train(script, **settings, run_dir="unbroken")
+    tripwire(150, "SIGKILL")
+    killed = python(script.__file__, *flags(script, **settings, run_dir="run"), succeeds=False)
+    assert killed.returncode == -signal.SIGKILL
+    assert 64 < load("run/checkpoint.pt")["step"] < 150
+
+    tripwire(0, "never")
+    python(script.__file__, "--resume", "run")
+    assert same_weights("run", "unbroken")
+    assert_whole_chart("run", 256)
+
+
+@every_script
+@pytest.mark.parametrize("name", ["SIGINT", "SIGTERM"])
+def test_signal_saves_and_prints_the_command_that_resumes(script, name, tripwire, capsys):
+    handler_before = signal.getsignal(getattr(signal, name))
+    tripwire(150, name)
+    status = script_command(script, *flags(script, **on_probe(script, "Tripwire"), run_dir="run"))
+    assert status == 128 + getattr(signal, name)
+    assert capsys.readouterr().err.endswith(f"python -m {script.__name__} --resume run\n")
+    assert load("run/checkpoint.pt")["step"] == load("run/model.pt")["step"] == 152
+    assert signal.getsignal(getattr(signal, name)) == handler_before
+
+    assert script_command(script, "--resume", "run") == 0
+    assert_whole_chart("run", load("run/model.pt")["step"])
+
+
+def test_signal_in_the_closing_evaluation_leaves_it_for_the_resume(tripwire, capsys):
+    tripwire(257, "SIGINT")
+    assert script_command(ppo, *flags(ppo, **on_probe(ppo, "Tripwire"), run_dir="run")) == 130
+    assert "--resume run" in capsys.readouterr().err and not Path("run/eval.json").exists()
+    for _ in range(2):
+        assert ppo.train(ppo.Args(resume="run")).evaluation.lengths == [1, 1]
+        assert steps_of(charts("run")["eval/episodic_return"]) == [256]
+
+
+@pytest.mark.parametrize("checkpoint_seconds", [0, 1000], ids=["from_a_checkpoint", "before_any"])
+def test_points_after_the_last_checkpoint_are_replaced(checkpoint_seconds, tripwire):
+    tripwire(150, "raise")
+    with pytest.raises(ZeroDivisionError):
+        train(ppo, **on_probe(ppo, "Tripwire"), run_dir="run", checkpoint_seconds=checkpoint_seconds)
+    assert steps_of(charts("run")["charts/episodic_return"])[-1] == 148
+    ppo.train(ppo.Args(resume="run"))
+    assert_whole_chart("run", 256)
+
+
+@every_script
+def test_larger_budget_extends_the_run(script, capsys):
+    train(script, run_dir="run")
+    assert script_command(script, "--resume", "run", "--total-timesteps", "512") == 0
+    assert "from 256 to 512 steps. Schedules are recomputed" in capsys.readouterr().err
+    assert (
+        load("run/model.pt")["step"]
+        == json.loads(Path("run/config.json").read_text())["args"]["total_timesteps"]
+        == 512
+    )
+    assert steps_of(charts("run")["eval/episodic_return"]) == [256, 512]
+    if rates := charts("run").get("charts/learning_rate"):
+        assert 0.2 < rates[-1][1] / script.Args().learning_rate < 0.35
+
+
+def test_budget_equal_to_the_default_extends_too(tripwire):
+    train(ppo, **on_probe(ppo, "Tripwire"), run_dir="run")
+    shutil.copytree("run", "twin")
+    default = ppo.Args().total_timesteps
+    tripwire(1, "SIGINT")
+    assert script_command(ppo, "--resume", "run", "--total-timesteps", default) == 130
+    tripwire(1, "SIGINT")
+    with pytest.raises(KeyboardInterrupt):
+        ppo.train(ppo.Args(resume="twin", total_timesteps=default))
+    assert (
+        load("run/model.pt")["args"]["total_timesteps"] == load("twin/model.pt")["args"]["total_timesteps"] == default
+    )
+
+
+def test_resumed_episodes_are_new_ones():
+    train(dqn, **on_probe(dqn, "Clock"), run_dir="run", total_timesteps=8, eval_episodes=0)
+    dqn.train(dqn.Args(resume="run", total_timesteps=16))
+    replay = load("run/checkpoint.pt")["parts"]["replay"]["fields"]
+    assert len(replay["obs"][..., 2].unique()) == 8
+    assert replay["truncated"].all(1).tolist() == [False, True, False, False]
+
+
+def test_auto_resume_starts_then_continues(tripwire):
+    words = [*flags(ppo, **on_probe(ppo, "Tripwire"), run_dir="run"), "--auto-resume"]
+    tripwire(128, "SIGTERM")
+    assert script_command(ppo, *words) == 143
+    assert script_command(ppo, *words) == 0
+    assert probes.STEPS["Tripwire"] == 256 + 2
+
+
+def test_changed_script_is_noted_and_both_versions_kept():
+    train(ppo, run_dir="run")
+    original = Path(ppo.__file__).read_bytes()
+    Path("ppo.py").write_bytes(original + b"# edited\n")
+    assert "script has changed" in python("ppo.py", "--resume", "run", "--total-timesteps", 320).stderr
+    assert {path.read_bytes() for path in Path("run").glob("script*.py")} == {original, original + b"# edited\n"}
+
+
+@pytest.mark.parametrize(
+    ("script", "words", "message"),
+    [
+        (ppo, ["--resume", "run", "--gamma", "0.5"], "--gamma 0.99, and resuming cannot change it to 0.5"),
+        (ppo, ["--resume", "run", "--seed", "1"], "--seed 7"),
+        (ppo, ["--resume", "run", "--run-dir", "elsewhere"], "leave out --run-dir"),
+        (ppo, ["--resume", "run/checkpoint.pt"], "takes a run's folder"),
+        (ppo, ["--run-dir", "run"], "already holds a run"),
+        (dqn, ["--resume", "run"], "is a run of ppo.py, not dqn.py"),
+    ],
+)
+def test_refusal_leaves_the_run_as_it_was(script, words, message, capsys):
+    train(ppo, run_dir="run", seed=7)
+    before = {path: path.read_bytes() for path in Path("run").glob("[!.]*")}
+    assert script_command(script, *words) == 2
+    assert message in capsys.readouterr().err
+    assert {path: path.read_bytes() for path in Path("run").glob("[!.]*")} == before
+
+
+def test_run_that_lost_its_checkpoint_is_not_started_over():
+    train(ppo, run_dir="run")
+    Path("run/checkpoint.pt").unlink()
+    with pytest.raises(solorl.UserError, match="lost its checkpoint"):
+        ppo.train(ppo.Args(resume="run"))
+
+
+def test_folder_held_by_a_live_process_is_refused():
+    train(ppo, run_dir="run")
+    with folder.lock(Path("run")):
+        assert "Another process is training" in python(ppo.__file__, "--resume", "run", succeeds=False).stderr
+
+
+def test_runs_started_in_the_same_second_get_their_own_folders(monkeypatch):
+    monkeypatch.setattr(folder.time, "strftime", lambda _: "now")
+    args = ppo.Args(**small(ppo, **on_probe(ppo, "Cue"), exp_name='a/b: "c"'))
+    names = [ppo.train(args).run_dir.name for _ in range(2)]
+    assert names == ["probes-Cue-v0__a-b---c-__1__now", "probes-Cue-v0__a-b---c-__1__now-2"]
+
+
+@every_script
+@pytest.mark.parametrize(
+    ("trouble", "message"),
+    [
+        ("nan_obs", "At step 150, the observation from environment 1 has nan in entry 1"),
+        ("inf_reward", "At step 150, the reward from environment 1 has inf"),
+    ],
+)
+def test_non_finite_environment_stops_the_run(script, trouble, message, tripwire, capsys):
+    tripwire(150, trouble)
+    settings = on_probe(script, "Tripwire") | {"run_dir": "run", "checkpoint_seconds": 0}
+    assert script_command(script, *flags(script, **settings)) == 1
+    assert message in capsys.readouterr().err
+    assert 64 < load("run/checkpoint.pt")["step"] < 150
+    assert script_command(script, "--resume", "run") == 0
+
+
+@every_script
+def test_diverging_loss_stops_the_run_and_spares_the_checkpoint(script, monkeypatch):
+    train(script, run_dir="run")
+    good = Path("run/checkpoint.pt").read_bytes()
+    minimize = solorl.Adam.minimize
+    monkeypatch.setattr(solorl.Adam, "minimize", lambda optimizer, loss: minimize(optimizer, loss * float("inf")))
+    with pytest.raises(solorl.NonFiniteError, match=r"At step \d+, losses/\w+ is nan"):
+        script.train(script.Args(resume="run", total_timesteps=512))
+    assert Path("run/checkpoint.pt").read_bytes() == good
+
+
+def test_bad_gradient_of_a_finite_loss_is_not_saved(monkeypatch):
+    minimize = solorl.Adam.minimize
+    monkeypatch.setattr(solorl.Adam, "minimize", lambda optimizer, loss: minimize(optimizer, loss * float("inf")))
+    with pytest.raises(solorl.NonFiniteError, match="weights of policy"):
+        train(dqn, run_dir="run", total_timesteps=72)
+    assert not Path("run/checkpoint.pt").exists()
+
+
+def test_failed_save_leaves_the_earlier_files(monkeypatch):
+    train(ppo, run_dir="run")
+
+    def disk_full(contents, file):
+        file.write(b"half")
+        raise OSError(28, "No space left on device")
+
+    monkeypatch.setattr(solorl.files.torch, "save", disk_full)
+    with pytest.raises(OSError, match="No space"):
+        ppo.train(ppo.Args(resume="run", total_timesteps=512))
+    assert load("run/checkpoint.pt")["step"] == 256
+    assert not list(Path("run").glob("*.partial"))

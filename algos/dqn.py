@@ -4,9 +4,10 @@ Mnih et al., 2015, "Human-level control through deep reinforcement learning" (Na
 on by default: double Q-learning (van Hasselt et al., 2016, arXiv:1509.06461) and n-step returns (as in Hessel et al.,
 2018, arXiv:1710.02298). --no-double-q --n-step 1 gives the paper's target.
 
-Beyond the paper: the network is a small MLP for vector observations, trained by Adam rather than RMSProp, and rewards
-are not clipped. Observations are normalised, the gradient is clipped and the learning rate falls to zero; each has a
-flag.
+Other departures: the network is a small MLP for vector observations, trained by Adam rather than RMSProp, and the
+target network's interval counts environment steps rather than updates. Neither rewards nor errors are clipped, since
+with raw rewards a clipped error would overlook rare, large penalties. Observations are standardised and clipped at 10
+deviations, the gradient's length is capped and the learning rate falls to zero; each of these has a flag.
 
     python algos/dqn.py --env-id CartPole-v1
 """
@@ -65,7 +66,7 @@ class Args(solorl.Args):
 
 
 class Policy(nn.Module):
-    """Takes the action with the highest Q-value."""
+    """Takes the action with the highest Q-value. It has no distribution, so `stochastic` changes nothing."""
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
@@ -166,7 +167,7 @@ def train(args: Args) -> solorl.Result:
             for t in run.new_steps:
                 if t > args.learning_starts and t % args.train_frequency == 0:
                     window = replay.sample(args.batch_size, steps=args.n_step)
-                    policy.normalizer.update(window.obs[0])
+                    policy.normalizer.update(window.obs[0])  # the scale follows what is learned from
                     loss, charts = compute_loss(policy, target, window, args)
                     optimizer.minimize(loss)
                     run.log(charts)

@@ -3,8 +3,9 @@
 Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.06347), with the advantages of
 Schulman et al., 2016, "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (arXiv:1506.02438).
 
-Beyond the paper: observations, rewards and advantages are normalised, the gradient is clipped and the learning rate
-falls to zero; each has a flag. Weights start orthogonal. The parts of a MultiDiscrete action are drawn independently.
+Departures from the paper: observations are standardised and clipped at 10 deviations, rewards are scaled, advantages
+are standardised and the gradient is clipped; each has a flag. Actor and critic are separate MLPs that start orthogonal,
+and only the learning rate is annealed, not the clip range. The parts of a MultiDiscrete action are drawn independently.
 
     python algos/ppo.py --env-id CartPole-v1
 """
@@ -46,9 +47,9 @@ class Args(solorl.Args):
     vf_coef: NonNegative = 0.5
     """the weight of the value loss"""
     max_grad_norm: NonNegative = 0.5
-    """longer gradients are shortened to this; 0 turns it off"""
+    """a longer gradient, of actor and critic together, is shortened to this; 0 turns it off"""
     target_kl: NonNegative | None = None
-    """leave a rollout once the policy has moved this far from the one that collected it"""
+    """skip a rollout's remaining epochs once the last minibatch's KL from the acting policy exceeds this"""
     norm_adv: bool = True
     """standardise each rollout's advantages"""
     norm_obs: bool = True
@@ -97,7 +98,7 @@ class Policy(nn.Module):
         logits = self(obs)
         if stochastic:  # the largest logit after Gumbel noise is a draw from the softmax
             logits = logits - torch.empty_like(logits).exponential_().log()
-        if mask is not None:
+        if mask is not None:  # to train with a mask, apply it in log_prob_and_entropy too
             logits = logits.masked_fill(~mask, -math.inf)
         return torch.stack([part.argmax(-1) for part in logits.split(self.choices, -1)], -1), state
 

@@ -52,9 +52,9 @@ class Args(solorl.Args):
     vf_coef: NonNegative = 0.5
     """the weight of the value loss"""
     max_grad_norm: NonNegative = 0.5
-    """longer gradients are shortened to this; 0 turns it off"""
+    """a longer gradient, of actor and critic together, is shortened to this; 0 turns it off"""
     target_kl: NonNegative | None = None
-    """leave a rollout once the policy has moved this far from the one that collected it"""
+    """skip a rollout's remaining epochs once the last minibatch's KL from the acting policy exceeds this"""
     norm_adv: bool = True
     """standardise each rollout's advantages"""
     norm_obs: bool = True

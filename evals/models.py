@@ -1,8 +1,8 @@
 """Opening a model file, and playing episodes with it."""
 
 import itertools
+import json
 from contextlib import closing
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -10,7 +10,7 @@ import torch
 
 from evals.scripts import import_script, shipped_script
 from solorl import evaluation, files
-from solorl.args import from_stored
+from solorl.args import flag, from_stored
 from solorl.envs.source import EnvSource
 from solorl.envs.spaces import Spaces
 from solorl.errors import UserError, command_line, note
@@ -37,10 +37,9 @@ def load_policy(path: str | Path, *, script: str | Path | None = None) -> Any:
 
 
 def _build_policy(model: dict[str, Any], path: Path, script: str | Path | None) -> Any:
-    advice = (
-        "Name the script that trained it with --script, which runs that file. "
-        f"The run kept a copy: {command_line('--script', path.with_name('script.py'))}"
-    )
+    advice = "Name the script that trained it with --script, which runs that file."
+    if (kept := path.with_name("script.py")).exists():
+        advice += f" The run kept a copy: {command_line('--script', kept)}"
     module = import_script(Path(script)) if script else shipped_script(model["algorithm"])
     if module is None:
         raise UserError(f"{path} comes from {model['algorithm']}.py, which is not one of solorl's scripts. {advice}")
@@ -53,6 +52,8 @@ def _build_policy(model: dict[str, Any], path: Path, script: str | Path | None) 
             raise UserError(f"{mismatch}: the weights do not fit its network. {advice}") from error
         if not matches_fingerprint(policy, model["fingerprint"]):
             raise UserError(f"{mismatch}: it gives other outputs for the same observations. {advice}")
+    if model["is_copy"] and not script:
+        note(f"Note: an edited copy trained {path}. solorl's script gives the same outputs, but may sample otherwise.")
     return policy
 
 
@@ -84,7 +85,12 @@ def evaluate(
         "reset_options": reset_options,
         "max_episode_steps": max_episode_steps,
     }
-    source = replace(EnvSource(**model["env"]), **{name: new for name, new in overrides.items() if new is not None})
+    overrides = {name: value for name, value in overrides.items() if value is not None}
+    source = EnvSource(**model["env"] | overrides)
+    if env_id is not None or env_kwargs is not None:
+        for name, value in model["env"].items():
+            if value and name != "env_id" and name not in overrides:
+                note(f"Note: {command_line(flag(name), json.dumps(value))} carries over from training.")
     if source.module and env_id is None:
         note(f"Note: importing {source.module}, which the model names as the home of its environment.")
     evaluation.note_stand_in(source.env_id)

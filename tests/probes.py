@@ -1,6 +1,7 @@
 """Tiny environments with known answers. Each takes `actions`, a key of ACTIONS, and checks every action it gets."""
 
 import os
+import random
 import signal
 from collections import Counter
 
@@ -159,6 +160,15 @@ class Tripwire(Probe):
         return obs, reward, True, False, {}
 
 
+class Dice(Cue):
+    """Draws from every generator but the one that it should use."""
+
+    def step(self, action):
+        noise = self.observation_space.sample().sum() + self.action_space.sample() + np.random.rand() + random.random()
+        obs, reward, *ending = super().step(action)
+        return obs, reward + noise, *ending
+
+
 class Chatty(Cue):
     def step(self, action):
         print("from Python")
@@ -176,5 +186,5 @@ class Awkward(gym.Env):
 
 STEPS = Counter()
 
-for env_type in (Cue, Fork, Clock, Tripwire, Chatty, Awkward):
+for env_type in (Cue, Fork, Clock, Tripwire, Dice, Chatty, Awkward):
     gym.register(f"{env_type.__name__}-v0", env_type)

@@ -16,6 +16,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 
 import algos
 import solorl
+from evals.scripts import import_script
 
 ROOT = Path(__file__).parent.parent
 SCRIPTS = [importlib.import_module(f"algos.{module.name}") for module in pkgutil.iter_modules(algos.__path__)]
@@ -83,6 +84,13 @@ def on_probe(script, probe, actions=None, **env_kwargs):
 
 def train(script, **overrides):
     return script.train(script.Args(**small(script, **overrides)))
+
+
+def edited(script, old, new, name):
+    source = Path(script.__file__).read_text()
+    assert old in source
+    Path(name).write_text(source.replace(old, new))
+    return import_script(Path(name))
 
 
 def flags(script, **overrides):

@@ -30,12 +30,13 @@ def test_budget_and_evaluations_count_steps_over_all_environments(script, num_en
 
 
 def test_losses_are_averaged_over_the_interval():
+    changed_in_place = torch.zeros(())
     with solorl.Run(args := dqn.Args(num_envs=1, total_timesteps=2500, eval_episodes=0), "dqn", ["discrete"]) as run:
         run.keep(dqn.Policy(run.envs.spaces, args))
         run.envs.reset()
         while run.unfinished():
             run.envs.step(torch.zeros(1, 1, dtype=torch.int64))
-            run.log({"losses/tensor": torch.tensor(float(run.step)), "losses/float": run.step})
+            run.log({"losses/tensor": changed_in_place.fill_(run.step), "losses/float": run.step})
     points = charts(run.result.run_dir)
     assert points["losses/tensor"] == points["losses/float"] == [(1000, 500.5), (2000, 1500.5), (2500, 2250.5)]
 

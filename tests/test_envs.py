@@ -80,6 +80,16 @@ def test_neighbouring_seeds_share_no_stream(backend):
     assert len({tuple(start) for start in starts}) == 24
 
 
+def test_environment_that_samples_its_spaces_and_the_global_generators_repeats():
+    first, second = (train(ppo, **on_probe(ppo, "Dice"), run_dir=name) for name in "ab")
+    assert same_weights("a", "b") and first.evaluation == second.evaluation
+
+
+def test_own_task_under_a_standard_id_stays_off_envpool(monkeypatch):
+    monkeypatch.setitem(gym.registry, "CartPole-v1", gym.spec("Cue-v0"))
+    assert backends.choose_backend(ppo.Args(env_id="CartPole-v1"))[0] == "sync"
+
+
 def test_seed_derivation_is_fixed():
     """Stored scores can be repeated only while this holds."""
     assert derive_seed(1, Stream.EVALUATION, 0) == 268633348

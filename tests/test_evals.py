@@ -5,7 +5,7 @@ from pathlib import Path
 import gymnasium as gym
 import pytest
 import torch
-from support import command, every_script, load, on_probe, standard_env, train
+from support import command, edited, every_script, load, on_probe, standard_env, train
 
 import evals
 import solorl
@@ -68,13 +68,6 @@ def test_endless_episode_is_cut_off_with_a_note(capsys):
     assert "cut off at 10,000 steps" in capsys.readouterr().err
 
 
-def edited(script, old, new, name):
-    source = Path(script.__file__).read_text()
-    assert old in source
-    Path(name).write_text(source.replace(old, new))
-    return evals.scripts.import_script(Path(name))
-
-
 @pytest.mark.parametrize(
     ("old", "new", "name", "message"),
     [
@@ -88,6 +81,17 @@ def test_model_of_an_edited_copy_needs_its_script(old, new, name, message):
     with pytest.raises(solorl.UserError, match=message):
         evals.load_policy(result.run_dir)
     assert evals.evaluate(result.run_dir, script=result.run_dir / "script.py", eval_episodes=2) == result.evaluation
+
+
+def test_copy_that_gives_the_same_outputs_loads_with_a_note(capsys):
+    result = train(edited(ppo, "+ args.vf_coef", "+ 2 * args.vf_coef", "ppo.py"))
+    assert evals.evaluate(result.run_dir, eval_episodes=2) == result.evaluation
+    assert "an edited copy trained" in capsys.readouterr().err
+
+
+def test_settings_that_carry_over_to_another_environment_are_noted(capsys):
+    evals.evaluate(train(ppo).run_dir, env_id="CartPole-v1", eval_episodes=1)
+    assert "--max-episode-steps 20 carries over" in capsys.readouterr().err
 
 
 def test_rounding_is_not_taken_for_other_code():

@@ -205,10 +205,11 @@ def test_reward_scale_is_the_deviation_of_discounted_returns(rollout):
     torch.testing.assert_close(scaler.returns.var, torch.stack(returns).var(correction=0))
 
 
-def test_rewards_that_barely_vary_stay_apart_after_scaling():
-    reward, ended = torch.tensor([[100.0, 100.5]]), torch.ones(1, 2, dtype=torch.bool)
-    ((low, high),) = solorl.RewardScaler(0.99)(solorl.Transition(None, None, reward, None, ended, ended))
-    assert low < high
+@pytest.mark.parametrize("rewards", [[100.0, 100.0], [0.0] * 10_000 + [1.0, 5.0]], ids=["constant", "sparse"])
+def test_scaled_rewards_keep_their_ratios_and_a_usable_size(rewards):
+    ended = torch.ones(1, len(rewards), dtype=torch.bool)
+    scaled = solorl.RewardScaler(0.99)(solorl.Transition(None, None, torch.tensor([rewards]), None, ended, ended))[0]
+    assert scaled[-1] / scaled[-2] == pytest.approx(rewards[-1] / rewards[-2]) and scaled.max() < 100
 
 
 @pytest.mark.parametrize("count", [1, 4, 15])

@@ -1,16 +1,13 @@
 """Every script learns tiny tasks with known answers, and each probe fails when its fault is put in."""
 
 import dataclasses
-import runpy
-from pathlib import Path
-from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
 import pytest
 import torch
 from probes import ACTIONS, OBSERVATIONS, Fork
-from support import SCRIPTS, declared, every_script, has_flag, load, name_of, on_probe, scripts_where, train
+from support import SCRIPTS, declared, edited, every_script, has_flag, load, name_of, on_probe, scripts_where, train
 
 import evals
 import solorl
@@ -177,9 +174,7 @@ def test_minibatch_of_one_sample_gives_no_nan(script, case):
 @pytest.mark.filterwarnings("ignore:std")
 def test_leftover_probe_catches_a_sample_deviation_per_minibatch(script):
     line = "    log_prob, entropy = policy.log_prob_and_entropy(batch.obs, batch.action)\n"
-    source = Path(script.__file__).read_text()
-    Path("faulty.py").write_text(source.replace(line, line + "    batch.advantage /= batch.advantage.std()\n"))
-    faulty = SimpleNamespace(**runpy.run_path("faulty.py"))
+    faulty = edited(script, line, line + "    batch.advantage /= batch.advantage.std()\n", "faulty.py")
     with pytest.raises(solorl.NonFiniteError, match="losses/policy_loss is nan"):
         faulty.train(faulty.Args(env_id=script.Args.env_id, **ONE_SAMPLE["leftover"]))
 

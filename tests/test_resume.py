@@ -2,11 +2,15 @@ import json
 import shutil
 import signal
 from pathlib import Path
+from types import SimpleNamespace
 
+import numpy as np
 import probes
 import pytest
+import torch
 from support import (
     charts,
+    edited,
     every_script,
     flags,
     load,
@@ -162,6 +166,34 @@ def test_refusal_leaves_the_run_as_it_was(script, words, message, capsys):
     assert script_command(script, *words) == 2
     assert message in capsys.readouterr().err
     assert {path: path.read_bytes() for path in Path("run").glob("[!.]*")} == before
+
+
+def test_changed_script_cannot_rewrite_a_finished_run():
+    train(ppo, run_dir="run")
+    model = Path("run/model.pt").read_bytes()
+    with pytest.raises(solorl.UserError, match="spent its budget"):
+        (copy := edited(ppo, "nn.Tanh()", "nn.ReLU()", "ppo.py")).train(copy.Args(resume="run"))
+    assert Path("run/model.pt").read_bytes() == model
+
+
+def test_resume_adds_to_the_record_and_leaves_no_stale_model():
+    train(ppo, run_dir="run")
+    first = json.loads(Path("run/config.json").read_text())
+    python(ppo.__file__, "--resume", "run", "--total-timesteps", 320, "--no-save-model")
+    config = json.loads(Path("run/config.json").read_text())
+    assert config["command"] == first["command"]
+    assert [(entry["step"], "--resume" in entry["command"]) for entry in config["resumes"]] == [(256, True)]
+    assert load("run/model.pt")["step"] == 320
+
+
+def test_state_that_could_not_be_read_back_is_refused_before_training():
+    counts = SimpleNamespace(state_dict=lambda: {"visits": np.zeros(3)})
+    with (
+        pytest.raises(solorl.UserError, match="cannot store counts"),
+        solorl.Run(solorl.Args(), "ppo", ["discrete"]) as run,
+    ):
+        run.keep(torch.nn.Identity(), counts=counts)
+    assert not Path("runs").exists()
 
 
 def test_run_that_lost_its_checkpoint_is_not_started_over():

@@ -5,7 +5,6 @@ import json
 import math
 from collections.abc import Callable
 from contextlib import ExitStack, closing
-from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any, Self
@@ -14,7 +13,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from solorl.envs.source import STAND_INS, EnvSource
+from solorl.envs.source import STAND_INS, EnvSource, start_episode
 from solorl.envs.spaces import Codec, Spaces
 from solorl.errors import NonFiniteError, note
 from solorl.hardware import torch_threads
@@ -110,7 +109,7 @@ def evaluate(
         for k in range(episodes):
             episode_seed = derive_seed(seed, Stream.EVALUATION, k)
             seed_globals(episode_seed)
-            obs, _ = env.reset(seed=episode_seed, options=deepcopy(source.reset_options) or None)
+            obs = start_episode(env, episode_seed, source.reset_options)
             player, total, length, ended = Player(policy, env, stochastic, epsilon), 0.0, 0, False
             with filming(env, video if k == 0 else None) as film:
                 while not ended and length < (limit or CUT_OFF):

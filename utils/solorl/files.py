@@ -15,8 +15,8 @@ from solorl.errors import UserError
 # For config.json, model.pt and checkpoint.pt. A new version comes with a migration in `_current`.
 FORMAT_VERSION = 1
 KEYS = {
-    "config": {"algorithm", "family", "args", "script_sha256"},
-    "model": {"algorithm", "family", "args", "env", "spaces", "step", "policy", "fingerprint"},
+    "config": {"algorithm", "family", "run_id", "args", "script_sha256", "resumes"},
+    "model": {"algorithm", "family", "is_copy", "args", "env", "spaces", "step", "policy", "fingerprint"},
     "checkpoint": {"step", "spaces", "random", "parts"},
 }
 
@@ -51,15 +51,18 @@ def save(path: Path, kind: str, contents: dict[str, Any]) -> None:
 
 def load(path: Path, kind: str) -> dict[str, Any]:
     """Read a file that `save` wrote as `kind`. No code in it runs."""
+    if not os.access(path, os.R_OK):
+        raise UserError(f"Cannot read {path}: {'permission denied' if path.exists() else 'there is no such file'}.")
     try:
-        with path.open("rb") as file, warnings.catch_warnings(action="ignore"):
-            try:
-                contents = json.load(file) if kind == "config" else torch.load(file, "cpu", weights_only=True)
-            except Exception as error:  # a damaged file can fail anywhere inside the reader
-                detail = f" ({error})" if kind == "config" else ""
-                raise UserError(f"{path} is cut short, damaged or not a solorl {kind} file{detail}.") from error
-    except OSError as error:
-        raise UserError(f"Cannot read {path}: {error.strerror}.") from error
+        if kind == "config":
+            contents = json.loads(path.read_bytes())
+        else:
+            with warnings.catch_warnings(action="ignore"):
+                # Mapped, so that resuming does not need memory for the replay buffer twice.
+                contents = torch.load(path, "cpu", weights_only=True, mmap=kind == "checkpoint")
+    except Exception as error:  # a damaged file can fail anywhere inside the reader
+        detail = f" ({error})" if kind == "config" else ""
+        raise UserError(f"{path} is cut short, damaged or not a solorl {kind} file{detail}.") from error
     return _current(path, kind, contents)
 
 

@@ -16,7 +16,7 @@ ROWS = 8
 
 def save_model(path: Path, policy: Any, config: dict[str, Any], envs: Envs) -> None:
     model = {
-        **{key: config[key] for key in ("algorithm", "family", "args")},
+        **{key: config[key] for key in ("algorithm", "family", "is_copy", "args")},
         "env": {field.name: config["args"][field.name] for field in fields(EnvSource)},
         "spaces": asdict(envs.spaces),
         "step": envs.steps_taken,

@@ -72,10 +72,9 @@ class Replay:
         return batch
 
     def state_dict(self) -> dict[str, Any]:
-        # A slice would be saved with all of its storage, filled or not.
-        full = self._added >= self._rows
-        fields = {name: tensor if full else tensor[: self._added].clone() for name, tensor in self._fields.items()}
-        return {"fields": fields, "oldest": self._added % self._rows if full else 0}
+        # A slice would be saved with all of its storage, filled or not. Through NumPy it gets its own, without a copy.
+        filled = {name: torch.from_numpy(t[: self._added].numpy(force=True)) for name, t in self._fields.items()}
+        return {"fields": filled, "oldest": self._added % self._rows if self._added > self._rows else 0}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         """Refill from the oldest transition on, which also fits a buffer that a new budget has resized."""
@@ -83,7 +82,9 @@ class Replay:
         self._added = min(saved_rows, self._rows)
         if not self._added:
             return
-        order = (state["oldest"] + torch.arange(saved_rows - self._added, saved_rows)) % saved_rows
+        first = (state["oldest"] + saved_rows - self._added) % saved_rows
+        before_wrap = min(self._added, saved_rows - first)
         for name, tensor in self._fields.items():
-            tensor[: self._added] = state["fields"][name][order]
+            tensor[:before_wrap] = state["fields"][name][first : first + before_wrap]
+            tensor[before_wrap : self._added] = state["fields"][name][: self._added - before_wrap]
         self._fields["truncated"][self._added - 1] = True  # the episodes in flight were lost

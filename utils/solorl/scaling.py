@@ -12,7 +12,7 @@ UNBOUNDED = 1e9  # environments often write a huge number where they mean no bou
 
 
 class Normalizer(nn.Module):
-    """Standardises by a running mean and variance. They change in `update` only, and are saved with the weights."""
+    """Standardises, and clips at LIMIT. The statistics change in `update` only, and are saved with the weights."""
 
     count: Tensor
     mean: Tensor
@@ -60,9 +60,8 @@ class RewardScaler(nn.Module):
             returns[t] += self._carried
             self._carried = returns[t] * decay[t]
         self.returns.update(torch.from_numpy(returns).to(rollout.reward.device))
-        # Returns that barely vary would otherwise blow every reward up to the clip, where all look alike.
-        scale = torch.maximum(self.returns.std, self.returns.mean.abs() / LIMIT)
-        return (rollout.reward / scale).clamp(-LIMIT, LIMIT)
+        # Returns that barely vary would otherwise be blown up beyond what a critic can reach.
+        return rollout.reward / torch.maximum(self.returns.std, self.returns.mean.abs() / LIMIT)
 
 
 class ActionScaler(nn.Module):

@@ -12,6 +12,7 @@ class Stream(IntEnum):
     GLOBAL = 0
     TRAINING = 1
     EVALUATION = 2
+    SPACES = 3
 
 
 def derive_seed(seed: int, stream: Stream, *position: int) -> int:

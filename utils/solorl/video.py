@@ -4,13 +4,12 @@ import os
 import sys
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
-from copy import deepcopy
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 
-from solorl.envs.source import EnvSource
+from solorl.envs.source import EnvSource, start_episode
 from solorl.errors import UserError, import_extra
 
 
@@ -24,7 +23,7 @@ def prepare_to_film(source: EnvSource) -> None:
         with closing(source.make(render=True)) as env:
             if "rgb_array" not in env.metadata.get("render_modes", ()):
                 raise UserError(f"--capture-video needs the render mode rgb_array, which {source.env_id} lacks.")
-            env.reset(seed=0, options=deepcopy(source.reset_options) or None)
+            start_episode(env, 0, source.reset_options)
             env.render()
     except Exception as error:
         if isinstance(error, UserError) or not is_mujoco:

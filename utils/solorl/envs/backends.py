@@ -29,7 +29,8 @@ def choose_backend(args: Args) -> tuple[str, str]:
 
 
 def _envpool_obstacle(args: Args) -> str:
-    if args.env_id not in VERIFIED_IDS:
+    # A user can register a task of their own under a standard id.
+    if args.env_id not in VERIFIED_IDS or not str(EnvSource(args.env_id).spec().entry_point).startswith("gymnasium."):
         return f"envpool is not known to match gymnasium on {args.env_id}"
     if args.env_kwargs or args.reset_options:
         return f"{'--env-kwargs' if args.env_kwargs else '--reset-options'} needs gymnasium"

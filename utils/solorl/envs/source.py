@@ -6,6 +6,7 @@ import inspect
 import os
 import sys
 import warnings
+from copy import deepcopy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
@@ -14,6 +15,7 @@ import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
 from solorl.errors import UserError, install_hint
+from solorl.seeding import Stream, derive_seed
 
 # Ids that only envpool still has, and the gymnasium task that behaves like each.
 STAND_INS = {f"{name}-v3": f"{name}-v4" for name in ("HalfCheetah", "Hopper", "Swimmer", "Walker2d")}
@@ -80,6 +82,15 @@ def make_env(spec: EnvSpec) -> gym.Env:
 
         mujoco.set_mju_user_warning(_mujoco_warning)
     return gym.make(spec)
+
+
+def start_episode(env: gym.Env, seed: int | None, options: dict[str, Any]) -> Any:
+    """Reset. A seed also reaches the spaces, which environments sample for random starts and opponents."""
+    if seed is not None:
+        env.observation_space.seed(derive_seed(seed, Stream.SPACES, 0))
+        env.action_space.seed(derive_seed(seed, Stream.SPACES, 1))
+    obs, _ = env.reset(seed=seed, options=deepcopy(options) or None)
+    return obs
 
 
 def _unset_arguments(creator: Any, kwargs: dict[str, Any]) -> str:

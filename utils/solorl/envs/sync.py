@@ -1,12 +1,11 @@
 """The backend that steps gymnasium environments one after another, and the contract that all backends keep."""
 
-from copy import deepcopy
 from typing import Any, NamedTuple, Protocol
 
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from solorl.envs.source import make_env
+from solorl.envs.source import make_env, start_episode
 from solorl.envs.spaces import Codec
 
 
@@ -36,9 +35,7 @@ class SyncBackend:
         self._unused_seeds = dict(enumerate(seeds))
 
     def _reset_one(self, i: int) -> np.ndarray:
-        obs, _ = self._envs[i].reset(
-            seed=self._unused_seeds.pop(i, None), options=deepcopy(self._reset_options) or None
-        )
+        obs = start_episode(self._envs[i], self._unused_seeds.pop(i, None), self._reset_options)
         return self._codec.flatten(obs)
 
     def reset(self) -> np.ndarray:

@@ -62,7 +62,7 @@ class Averages:
 
     def add(self, step: int, values: Mapping[str, Tensor | float]) -> None:
         for tag, value in values.items():
-            self._pending[tag].append((step, value.detach() if isinstance(value, Tensor) else value))
+            self._pending[tag].append((step, value.detach().clone() if isinstance(value, Tensor) else value))
 
     def take(self) -> dict[str, float]:
         """Each tag's mean since the last call."""

@@ -1,5 +1,7 @@
 """checkpoint.pt: all that training needs to go on."""
 
+import io
+import pickle
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -13,12 +15,29 @@ from solorl.errors import NonFiniteError, UserError
 from solorl.seeding import random_state, set_random_state
 
 
+def check_storable(parts: dict[str, Any]) -> None:
+    """Find out before training, rather than on resuming, whether each part can be read back."""
+    for name, part in parts.items():
+        try:
+            torch.save(_state(part), file := io.BytesIO())
+            torch.load(io.BytesIO(file.getvalue()), weights_only=True)
+        except (AttributeError, TypeError, pickle.PickleError) as error:
+            raise UserError(
+                f"run.keep cannot store {name}. It takes a tensor, or an object whose state_dict() holds only tensors "
+                "and Python's plain values."
+            ) from error
+
+
+def _state(part: Any) -> Any:
+    return part.detach() if isinstance(part, Tensor) else part.state_dict()
+
+
 def save(folder: Path, step: int, parts: dict[str, Any], spaces: Spaces) -> None:
     for name, part in parts.items():
         # A finite loss can still have an infinite gradient, and the last good checkpoint must outlive that.
         if isinstance(part, nn.Module) and not all(weights.isfinite().all() for weights in part.parameters()):
             raise NonFiniteError(f"By step {step}, the weights of {name} are not finite. Try a lower --learning-rate.")
-    states = {name: part.detach() if isinstance(part, Tensor) else part.state_dict() for name, part in parts.items()}
+    states = {name: _state(part) for name, part in parts.items()}
     contents = {"step": step, "spaces": asdict(spaces), "random": random_state(), "parts": states}
     files.save(folder / "checkpoint.pt", "checkpoint", contents)
 

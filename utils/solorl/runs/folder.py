@@ -79,8 +79,8 @@ def lock(folder: Path) -> Iterator[None]:
         held.release()
 
 
-def record(folder: Path, script: Script, config: dict[str, Any]) -> None:
-    """Write config.json and script.py. An earlier script that differs is kept, under its hash."""
+def record(folder: Path, script: Script, config: dict[str, Any], step: int) -> None:
+    """Write config.json and script.py. A resume adds to the record, and keeps an earlier script under its hash."""
     versions = {"python": platform.python_version()}
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
@@ -91,7 +91,9 @@ def record(folder: Path, script: Script, config: dict[str, Any]) -> None:
         "git_commit": script.git_commit(),
         "script_sha256": script.sha256,
     }
-    files.save(folder / "config.json", "config", config | provenance)
+    if "resumes" in config:
+        provenance = {"script_sha256": script.sha256, "resumes": [*config["resumes"], {"step": step, **provenance}]}
+    files.save(folder / "config.json", "config", config | {"resumes": []} | provenance)
     copy = folder / "script.py"
     if copy.exists() and (earlier := Script(copy, None, copy.read_bytes())).source != script.source:
         copy.replace(folder / f"script-{earlier.sha256[:8]}.py")

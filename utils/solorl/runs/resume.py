@@ -7,6 +7,7 @@ from typing import Any
 from solorl import files
 from solorl.args import AnyArgs, Args, flag, from_stored, given_names, to_stored
 from solorl.errors import UserError, command_line, note
+from solorl.runs import checkpoint
 from solorl.runs.script import Script
 
 LOCATION = {"resume", "auto_resume", "run_dir"}
@@ -38,17 +39,26 @@ def stored_args(args: AnyArgs) -> AnyArgs | None:
     return from_stored(type(args), files.load(folder / "config.json", "config")["args"] | location)
 
 
-def check_script(script: Script, folder: Path, config: dict[str, Any]) -> None:
-    if script.sha256 == config["script_sha256"]:
-        return
-    if script.name != config["algorithm"] and script.path != (folder / "script.py").resolve():
+def load_run(folder: Path, args: Args, script: Script) -> tuple[dict[str, Any], dict[str, Any] | None]:
+    """The config and the checkpoint of the run in `folder`. Fills `args` in, in place, with that run's values."""
+    config = files.load(folder / "config.json", "config")
+    changed = script.sha256 != config["script_sha256"]
+    if changed and script.name != config["algorithm"] and script.path != (folder / "script.py").resolve():
         command = command_line("python", folder / "script.py", "--resume", folder)
         raise UserError(f"{folder} is a run of {config['algorithm']}.py, not {script.name}.py. Use that, or: {command}")
-    note("Note: the script has changed since this run last trained. It goes on with the new code.")
+    _adopt_stored_args(args)
+    saved = checkpoint.load(folder)
+    if changed and saved and saved["step"] >= args.total_timesteps:
+        raise UserError(
+            f"{folder} has spent its budget, and the script has changed since, so its results stay as they are. "
+            "A larger --total-timesteps trains it further with the new code."
+        )
+    if changed:
+        note("Note: the script has changed since this run last trained. It goes on with the new code.")
+    return config, saved
 
 
-def adopt_stored_args(args: Args) -> None:
-    """Fill `args` in, in place, from the run that it continues."""
+def _adopt_stored_args(args: Args) -> None:
     stored = stored_args(args)
     assert stored is not None
     given, before, asked = given_names(args), to_stored(stored), to_stored(args)

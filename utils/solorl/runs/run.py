@@ -86,6 +86,7 @@ class Run:
     def keep(self, policy: nn.Module, **others: Any) -> None:
         """Name all that training changes, as tensors or things with a `state_dict`. A resumed run restores it here."""
         self._parts = {"policy": policy, **others}
+        checkpoint.check_storable(self._parts)
         if self._checkpoint:
             checkpoint.restore(self._checkpoint, self._parts, self.envs.spaces)
             self._checkpoint = None
@@ -121,13 +122,11 @@ class Run:
             self._resumed_dir = resume.folder_to_resume(args)
             if self._resumed_dir:
                 cleanup.enter_context(folder.lock(self._resumed_dir))
-                self._config |= files.load(self._resumed_dir / "config.json", "config")
-                resume.check_script(self._script, self._resumed_dir, self._config)
-                resume.adopt_stored_args(args)
-                self._checkpoint = checkpoint.load(self._resumed_dir)
+                self._config, self._checkpoint = resume.load_run(self._resumed_dir, args, self._script)
             elif args.run_dir:
                 folder.refuse_used(Path(args.run_dir))
             args.__post_init__()
+            self._config["is_copy"] = not self._script.is_shipped_as(self._config["algorithm"])
             self._config["args"] = to_stored(args)
             self.device = pick_device(args)
             if args.track:
@@ -168,7 +167,7 @@ class Run:
         cleanup.callback(self._stop_requests.close)
         self._dir = self._resumed_dir or cleanup.enter_context(folder.claim(args, self._config["algorithm"]))
         wandb_run = cleanup.enter_context(start_wandb(self._dir, self._config)) if args.track else None
-        folder.record(self._dir, self._script, self._config)
+        folder.record(self._dir, self._script, self._config, self.step)
         if self.step < args.total_timesteps:
             (self._dir / "eval.json").unlink(missing_ok=True)
         self._charts = cleanup.enter_context(closing(Charts(self._dir, self.step and self.step + 1, wandb_run)))
@@ -214,7 +213,7 @@ class Run:
         self._chart_averages()
         self._charts.flush(to_disk=True)
         checkpoint.save(self._dir, self.step, self._parts, self.envs.spaces)
-        if self._args.save_model:
+        if self._args.save_model or (self._dir / "model.pt").exists():  # one left behind would pass for the result
             save_model(self._dir / "model.pt", self._frozen_policy(), self._config, self.envs)
         self._saved_at = time.monotonic()
 

@@ -49,11 +49,14 @@ class Script:
         program = ["-m", self.module] if self.module else [_shortened(self.path)]
         return command_line("python", *program, "--resume", run_dir)
 
-    def evaluate_command(self, family: str, algorithm: str, model: Path) -> str:
+    def is_shipped_as(self, algorithm: str) -> bool:
+        """Whether this is solorl's own script of that name, and not an edited copy."""
         shipped = find_spec("algos")
         twin = Path(shipped.origin).with_name(f"{algorithm}.py") if shipped and shipped.origin else None
-        is_copy = not (twin and twin.is_file() and twin.read_bytes() == self.source)
-        script = ["--script", _shortened(self.path) if self.path else "SCRIPT"] if is_copy else []
+        return bool(twin and twin.is_file() and twin.read_bytes() == self.source)
+
+    def evaluate_command(self, family: str, algorithm: str, model: Path) -> str:
+        script = [] if self.is_shipped_as(algorithm) else ["--script", _shortened(self.path) if self.path else "SCRIPT"]
         return command_line("python", "-m", f"evals.{family}_eval", "--model-path", model, *script)
 
 

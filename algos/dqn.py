@@ -4,10 +4,10 @@ Mnih et al., 2015, "Human-level control through deep reinforcement learning" (Na
 on by default: double Q-learning (van Hasselt et al., 2016, arXiv:1509.06461) and n-step returns (as in Hessel et al.,
 2018, arXiv:1710.02298). --no-double-q --n-step 1 gives the paper's target.
 
-Other departures: the network is a small MLP for vector observations, trained by Adam rather than RMSProp, and the
-target network's interval counts environment steps rather than updates. Neither rewards nor errors are clipped, since
-with raw rewards a clipped error would overlook rare, large penalties. Observations are standardised and clipped at 10
-deviations, the gradient's length is capped and the learning rate falls to zero; each of these has a flag.
+Other departures: the network is a small MLP for vector observations, trained by Adam rather than RMSProp, rewards are
+not clipped, and the target network's interval counts environment steps rather than updates. Observations are
+standardised and clipped at 10 deviations, the gradient's length is capped and the learning rate falls to zero; each of
+these has a flag.
 
     python algos/dqn.py --env-id CartPole-v1
 """
@@ -27,13 +27,13 @@ from solorl import Count, Fraction, NonNegative, Whole
 class Args(solorl.Args):
     """DQN with double Q-learning and n-step returns."""
 
-    num_envs: Count = 8
+    num_envs: Count = 16
     """environments stepped together"""
-    buffer_size: Count = 100_000
+    buffer_size: Count = 500_000
     """transitions kept for replay"""
     learning_starts: Whole = 5_000
     """steps of random play before the first update"""
-    train_frequency: Count = 8
+    train_frequency: Count = 16
     """steps between updates"""
     batch_size: Count = 128
     """transitions in an update"""
@@ -47,13 +47,13 @@ class Args(solorl.Args):
     """rewards summed before the target bootstraps"""
     double_q: bool = True
     """let the online network choose the action that the target network values"""
-    target_network_frequency: Count = 1_000
+    target_network_frequency: Count = 500
     """steps between updates of the target network"""
     tau: Fraction = 1.0
     """how far each of those moves it towards the online network; 1 copies"""
     start_e: Fraction = 1.0
     """the chance of a random action at the start"""
-    end_e: Fraction = 0.02
+    end_e: Fraction = 0.05
     """the chance of a random action at the end"""
     exploration_fraction: Fraction = 0.2
     """the share of the budget over which that chance falls"""
@@ -124,14 +124,14 @@ def n_step_return(window: solorl.Transition, gamma: float) -> tuple[Tensor, Tens
 
 
 def dqn_loss(policy: Policy, target: Policy, window: solorl.Transition, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The squared error between Q(s, a) and its target."""
+    """The Huber loss between Q(s, a) and its target, which is the paper's clipping of the error to [-1, 1]."""
     with torch.no_grad():
         reward_sum, discount, next_obs = n_step_return(window, args.gamma)
         next_q_values = target(next_obs)
         next_action = (policy(next_obs) if args.double_q else next_q_values).argmax(-1, keepdim=True)
         q_target = reward_sum + discount * next_q_values.gather(-1, next_action).squeeze(-1)
     q_value = policy(window.obs[0]).gather(-1, window.action[0]).squeeze(-1)
-    loss = nn.functional.mse_loss(q_value, q_target)
+    loss = nn.functional.huber_loss(q_value, q_target)
     return loss, {"losses/td_loss": loss, "losses/q_values": q_value.mean()}
 
 

@@ -12,6 +12,7 @@ and only the learning rate is annealed, not the clip range. The parts of a Multi
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -58,6 +59,8 @@ class Args(solorl.Args):
     """scale rewards by the running deviation of returns"""
     hidden_size: Count = 64
     """the width of both hidden layers"""
+    activation: Literal["relu", "tanh"] = "tanh"
+    """what follows each hidden layer"""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -65,12 +68,13 @@ class Args(solorl.Args):
             raise solorl.UserError("--num-minibatches must be at most --num-envs times --num-steps.")
 
 
-def network(inputs: int, width: int, outputs: int, output_gain: float) -> nn.Sequential:
+def network(inputs: int, outputs: int, args: Args, output_gain: float) -> nn.Sequential:
+    width, activation = args.hidden_size, {"relu": nn.ReLU, "tanh": nn.Tanh}[args.activation]
     first, second, last = nn.Linear(inputs, width), nn.Linear(width, width), nn.Linear(width, outputs)
     for layer in (first, second, last):
         nn.init.orthogonal_(layer.weight, gain=output_gain if layer is last else math.sqrt(2))
         nn.init.zeros_(layer.bias)
-    return nn.Sequential(first, nn.Tanh(), second, nn.Tanh(), last)
+    return nn.Sequential(first, activation(), second, activation(), last)
 
 
 class Policy(nn.Module):
@@ -80,7 +84,7 @@ class Policy(nn.Module):
         super().__init__()
         self.choices = spaces.action_choices
         self.normalizer = solorl.Normalizer(spaces.obs_size, enabled=args.norm_obs)
-        self.actor = network(spaces.obs_size, args.hidden_size, sum(self.choices), output_gain=0.01)
+        self.actor = network(spaces.obs_size, sum(self.choices), args, output_gain=0.01)
 
     def forward(self, obs: Tensor) -> Tensor:
         """The logits of all parts, side by side."""
@@ -171,7 +175,7 @@ def train(args: Args) -> solorl.Result:
     with solorl.Run(args, family="ppo", actions=["discrete", "multi_discrete"]) as run:
         envs = run.envs
         policy = Policy(envs.spaces, args).to(run.device)
-        critic = network(envs.spaces.obs_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
+        critic = network(envs.spaces.obs_size, 1, args, output_gain=1.0).to(run.device)
         scale_rewards = solorl.RewardScaler(args.gamma, enabled=args.norm_reward).to(run.device)
         optimizer = solorl.Adam(policy, critic, lr=args.learning_rate, eps=1e-5, max_grad_norm=args.max_grad_norm)
         run.keep(policy, critic=critic, scale_rewards=scale_rewards, optimizer=optimizer)

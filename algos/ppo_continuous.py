@@ -3,16 +3,18 @@
 Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.06347), with the advantages of
 Schulman et al., 2016, "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (arXiv:1506.02438).
 
-Beyond the paper: observations, rewards and advantages are normalised, the gradient is clipped and the learning rate
-falls to zero; each has a flag. Weights start orthogonal, and the Gaussian lives in units where the action bounds are
--1 and 1. The defaults take short rollouts from many environments, which is faster than the paper's MuJoCo setting:
---num-envs 1 --num-steps 2048 --num-minibatches 32 --update-epochs 10 --learning-rate 3e-4.
+Departures from the paper: observations are standardised and clipped at 10 deviations, rewards are scaled, advantages
+are standardised, the gradient is clipped and the learning rate falls to zero; each has a flag. Weights start
+orthogonal, and the Gaussian lives in units where the action bounds are -1 and 1. The defaults are chosen for speed and
+score; the paper's MuJoCo hyperparameters are --num-envs 1 --num-steps 2048 --num-minibatches 32 --update-epochs 10
+--learning-rate 3e-4 --no-anneal-lr --gamma 0.99 --activation tanh.
 
     python algos/ppo_continuous.py --env-id Hopper-v5
 """
 
 import math
 from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -33,15 +35,15 @@ class Args(solorl.Args):
     """environments stepped together"""
     num_steps: Count = 64
     """steps from each environment in a rollout"""
-    num_minibatches: Count = 4
+    num_minibatches: Count = 8
     """minibatches that a rollout is split into"""
     update_epochs: Count = 5
     """passes over each rollout"""
-    learning_rate: NonNegative = 1e-3
+    learning_rate: NonNegative = 8e-4
     """Adam's step size"""
     anneal_lr: bool = True
     """lower the learning rate linearly to zero"""
-    gamma: Fraction = 0.99
+    gamma: Fraction = 0.995
     """the discount"""
     gae_lambda: Fraction = 0.95
     """how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
@@ -63,7 +65,9 @@ class Args(solorl.Args):
     """scale rewards by the running deviation of returns"""
     hidden_size: Count = 64
     """the width of both hidden layers"""
-    init_log_std: float = -0.5
+    activation: Literal["relu", "tanh"] = "relu"
+    """what follows each hidden layer"""
+    init_log_std: float = -0.7
     """the log of the Gaussian's deviation at the start"""
 
     def __post_init__(self) -> None:
@@ -72,12 +76,13 @@ class Args(solorl.Args):
             raise solorl.UserError("--num-minibatches must be at most --num-envs times --num-steps.")
 
 
-def network(inputs: int, width: int, outputs: int, output_gain: float) -> nn.Sequential:
+def network(inputs: int, outputs: int, args: Args, output_gain: float) -> nn.Sequential:
+    width, activation = args.hidden_size, {"relu": nn.ReLU, "tanh": nn.Tanh}[args.activation]
     first, second, last = nn.Linear(inputs, width), nn.Linear(width, width), nn.Linear(width, outputs)
     for layer in (first, second, last):
         nn.init.orthogonal_(layer.weight, gain=output_gain if layer is last else math.sqrt(2))
         nn.init.zeros_(layer.bias)
-    return nn.Sequential(first, nn.Tanh(), second, nn.Tanh(), last)
+    return nn.Sequential(first, activation(), second, activation(), last)
 
 
 class Policy(nn.Module):
@@ -86,7 +91,7 @@ class Policy(nn.Module):
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
         self.normalizer = solorl.Normalizer(spaces.obs_size, enabled=args.norm_obs)
-        self.actor = network(spaces.obs_size, args.hidden_size, spaces.action_size, output_gain=0.01)
+        self.actor = network(spaces.obs_size, spaces.action_size, args, output_gain=0.01)
         self.log_std = nn.Parameter(torch.full((spaces.action_size,), args.init_log_std))
         self.to_bounds = solorl.ActionScaler(spaces)
 
@@ -177,7 +182,7 @@ def train(args: Args) -> solorl.Result:
     with solorl.Run(args, family="ppo", actions=["continuous"]) as run:
         envs = run.envs
         policy = Policy(envs.spaces, args).to(run.device)
-        critic = network(envs.spaces.obs_size, args.hidden_size, 1, output_gain=1.0).to(run.device)
+        critic = network(envs.spaces.obs_size, 1, args, output_gain=1.0).to(run.device)
         scale_rewards = solorl.RewardScaler(args.gamma, enabled=args.norm_reward).to(run.device)
         optimizer = solorl.Adam(policy, critic, lr=args.learning_rate, eps=1e-5, max_grad_norm=args.max_grad_norm)
         run.keep(policy, critic=critic, scale_rewards=scale_rewards, optimizer=optimizer)

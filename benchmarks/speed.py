@@ -23,7 +23,7 @@ WARM_UP_STEPS = 4096  # two of the peers' rollouts: by then everything that comp
 # The peers' defaults, in our flags.
 PEER_PPO = (
     "--num-envs 1 --num-steps 2048 --num-minibatches 32 --update-epochs 10 --learning-rate 3e-4 --no-anneal-lr "
-    "--gamma 0.99 --gae-lambda 0.95 --ent-coef 0 --hidden-size 64 --no-norm-obs --no-norm-reward"
+    "--gamma 0.99 --gae-lambda 0.95 --ent-coef 0 --hidden-size 64 --activation tanh --no-norm-obs --no-norm-reward"
 )
 PEER_DQN = (
     "--num-envs 1 --train-frequency 4 --batch-size 32 --learning-starts 100 --learning-rate 1e-4 --no-anneal-lr "

@@ -94,7 +94,7 @@ def test_watching_a_run_does_not_change_it(script):
 def test_edited_copy_beside_its_owners_utils(script):
     Path("mine").mkdir()
     Path("mine/utils.py").write_text("from torch.nn import Softsign")
-    source, swaps = re.subn(r"nn\.(Tanh|ReLU)\(\)", "utils.Softsign()", Path(script.__file__).read_text())
+    source, swaps = re.subn(r"nn\.(Tanh|ReLU)\b", "utils.Softsign", Path(script.__file__).read_text())
     assert swaps
     copy = Path("mine", Path(script.__file__).name)
     copy.write_text(source.replace("import solorl\n", "import solorl\nimport utils\n"))

@@ -71,7 +71,7 @@ def test_endless_episode_is_cut_off_with_a_note(capsys):
 @pytest.mark.parametrize(
     ("old", "new", "name", "message"),
     [
-        ("nn.Tanh(), last", "nn.Tanh(), nn.Identity(), last", "ppo_continuous.py", "weights do not fit"),
+        ("activation(), last", "activation(), nn.Identity(), last", "ppo_continuous.py", "weights do not fit"),
         ("if stochastic else self(obs))", "if stochastic else -self(obs))", "ppo_continuous.py", "other outputs"),
         ("+ args.vf_coef", "+ 2 * args.vf_coef", "my_ppo.py", "my_ppo.py, which is not one of solorl's"),
     ],

@@ -114,7 +114,7 @@ def test_dqn_target_with_and_without_double_q(double_q, q_target):
     one, no = torch.ones(1, 1, 1), torch.zeros(1, 1, dtype=torch.bool)
     window = solorl.Transition(one, one.long(), one[0], one, no, no)
     loss, _ = dqn.dqn_loss(online, target, window, dqn.Args(gamma=0.5, double_q=double_q))
-    assert loss.item() == (q_target - 1.0) ** 2
+    assert loss.item() == q_target - 1.0 - 0.5  # Huber's linear part
 
 
 def test_exploration_is_random_in_warm_up_then_falls_linearly():

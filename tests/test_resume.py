@@ -172,7 +172,7 @@ def test_changed_script_cannot_rewrite_a_finished_run():
     train(ppo, run_dir="run")
     model = Path("run/model.pt").read_bytes()
     with pytest.raises(solorl.UserError, match="spent its budget"):
-        (copy := edited(ppo, "nn.Tanh()", "nn.ReLU()", "ppo.py")).train(copy.Args(resume="run"))
+        (copy := edited(ppo, "nn.Tanh", "nn.Softsign", "ppo.py")).train(copy.Args(resume="run"))
     assert Path("run/model.pt").read_bytes() == model
 
 

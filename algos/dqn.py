@@ -14,6 +14,7 @@ these has a flag.
 
 import copy
 import math
+import random
 from dataclasses import dataclass
 
 import torch
@@ -99,11 +100,13 @@ def exploration_rate(step: int, args: Args) -> float:
     return args.start_e + (args.end_e - args.start_e) * min(1.0, step / decay_steps)
 
 
-@torch.no_grad()
+@torch.inference_mode()
 def epsilon_greedy(policy: Policy, obs: Tensor, epsilon: float, num_actions: int) -> Tensor:
-    greedy, _ = policy.act(obs)
-    explores = torch.rand(greedy.shape, device=greedy.device) < epsilon
-    return torch.where(explores, torch.randint_like(greedy, num_actions), greedy)
+    action, _ = policy.act(obs)
+    for i in range(len(action)):
+        if random.random() < epsilon:
+            action[i] = random.randrange(num_actions)
+    return action
 
 
 def n_step_return(window: solorl.Transition, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
@@ -112,14 +115,12 @@ def n_step_return(window: solorl.Transition, gamma: float) -> tuple[Tensor, Tens
     `window` holds [n, batch] consecutive transitions, and m is n or the steps to the first ending if that is sooner.
     After a real ending the factor is 0; after a time limit it is not.
     """
-    reward_sum, next_obs = window.reward[0], window.next_obs[0]
-    discount = gamma * ~window.terminated[0]
-    ended = window.terminated[0] | window.truncated[0]
+    reward_sum, discount, next_obs = window.reward[0], torch.where(window.terminated[0], 0.0, gamma), window.next_obs[0]
     for k in range(1, len(window.reward)):
+        ended = (window.terminated[:k] | window.truncated[:k]).any(0)
         reward_sum = torch.where(ended, reward_sum, reward_sum + discount * window.reward[k])
         discount = torch.where(ended, discount, discount * gamma * ~window.terminated[k])
         next_obs = torch.where(ended[:, None], next_obs, window.next_obs[k])
-        ended = ended | window.terminated[k] | window.truncated[k]
     return reward_sum, discount, next_obs
 
 

@@ -11,7 +11,9 @@ and only the learning rate is annealed, not the clip range. The parts of a Multi
 """
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import Literal
 
 import torch
@@ -83,6 +85,7 @@ class Policy(nn.Module):
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
         self.choices = spaces.action_choices
+        self.first_logit = nn.Buffer(torch.tensor([0, *self.choices[:-1]]).cumsum(0))
         self.normalizer = solorl.Normalizer(spaces.obs_size, enabled=args.norm_obs)
         self.actor = network(spaces.obs_size, sum(self.choices), args, output_gain=0.01)
 
@@ -91,9 +94,8 @@ class Policy(nn.Module):
         return self.actor(self.normalizer(obs))
 
     def log_prob_and_entropy(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
-        parts = [logits.log_softmax(-1) for logits in self(obs).split(self.choices, -1)]
-        log_prob = torch.cat([part.gather(-1, action[..., i, None]) for i, part in enumerate(parts)], -1).sum(-1)
-        log_probs = torch.cat(parts, -1)
+        log_probs = self.each_part(self(obs), torch.log_softmax)
+        log_prob = log_probs.gather(-1, action + self.first_logit).sum(-1)
         return log_prob, -(log_probs.exp() * log_probs).sum(-1).mean()
 
     def act(
@@ -101,10 +103,15 @@ class Policy(nn.Module):
     ) -> tuple[Tensor, Tensor | None]:
         logits = self(obs)
         if stochastic:  # the largest logit after Gumbel noise is a draw from the softmax
-            logits = logits - torch.empty_like(logits).exponential_().log()
+            logits = logits - torch.empty_like(logits).exponential_().log_()
         if mask is not None:  # to train with a mask, apply it in log_prob_and_entropy too
             logits = logits.masked_fill(~mask, -math.inf)
-        return torch.stack([part.argmax(-1) for part in logits.split(self.choices, -1)], -1), state
+        return self.each_part(logits, partial(torch.argmax, keepdim=True)), state
+
+    def each_part(self, logits: Tensor, function: Callable[..., Tensor]) -> Tensor:
+        if len(self.choices) == 1:  # the usual case, spared the split and the join
+            return function(logits, dim=-1)
+        return torch.cat([function(part, dim=-1) for part in logits.split(self.choices, -1)], -1)
 
 
 @dataclass
@@ -116,15 +123,15 @@ class Batch:
     value_target: Tensor
 
 
-@torch.no_grad()
 def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> tuple[solorl.Transition, Tensor]:
     """A rollout of [num_steps, num_envs] transitions, and the observation to go on from."""
     transitions = []
-    for _ in range(num_steps):
-        action, _ = policy.act(obs, stochastic=True)
-        step = envs.step(action)
-        transitions.append(step.transition(obs, action))
-        obs = step.obs
+    with torch.inference_mode():
+        for _ in range(num_steps):
+            action, _ = policy.act(obs, stochastic=True)
+            step = envs.step(action)
+            transitions.append(step.transition(obs, action))
+            obs = step.obs
     return solorl.stack(transitions), obs
 
 

@@ -123,15 +123,15 @@ class Batch:
     value_target: Tensor
 
 
-@torch.no_grad()
 def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> tuple[solorl.Transition, Tensor]:
     """A rollout of [num_steps, num_envs] transitions, and the observation to go on from."""
     transitions = []
-    for _ in range(num_steps):
-        action = policy.sample(obs)  # stored unclipped, as that is what the Gaussian drew
-        step = envs.step(policy.to_bounds(action))
-        transitions.append(step.transition(obs, action))
-        obs = step.obs
+    with torch.inference_mode():
+        for _ in range(num_steps):
+            action = policy.sample(obs)  # stored unclipped, as that is what the Gaussian drew
+            step = envs.step(policy.to_bounds(action))
+            transitions.append(step.transition(obs, action))
+            obs = step.obs
     return solorl.stack(transitions), obs
 
 

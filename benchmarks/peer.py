@@ -1,6 +1,6 @@
 """Train one peer and print when it passed each step count. speed.py runs this, in a process of its own.
 
-python benchmarks/peer.py LIBRARY ALGORITHM ENV_ID STEPS KWARGS_JSON
+python benchmarks/peer.py LIBRARY ALGORITHM ENV_ID NUM_ENVS STEPS KWARGS_JSON
 """
 
 import importlib
@@ -10,28 +10,29 @@ import time
 
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
+from stable_baselines3.common.env_util import make_vec_env
 
 
 class Clock(BaseCallback):
-    """Reads the time between one update and the next rollout, so that every span holds whole cycles."""
+    """Prints the step and the time between one update and the next rollout, so that spans hold whole cycles."""
 
-    def __init__(self) -> None:
-        super().__init__()
-        self.marks: list[tuple[int, float]] = []
+    printed = 0
 
     def _on_rollout_start(self) -> None:
-        self.marks.append((self.model.num_timesteps, time.time()))
+        if self.model.num_timesteps >= self.printed + 1000:
+            self.printed = self.model.num_timesteps
+            print(self.printed, time.time(), flush=True)
 
     def _on_step(self) -> bool:
         return True
 
 
-def main(library: str, algorithm: str, env_id: str, steps: str, kwargs: str) -> None:
+def main(library: str, algorithm: str, env_id: str, num_envs: str, steps: str, kwargs: str) -> None:
     torch.set_num_threads(1)  # as solorl does; it suits networks this small
+    envs = make_vec_env(env_id, int(num_envs))
     model_type = getattr(importlib.import_module(library), algorithm)
-    model = model_type("MlpPolicy", env_id, seed=1, device="cpu", **json.loads(kwargs))
-    model.learn(int(steps), clock := Clock())
-    print(json.dumps(clock.marks))
+    model = model_type("MlpPolicy", envs, seed=1, device="cpu", **json.loads(kwargs))
+    model.learn(int(steps), Clock())
 
 
 if __name__ == "__main__":

@@ -1,24 +1,33 @@
 """Time solorl, Stable-Baselines3 and SBX in turn, and print the table in docs/benchmarks.md.
 
 python benchmarks/speed.py
+
+A shared machine's speed drifts by tens of percent from one minute to the next. So the contenders are started one by
+one, then take turns of a quarter of a second with the others stopped, and each is timed on its own turns alone.
+Needs Linux or macOS.
 """
 
 import json
 import os
+import signal
 import subprocess
 import sys
 import tempfile
 import time
+from contextlib import ExitStack
 from dataclasses import dataclass, field
 from pathlib import Path
-from statistics import median
 from typing import Any
 
+import numpy as np
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
 PEERS = ("stable_baselines3", "sbx")
 WARM_UP_STEPS = 4096  # two of the peers' rollouts: by then everything that compiles has compiled
+TURN_SECONDS = 0.25
+WINDOWS = 3
+BUDGET = 5_000_000  # never reached: every contender is stopped when its time is up
 
 # The peers' defaults, in our flags.
 PEER_PPO = (
@@ -27,19 +36,19 @@ PEER_PPO = (
 )
 PEER_DQN = (
     "--num-envs 1 --train-frequency 4 --batch-size 32 --learning-starts 100 --learning-rate 1e-4 --no-anneal-lr "
-    "--target-network-frequency 10000 --end-e 0.05 --exploration-fraction 0.1 --hidden-size 64 --n-step 1 "
-    "--no-double-q --no-norm-obs"
+    "--target-network-frequency 10000 --end-e 0.05 --exploration-fraction 0.001 --buffer-size 1e6 "
+    "--hidden-size 64 --n-step 1 --no-double-q --no-norm-obs"
 )
 
 
 @dataclass(frozen=True)
 class Work:
-    """One job for the peers, and the rows of ours that are set against it as {title: (flags, steps)}."""
+    """One job for the peers, and the rows of ours that are set against it as {title: flags}."""
 
     script: str
     env_id: str
-    peer_steps: int
-    rows: dict[str, tuple[str, int]]
+    rows: dict[str, str]
+    peer_envs: int = 1
     peer_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
@@ -47,91 +56,104 @@ WORKS = {
     "hopper": Work(
         "ppo_continuous",
         "Hopper-v5",
-        peer_steps=20_480,
-        rows={
-            "PPO, Hopper-v5, each with its own defaults": ("", 150_000),
-            "PPO, Hopper-v5, the peers' hyperparameters": (f"{PEER_PPO} --init-log-std 0", 30_720),
-            "The same with `--compile`": (f"{PEER_PPO} --init-log-std 0 --compile", 30_720),
+        {
+            "PPO, Hopper-v5, each with its own defaults": "",
+            "PPO, Hopper-v5, the peers' hyperparameters": f"{PEER_PPO} --init-log-std 0",
+            "The same with `--compile`": f"{PEER_PPO} --init-log-std 0 --compile",
         },
     ),
-    "cartpole-ppo": Work(
-        "ppo", "CartPole-v1", 20_480, rows={"PPO, CartPole-v1, the peers' hyperparameters": (PEER_PPO, 40_960)}
-    ),
-    "cartpole-dqn": Work(
+    "ppo": Work("ppo", "CartPole-v1", {"PPO, CartPole-v1, the peers' hyperparameters": PEER_PPO}),
+    "dqn": Work(
         "dqn",
         "CartPole-v1",
-        peer_steps=20_000,
-        rows={"DQN, CartPole-v1, Stable-Baselines3's hyperparameters": (PEER_DQN, 40_000)},
-        peer_kwargs={"target_update_interval": 10_000, "policy_kwargs": {"net_arch": [64, 64]}},
+        {"DQN, CartPole-v1, Stable-Baselines3's hyperparameters": PEER_DQN},
+        peer_kwargs={
+            "target_update_interval": 10_000,
+            "exploration_fraction": 0.001,
+            "policy_kwargs": {"net_arch": [64, 64]},
+        },
     ),
 }
 
 
-@dataclass(frozen=True)
-class Timing:
-    speed: float
-    start_up: float
-    """Seconds by which the run lags one that had been at its steady speed since launch."""
+class Contender:
+    """A training process that runs only during its turns, and a clock that does the same."""
 
-    @staticmethod
-    def of(launched: float, marks: list[tuple[int, float]]) -> "Timing":
-        (first_step, first_time), *_, (last_step, last_time) = (mark for mark in marks if mark[0] >= WARM_UP_STEPS)
-        speed = (last_step - first_step) / (last_time - first_time)
-        return Timing(speed, first_time - launched - first_step / speed)
+    def __init__(self, words: list[object], cleanup: ExitStack) -> None:
+        self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
+        self.seconds = 0.0
+        self.clock = [(time.time(), 0.0)]
+        with (self.folder / "out").open("w") as out, (self.folder / "err").open("w") as err:
+            command = [sys.executable, *map(str, words)]
+            env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(self.folder / "cache")}  # compile from nothing
+            self.process = subprocess.Popen(command, cwd=self.folder, env=env, stdout=out, stderr=err, process_group=0)
+        cleanup.callback(self.process.wait)
+        cleanup.callback(self.send, signal.SIGKILL)
+        while not any(step >= WARM_UP_STEPS for step, _ in self.marks()):
+            self.take_turn(1.0)
+
+    def send(self, number: int) -> None:
+        if self.process.poll() is None:
+            os.killpg(self.process.pid, number)
+
+    def take_turn(self, seconds: float) -> None:
+        started = time.time()
+        self.send(signal.SIGCONT)
+        time.sleep(seconds)
+        self.send(signal.SIGSTOP)
+        stopped = time.time()
+        self.clock += [(started, self.seconds), (stopped, self.seconds + stopped - started)]
+        self.seconds += stopped - started
+        if self.process.poll() is not None:
+            sys.exit((self.folder / "err").read_text())
+
+    def marks(self) -> list[tuple[float, float]]:
+        """Step counts and when they were reached: from our chart, or from what peer.py printed."""
+        if not (self.folder / "run").exists():
+            lines = (self.folder / "out").read_text().splitlines()
+            return [(float(step), float(when)) for step, when in map(str.split, lines)]
+        events = EventAccumulator(str(self.folder / "run")).Reload()
+        points = events.Scalars("charts/SPS") if "charts/SPS" in events.Tags()["scalars"] else []
+        return [(point.step, point.wall_time) for point in points]
+
+    def measure(self) -> tuple[np.ndarray, float]:
+        """The speed in each of WINDOWS equal spans, and the time to the first mark less that of its steps."""
+        steps, wall_times = np.array(self.marks()).T
+        times = np.interp(wall_times, *np.array(self.clock).T)
+        warm = np.searchsorted(steps, WARM_UP_STEPS)
+        start_up = times[0] - steps[0] * (times[warm] - times[0]) / (steps[warm] - steps[0])
+        edges = np.linspace(times[warm], times[-1], WINDOWS + 1)
+        speeds = np.diff(np.interp(edges, times, steps)) / np.diff(edges)
+        return speeds, start_up
 
 
-def python(*words: object, folder: str) -> str:
-    done = subprocess.run([sys.executable, *map(str, words)], cwd=folder, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(done.stderr)
-    return done.stdout
+def race(work: Work, seconds: float) -> dict[str, tuple[np.ndarray, float]]:
+    shared = f"-m algos.{work.script} --env-id {work.env_id} --total-timesteps {BUDGET} --device cpu --run-dir run"
+    commands: dict[str, list[object]] = {title: [*shared.split(), *flags.split()] for title, flags in work.rows.items()}
+    job = (work.script.partition("_")[0].upper(), work.env_id, work.peer_envs, BUDGET, json.dumps(work.peer_kwargs))
+    commands |= {library: [Path(__file__).resolve().with_name("peer.py"), library, *job] for library in PEERS}
+    with ExitStack() as cleanup:
+        contenders = {name: Contender(words, cleanup) for name, words in commands.items()}
+        for _ in range(round(seconds / TURN_SECONDS)):
+            for contender in contenders.values():
+                contender.take_turn(TURN_SECONDS)
+        return {name: contender.measure() for name, contender in contenders.items()}
 
 
-def time_ours(work: Work, flags: str, steps: int) -> Timing:
-    with tempfile.TemporaryDirectory() as folder:
-        fixed = f"--env-id {work.env_id} --total-timesteps {steps} --device cpu --eval-episodes 0 --run-dir run"
-        launched = time.time()
-        python("-m", f"algos.{work.script}", *fixed.split(), *flags.split(), folder=folder)
-        points = EventAccumulator(str(Path(folder, "run"))).Reload().Scalars("charts/SPS")
-    return Timing.of(launched, [(point.step, point.wall_time) for point in points])
-
-
-def time_peer(work: Work, library: str) -> Timing:
-    algorithm = work.script.partition("_")[0].upper()
-    job = (library, algorithm, work.env_id, work.peer_steps, json.dumps(work.peer_kwargs))
-    with tempfile.TemporaryDirectory() as folder:
-        launched = time.time()
-        output = python(Path(__file__).resolve().with_name("peer.py"), *job, folder=folder)
-    return Timing.of(launched, json.loads(output.splitlines()[-1]))
-
-
-def main(rounds: int = 3, works: tuple[str, ...] = tuple(WORKS)) -> None:
-    """Each round runs every contender once. A ratio is taken within a round, against the peer with the best median."""
-    print("| Work | Steps/s: solorl | SB3 | SBX | Ratio (range) | Start-up, s: solorl (longest) | SB3 | SBX |")
+def main(seconds: float = 24, works: tuple[str, ...] = tuple(WORKS)) -> None:
+    """Each contender gets `seconds` of turns after its warm-up. Ratios are to the faster peer."""
+    print("| Work | Steps/s: solorl | SB3 | SBX | Ratio (range) | Start-up, s: solorl | SB3 | SBX |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")
     for work in (WORKS[name] for name in works):
-        timings: dict[str, list[Timing]] = {name: [] for name in (*work.rows, *PEERS)}
-        for _ in range(rounds):
-            for title, (flags, steps) in work.rows.items():
-                timings[title].append(time_ours(work, flags, steps))
-            for library in PEERS:
-                timings[library].append(time_peer(work, library))
-        speed = {name: median(timing.speed for timing in runs) for name, runs in timings.items()}
-        start_up = {name: median(timing.start_up for timing in runs) for name, runs in timings.items()}
-        faster_peer = timings[max(PEERS, key=speed.__getitem__)]
+        results = race(work, seconds)
+        peer_speeds = max((results[library][0] for library in PEERS), key=np.mean)
         for title in work.rows:
-            ratios = [ours.speed / peer.speed for ours, peer in zip(timings[title], faster_peer, strict=True)]
-            cells = [
-                title,
-                *(f"{speed[name]:,.0f}" for name in (title, *PEERS)),
-                f"**{median(ratios):.1f}** ({min(ratios):.1f} to {max(ratios):.1f})",
-                f"{start_up[title]:.1f} ({max(timing.start_up for timing in timings[title]):.1f})",
-                *(f"{start_up[name]:.1f}" for name in PEERS),
-            ]
+            speeds, start_ups = zip(*(results[name] for name in (title, *PEERS)), strict=True)
+            ratios = speeds[0] / peer_speeds
+            ratio = f"**{speeds[0].mean() / peer_speeds.mean():.2f}** ({ratios.min():.1f} to {ratios.max():.1f})"
+            cells = [title, *(f"{s.mean():,.0f}" for s in speeds), ratio, *(f"{s:.1f}" for s in start_ups)]
             print("| " + " | ".join(cells) + " |", flush=True)
 
 
 if __name__ == "__main__":
-    with tempfile.TemporaryDirectory() as cache:
-        os.environ["TORCHINDUCTOR_CACHE_DIR"] = cache  # so that the first round compiles from nothing
-        tyro.cli(main)
+    tyro.cli(main)

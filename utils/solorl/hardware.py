@@ -7,10 +7,13 @@ import sys
 from collections.abc import Iterator
 from contextlib import contextmanager
 
+import numpy as np
 import torch
 
 from solorl.args import Args
 from solorl.errors import UserError
+
+CPU = torch.device("cpu")
 
 
 def pick_device(args: Args) -> torch.device:
@@ -24,6 +27,15 @@ def pick_device(args: Args) -> torch.device:
     if args.compile and name == "cpu" and not shutil.which(compiler):
         raise UserError(f"--compile needs a C++ compiler, and {compiler} was not found. Install it, or drop the flag.")
     return torch.device(name)
+
+
+def to_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """This and `to_array` run a dozen times in every step, so on the CPU they skip the calls that would do nothing."""
+    return torch.from_numpy(array) if device == CPU else torch.from_numpy(array).to(device)
+
+
+def to_array(tensor: torch.Tensor) -> np.ndarray:
+    return tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu)
 
 
 @contextmanager
@@ -42,9 +54,7 @@ def usable_cores() -> int:
     return os.cpu_count() or 1
 
 
-def memory_bytes(device: torch.device) -> float:
-    if device.type == "cuda":
-        return torch.cuda.get_device_properties(device).total_memory
+def memory_bytes() -> float:
     if sys.platform == "win32":
         return math.inf  # Windows does not overcommit, so there the allocation itself fails
     return os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")

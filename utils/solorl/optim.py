@@ -4,7 +4,6 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim.adam import adam
 
 
 class Adam:
@@ -22,8 +21,8 @@ class Adam:
         self._gradient, self._gradients = self._flat_buffer()
         self._mean, self._means = self._flat_buffer()
         self._square, self._squares = self._flat_buffer()
-        self._count = self._gradient.new_zeros(len(self._parameters))
-        self._counts = list(self._count)
+        self._count = self._gradient.new_zeros(())
+        self._one = self._gradient.new_ones(())  # a Python number would be converted on every use
 
     def _flat_buffer(self) -> tuple[Tensor, list[Tensor]]:
         """Zeros for all parameters, and views of them. The fused kernel needs each view laid out like its parameter."""
@@ -39,15 +38,15 @@ class Adam:
             torch._foreach_copy_(self._gradients, gradients)
             if self._max_grad_norm:
                 excess = torch.linalg.vector_norm(self._gradient) / self._max_grad_norm
-                self._gradient /= excess.clamp_(min=1.0)
-            adam(
+                self._gradient /= torch.maximum(excess, self._one)
+            self._count += self._one
+            torch._fused_adam_(
                 self._parameters,
                 self._gradients,
                 self._means,
                 self._squares,
                 [],
-                self._counts,
-                fused=True,
+                [self._count] * len(self._parameters),
                 amsgrad=False,
                 beta1=0.9,
                 beta2=0.999,

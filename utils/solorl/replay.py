@@ -3,18 +3,19 @@
 import math
 from typing import Any
 
+import numpy as np
 import torch
 
 from solorl.batches import Transition
 from solorl.envs.vector import Envs
 from solorl.errors import UserError
-from solorl.hardware import memory_bytes
+from solorl.hardware import memory_bytes, to_array, to_tensor
 
 
 class Replay:
-    """The latest `size` transitions, in preallocated [time, env] tensors on the training device.
+    """The latest `size` transitions. The size is cut to the budget, then down to whole vector steps (one at least).
 
-    The size is cut to the run's budget, then rounded down to whole vector steps (one at least).
+    They lie in preallocated [time, env] arrays, as NumPy writes and gathers rows several times faster than torch.
     """
 
     def __init__(self, envs: Envs, size: int, budget: int) -> None:
@@ -23,30 +24,26 @@ class Replay:
         self._rows = max(1, min(size, budget) // envs.num_envs)
         self._added = 0
         spaces = envs.spaces
-        layout = {
-            "obs": ((spaces.obs_size,), torch.float32),
-            "action": ((spaces.action_size,), torch.float32 if spaces.action_kind == "continuous" else torch.int64),
-            "reward": ((), torch.float32),
-            "next_obs": ((spaces.obs_size,), torch.float32),
-            "terminated": ((), torch.bool),
-            "truncated": ((), torch.bool),
+        layout: dict[str, tuple[tuple[int, ...], type]] = {
+            "obs": ((spaces.obs_size,), np.float32),
+            "action": ((spaces.action_size,), np.float32 if spaces.action_kind == "continuous" else np.int64),
+            "reward": ((), np.float32),
+            "next_obs": ((spaces.obs_size,), np.float32),
+            "terminated": ((), np.bool_),
+            "truncated": ((), np.bool_),
         }
         capacity = self._rows * envs.num_envs
-        needed = capacity * sum(math.prod(shape) * dtype.itemsize for shape, dtype in layout.values())
-        too_large = UserError(
-            f"A replay buffer of {capacity:,} transitions needs {needed / 1e9:,.1f} GB, "
-            f"more {envs.device.type} memory than there is. Lower --buffer-size."
-        )
-        if needed > memory_bytes(envs.device):
-            raise too_large
+        needed = capacity * sum(math.prod(shape) * np.dtype(dtype).itemsize for shape, dtype in layout.values())
         try:
-            self._fields = {
-                name: torch.empty(self._rows, envs.num_envs, *shape, dtype=dtype, device=envs.device)
-                for name, (shape, dtype) in layout.items()
-            }
-        except RuntimeError as error:
-            raise too_large from error
-        self._flat = {name: tensor.flatten(0, 1) for name, tensor in self._fields.items()}
+            if needed > memory_bytes():
+                raise MemoryError  # the system would promise it, and kill the run hours later
+            self._flat = {name: np.empty((capacity, *shape), dtype) for name, (shape, dtype) in layout.items()}
+        except MemoryError as error:
+            raise UserError(
+                f"A replay buffer of {capacity:,} transitions needs {needed / 1e9:,.1f} GB, "
+                "which is more memory than there is. Lower --buffer-size."
+            ) from error
+        self._fields = {name: flat.reshape(self._rows, -1, *flat.shape[1:]) for name, flat in self._flat.items()}
 
     def __len__(self) -> int:
         return min(self._added, self._rows) * self._num_envs
@@ -54,8 +51,8 @@ class Replay:
     def add(self, transition: Transition) -> None:
         """Store one vector step."""
         row = self._added % self._rows
-        for name, tensor in self._fields.items():
-            tensor[row] = getattr(transition, name).detach()
+        for name, array in self._fields.items():
+            array[row] = to_array(getattr(transition, name))
         self._added += 1
 
     def sample(self, batch_size: int, steps: int = 1) -> Transition:
@@ -64,16 +61,14 @@ class Replay:
         An environment's newest transition counts as truncated, since nothing follows it yet. What comes after a
         terminated or truncated entry belongs to some other episode and must be ignored.
         """
-        stride = self._num_envs
-        offsets = torch.arange(0, steps * stride, stride, device=self._device)
-        index = (torch.randint(len(self), (batch_size,), device=self._device) + offsets[:, None]) % len(self)
-        batch = Transition(**{name: tensor[index] for name, tensor in self._flat.items()})
-        batch.truncated |= index // stride == (self._added - 1) % self._rows
-        return batch
+        size, stride = len(self), self._num_envs
+        index = (torch.randint(size, (batch_size,)).numpy() + np.arange(0, steps * stride, stride)[:, None]) % size
+        batch = {name: flat.take(index, axis=0) for name, flat in self._flat.items()}
+        batch["truncated"] |= index // stride == (self._added - 1) % self._rows
+        return Transition(**{name: to_tensor(array, self._device) for name, array in batch.items()})
 
     def state_dict(self) -> dict[str, Any]:
-        # A slice would be saved with all of its storage, filled or not. Through NumPy it gets its own, without a copy.
-        filled = {name: torch.from_numpy(t[: self._added].numpy(force=True)) for name, t in self._fields.items()}
+        filled = {name: torch.from_numpy(array[: self._added]) for name, array in self._fields.items()}
         return {"fields": filled, "oldest": self._added % self._rows if self._added > self._rows else 0}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
@@ -82,9 +77,7 @@ class Replay:
         self._added = min(saved_rows, self._rows)
         if not self._added:
             return
-        first = (state["oldest"] + saved_rows - self._added) % saved_rows
-        before_wrap = min(self._added, saved_rows - first)
-        for name, tensor in self._fields.items():
-            tensor[:before_wrap] = state["fields"][name][first : first + before_wrap]
-            tensor[before_wrap : self._added] = state["fields"][name][: self._added - before_wrap]
+        order = state["oldest"] + np.arange(saved_rows - self._added, saved_rows)
+        for name, array in self._fields.items():
+            state["fields"][name].numpy().take(order, axis=0, out=array[: self._added], mode="wrap")
         self._fields["truncated"][self._added - 1] = True  # the episodes in flight were lost

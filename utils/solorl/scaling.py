@@ -6,6 +6,7 @@ from torch import Tensor, nn
 
 from solorl.batches import Transition
 from solorl.envs.spaces import Spaces
+from solorl.hardware import to_array, to_tensor
 
 LIMIT = 10.0  # in standard deviations; keeps one outlier from wrecking an update
 UNBOUNDED = 1e9  # environments often write a huge number where they mean no bound
@@ -54,12 +55,12 @@ class RewardScaler(nn.Module):
     def forward(self, rollout: Transition) -> Tensor:
         if not self.returns.enabled:
             return rollout.reward
-        returns = rollout.reward.cpu().numpy().copy()
-        decay = (self.gamma * ~(rollout.terminated | rollout.truncated)).cpu().numpy()
+        returns = to_array(rollout.reward).copy()
+        decay = to_array(self.gamma * ~(rollout.terminated | rollout.truncated))
         for t in range(len(returns)):
             returns[t] += self._carried
             self._carried = returns[t] * decay[t]
-        self.returns.update(torch.from_numpy(returns).to(rollout.reward.device))
+        self.returns.update(to_tensor(returns, rollout.reward.device))
         # Returns that barely vary would otherwise be blown up beyond what a critic can reach.
         return rollout.reward / torch.maximum(self.returns.std, self.returns.mean.abs() / LIMIT)
 

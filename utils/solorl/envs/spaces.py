@@ -55,6 +55,7 @@ class Codec:
 
     def __init__(self, env: gym.Env) -> None:
         self._obs_space = env.observation_space
+        self._obs_is_box = isinstance(env.observation_space, Box)
         self._obs_size = Spaces.of(env).obs_size
         self._action_space = env.action_space
         self._action_shape = (-1, *(env.action_space.shape or ()))
@@ -62,7 +63,7 @@ class Codec:
     def flatten(self, obs: Any) -> np.ndarray:
         """Always a copy, as the environment may overwrite its array."""
         try:
-            flat = obs if isinstance(self._obs_space, Box) else gym.spaces.flatten(self._obs_space, obs)
+            flat = obs if self._obs_is_box else gym.spaces.flatten(self._obs_space, obs)
             return np.array(flat, np.float32).reshape(self._obs_size)
         except (ValueError, TypeError, IndexError, KeyError) as error:
             raise UserError(

@@ -12,6 +12,7 @@ from solorl.batches import Transition
 from solorl.envs.spaces import Codec, Spaces
 from solorl.envs.sync import Backend
 from solorl.errors import NonFiniteError
+from solorl.hardware import to_array, to_tensor
 
 
 @dataclass
@@ -62,12 +63,12 @@ class Envs:
         self._require_finite(self.latest_obs, "the first observation from")
         self._returns[:] = 0
         self._started[:] = self.steps_taken
-        return self._tensor(self.latest_obs)
+        return to_tensor(self.latest_obs, self.device)
 
     def step(self, action: Tensor) -> Step:
         """Take [num_envs, action_size], as `Spaces` describes it."""
         self._before_step()
-        actions = action.numpy(force=True)
+        actions = to_array(action)
         if actions.dtype.kind == "f":
             self._require_finite(actions, "the policy's action for")
         obs, reached_obs, reward, terminated, truncated = self._backend.step(self._codec.unflatten(actions))
@@ -84,10 +85,8 @@ class Envs:
             self._returns[i], self._started[i] = 0, steps_after
         self.steps_taken = steps_after
         self.latest_obs = obs
-        return Step(*map(self._tensor, (obs, reached_obs, reward.astype(np.float32), terminated, truncated)))
-
-    def _tensor(self, array: np.ndarray) -> Tensor:
-        return torch.as_tensor(array, device=self.device)
+        fields = (obs, reached_obs, reward.astype(np.float32), terminated, truncated)
+        return Step(*[to_tensor(array, self.device) for array in fields])
 
     def _require_finite(self, rows: np.ndarray, what: str) -> None:
         finite = np.isfinite(rows)

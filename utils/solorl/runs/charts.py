@@ -6,6 +6,7 @@ import time
 from collections import defaultdict
 from collections.abc import Mapping
 from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 import torch
@@ -58,29 +59,34 @@ class Averages:
     """Values waiting for their next point. Tensors stay on their device until then, so logging never waits for it."""
 
     def __init__(self) -> None:
-        self._pending: dict[str, list[tuple[int, Tensor | float]]] = defaultdict(list)
+        self._pending: dict[tuple[str, ...], list[tuple[int, Any]]] = defaultdict(list)
 
     def add(self, step: int, values: Mapping[str, Tensor | float]) -> None:
+        tensors = {tag: value for tag, value in values.items() if isinstance(value, Tensor)}
+        if tensors:  # one operation copies them all, in case they are changed in place later
+            scalars = tuple(value.reshape(()) if value.ndim else value for value in tensors.values())
+            self._pending[tuple(tensors)].append((step, torch.stack(scalars).detach()))
         for tag, value in values.items():
-            self._pending[tag].append((step, value.detach().clone() if isinstance(value, Tensor) else value))
+            if tag not in tensors:
+                self._pending[tag,].append((step, [value]))
 
     def take(self) -> dict[str, float]:
         """Each tag's mean since the last call."""
         pending, self._pending = self._pending, defaultdict(list)
-        means, failures = {}, []
-        for tag, entries in pending.items():
-            steps, values = zip(*entries, strict=True)
-            numbers = torch.stack(values).flatten().tolist() if isinstance(values[0], Tensor) else values
-            means[tag] = sum(numbers) / len(numbers)
-            if not math.isfinite(means[tag]):
-                first = next((i for i, number in enumerate(numbers) if not math.isfinite(number)), 0)
-                failures.append((steps[first * len(steps) // len(numbers)], first, tag, numbers[first]))
+        logged: dict[str, list[float]] = defaultdict(list)
+        failures = []
+        for tags, entries in pending.items():
+            for step, row in entries:
+                for tag, number in zip(tags, row.tolist() if isinstance(row, Tensor) else row, strict=True):
+                    logged[tag].append(number)
+                    if not math.isfinite(number):
+                        failures.append((step, len(failures), tag, number))
         if failures:
             step, _, tag, number = min(failures)
             raise NonFiniteError(
                 f"At step {step}, {tag} is {number}. A lower --learning-rate or smaller rewards may help."
             )
-        return means
+        return {tag: fmean(numbers) for tag, numbers in logged.items()}
 
 
 def import_wandb() -> Any:

@@ -99,9 +99,9 @@ class Policy(nn.Module):
         """The mean."""
         return self.actor(self.normalizer(obs))
 
-    def sample(self, obs: Tensor) -> Tensor:
-        mean = self(obs)
-        return mean + self.log_std.exp() * torch.randn_like(mean)
+    def noise(self, *shape: int) -> Tensor:
+        """What to add to [*shape] means to get draws from the Gaussian."""
+        return self.log_std.exp() * torch.randn(*shape, len(self.log_std), device=self.log_std.device)
 
     def log_prob_and_entropy(self, obs: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
         deviations = (action - self(obs)) / self.log_std.exp()
@@ -111,7 +111,7 @@ class Policy(nn.Module):
     def act(
         self, obs: Tensor, state: Tensor | None = None, mask: Tensor | None = None, stochastic: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        return self.to_bounds(self.sample(obs) if stochastic else self(obs)), state
+        return self.to_bounds(self(obs) + self.noise(len(obs)) if stochastic else self(obs)), state
 
 
 @dataclass
@@ -127,8 +127,8 @@ def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> t
     """A rollout of [num_steps, num_envs] transitions, and the observation to go on from."""
     transitions = []
     with torch.inference_mode():
-        for _ in range(num_steps):
-            action = policy.sample(obs)  # stored unclipped, as that is what the Gaussian drew
+        for noise in policy.noise(num_steps, envs.num_envs):
+            action = policy(obs) + noise  # stored unclipped, as that is what the Gaussian drew
             step = envs.step(policy.to_bounds(action))
             transitions.append(step.transition(obs, action))
             obs = step.obs

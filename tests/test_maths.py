@@ -133,7 +133,7 @@ def random_policy(script, spaces):
 def test_gaussian_matches_torch():
     policy = random_policy(ppo_continuous, solorl.Spaces(2, "", "continuous", 3, "", (-1.0,) * 3, (1.0,) * 3))
     obs = torch.ones(20_000, 2)
-    action, oracle = policy.sample(obs), Normal(policy(obs), policy.log_std.exp())
+    action, oracle = policy(obs) + policy.noise(len(obs)), Normal(policy(obs), policy.log_std.exp())
     expected = oracle.log_prob(action).sum(-1), oracle.entropy().sum(-1).mean()
     torch.testing.assert_close(policy.log_prob_and_entropy(obs, action), expected)
     torch.testing.assert_close((action.mean(0), action.std(0)), (oracle.loc[0], oracle.scale[0]), atol=0.03, rtol=0)

@@ -24,9 +24,10 @@ class PoolBackend:
         import envpool
 
         # envpool hides a real ending on the step of its time limit, so the limit is kept here instead.
-        self._pool = envpool.make_gymnasium(
-            env_id, num_envs=len(seeds), num_threads=threads, seed=seeds, max_episode_steps=2**31 - 1
-        )
+        options = {"max_episode_steps": 2**31 - 1}
+        if "post_constraint" in envpool.make_spec(env_id).config._fields:
+            options["post_constraint"] = False  # computes contact forces, which no verified task observes
+        self._pool = envpool.make_gymnasium(env_id, num_envs=len(seeds), num_threads=threads, seed=seeds, **options)
         self._time_limit = time_limit
         with warnings.catch_warnings(action="ignore"):
             _ = self._pool.observation_space  # built on first use, with warnings about bounds that nothing here reads

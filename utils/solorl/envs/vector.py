@@ -1,5 +1,6 @@
 """The vector interface that scripts see, whatever the backend."""
 
+import math
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -89,9 +90,9 @@ class Envs:
         return Step(*[to_tensor(array, self.device) for array in fields])
 
     def _require_finite(self, rows: np.ndarray, what: str) -> None:
-        finite = np.isfinite(rows)
-        if np.count_nonzero(finite) < finite.size:
-            where = tuple(np.argwhere(~finite)[0])
+        # The sum of squares is the quickest way to see that all is well.
+        if not math.isfinite(np.vdot(rows, rows)) and not np.isfinite(rows).all():
+            where = tuple(np.argwhere(~np.isfinite(rows))[0])
             entry = f" in entry {where[1]}" if len(where) > 1 else ""
             step = self.steps_taken + where[0] + 1
             raise NonFiniteError(f"At step {step}, {what} environment {where[0]} has {rows[where]}{entry}.")

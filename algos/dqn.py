@@ -152,7 +152,13 @@ def train(args: Args) -> solorl.Result:
         optimizer = solorl.Adam(policy, lr=args.learning_rate, max_grad_norm=args.max_grad_norm)
         replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
         run.keep(policy, target=target, optimizer=optimizer, replay=replay)
-        compute_loss = run.compile(dqn_loss)
+
+        @run.compile
+        def update(window: solorl.Transition) -> dict[str, Tensor]:
+            policy.normalizer.update(window.obs[0])  # the scale follows what is learned from
+            loss, charts = dqn_loss(policy, target, window, args)
+            optimizer.minimize(loss)
+            return charts
 
         obs = envs.reset()
         while run.unfinished():
@@ -167,11 +173,7 @@ def train(args: Args) -> solorl.Result:
             # One turn for each environment's step, so that the intervals hold for any --num-envs.
             for t in run.new_steps:
                 if t > args.learning_starts and t % args.train_frequency == 0:
-                    window = replay.sample(args.batch_size, steps=args.n_step)
-                    policy.normalizer.update(window.obs[0])  # the scale follows what is learned from
-                    loss, charts = compute_loss(policy, target, window, args)
-                    optimizer.minimize(loss)
-                    run.log(charts)
+                    run.log(update(replay.sample(args.batch_size, steps=args.n_step)))
                 if t % args.target_network_frequency == 0:
                     update_target(target, policy, args.tau)
             run.log({"charts/epsilon": epsilon, "charts/learning_rate": optimizer.lr})

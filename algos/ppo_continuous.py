@@ -186,7 +186,12 @@ def train(args: Args) -> solorl.Result:
         scale_rewards = solorl.RewardScaler(args.gamma, enabled=args.norm_reward).to(run.device)
         optimizer = solorl.Adam(policy, critic, lr=args.learning_rate, eps=1e-5, max_grad_norm=args.max_grad_norm)
         run.keep(policy, critic=critic, scale_rewards=scale_rewards, optimizer=optimizer)
-        compute_loss = run.compile(ppo_loss)
+
+        @run.compile
+        def update(minibatch: Batch) -> dict[str, Tensor]:
+            loss, charts = ppo_loss(policy, critic, minibatch, args)
+            optimizer.minimize(loss)
+            return charts
 
         obs = envs.reset()
         while run.unfinished():
@@ -198,8 +203,7 @@ def train(args: Args) -> solorl.Result:
 
             for _ in range(args.update_epochs):
                 for minibatch in solorl.minibatches(batch, args.num_minibatches):
-                    loss, charts = compute_loss(policy, critic, minibatch, args)
-                    optimizer.minimize(loss)
+                    charts = update(minibatch)
                     run.log(charts)
                 if args.target_kl is not None and charts["losses/approx_kl"] > args.target_kl:
                     break

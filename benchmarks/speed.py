@@ -63,6 +63,16 @@ WORKS = {
         },
     ),
     "ppo": Work("ppo", "CartPole-v1", {"PPO, CartPole-v1, the peers' hyperparameters": PEER_PPO}),
+    "ppo-ours": Work(
+        "ppo",
+        "CartPole-v1",
+        {"PPO, CartPole-v1, our hyperparameters": "--no-anneal-lr --no-norm-obs --no-norm-reward"},
+        peer_envs=16,
+        peer_kwargs={
+            **{"n_steps": 64, "batch_size": 256, "n_epochs": 5, "learning_rate": 1e-3, "ent_coef": 0.01},
+            "policy_kwargs": {"net_arch": [64, 64]},
+        },
+    ),
     "dqn": Work(
         "dqn",
         "CartPole-v1",
@@ -71,6 +81,21 @@ WORKS = {
             "target_update_interval": 10_000,
             "exploration_fraction": 0.001,
             "policy_kwargs": {"net_arch": [64, 64]},
+        },
+    ),
+    "dqn-ours": Work(
+        "dqn",
+        "CartPole-v1",
+        {
+            "DQN, CartPole-v1, our hyperparameters": (
+                "--learning-starts 1000 --exploration-fraction 0.001 --no-anneal-lr --no-double-q --no-norm-obs"
+            )
+        },
+        peer_envs=16,
+        peer_kwargs={
+            **{"train_freq": 1, "batch_size": 128, "learning_rate": 1e-3, "n_steps": 3, "buffer_size": 500_000},
+            **{"learning_starts": 1000, "exploration_fraction": 0.001, "target_update_interval": 500},
+            "policy_kwargs": {"net_arch": [128, 128]},
         },
     ),
 }

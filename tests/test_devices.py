@@ -17,6 +17,7 @@ ACCELERATORS = [
 def test_compiled_run_matches_the_eager_one(script):
     from torch._dynamo.utils import counters
 
+    torch.compiler.reset()
     counters.clear()
     compiled = train(script, compile=True).policy.state_dict()
     assert counters["stats"]["unique_graphs"] == 1 and not counters["graph_break"]

@@ -95,7 +95,7 @@ def test_learns_actions_in(script, actions):
 def test_observation_probes_catch_a_lost_entry(script, observations, monkeypatch):
     flatten = Codec.flatten
     monkeypatch.setattr(
-        Codec, "flatten", lambda codec, obs: np.append(flatten(codec, obs)[:-2], [0, 0])[-codec._obs_size :].astype("f")
+        Codec, "flatten", lambda codec, obs: np.append(flatten(codec, obs)[:-2], [0, 0])[-codec.obs_size :].astype("f")
     )
     with pytest.raises(AssertionError, match="cue missed"):
         check_cue(script, observations=observations)

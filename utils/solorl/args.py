@@ -80,7 +80,7 @@ class Args:
     cuda: bool = True
     """--no-cuda keeps --device auto on the CPU"""
     compile: bool = False
-    """run the loss through torch.compile; on a CPU this needs a C++ compiler"""
+    """run each update through torch.compile; on a CPU this needs a C++ compiler"""
     torch_threads: Count = 1
     """CPU threads for torch; more than one pays only for wide networks"""
 

@@ -35,7 +35,7 @@ def to_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
 
 
 def to_array(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.numpy(force=tensor.requires_grad or not tensor.is_cpu)
+    return tensor.numpy() if tensor.is_cpu and not tensor.requires_grad else tensor.numpy(force=True)
 
 
 @contextmanager

@@ -1,66 +1,107 @@
-"""One gradient step as one call."""
+"""One gradient step as one call, and compiling a function that takes such steps."""
 
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.utils._pytree import tree_map_only
+
+BETA1, BETA2 = 0.9, 0.999
 
 
 class Adam:
-    """Backward pass, gradient clipping and torch's fused Adam kernel, for the parameters of `modules`.
+    """Backward pass, gradient clipping and Adam, for the parameters of `modules`. No other module gets a gradient.
 
-    On small networks the Python around `torch.optim.Adam` and `clip_grad_norm_` costs more than their arithmetic.
-    Here the gradients share one buffer, so clipping is one operation, and no other module gets a gradient.
+    On small networks, the Python around `torch.optim.Adam` and `clip_grad_norm_` costs more than their arithmetic.
     """
 
     def __init__(self, *modules: nn.Module, lr: float, eps: float = 1e-8, max_grad_norm: float = 0.0) -> None:
-        self.lr = lr
         self._eps = eps
         self._max_grad_norm = max_grad_norm
         self._parameters: list[Tensor] = [p for p in nn.ModuleList(modules).parameters() if p.requires_grad]
-        self._gradient, self._gradients = self._flat_buffer()
-        self._mean, self._means = self._flat_buffer()
-        self._square, self._squares = self._flat_buffer()
+        self._means = [torch.zeros_like(p) for p in self._parameters]
+        self._squares = [torch.zeros_like(p) for p in self._parameters]
+        sizes = [p.numel() for p in self._parameters]
+        # One buffer, so that clipping is one operation. The fused kernel needs each view laid out like its parameter.
+        self._gradient = self._parameters[0].new_zeros(sum(sizes))
+        parts = zip(self._gradient.split(sizes), self._parameters, strict=True)
+        self._gradients = [part.as_strided(p.shape, p.stride()) for part, p in parts]
         self._count = self._gradient.new_zeros(())
         self._one = self._gradient.new_ones(())  # a Python number would be converted on every use
+        self._lr_tensor = self._gradient.new_zeros(())  # compiled code would bake a number in
+        self.lr = lr
 
-    def _flat_buffer(self) -> tuple[Tensor, list[Tensor]]:
-        """Zeros for all parameters, and views of them. The fused kernel needs each view laid out like its parameter."""
-        sizes = [p.numel() for p in self._parameters]
-        flat = self._parameters[0].new_zeros(sum(sizes))
-        pairs = zip(flat.split(sizes), self._parameters, strict=True)
-        return flat, [part.as_strided(p.shape, p.stride()) for part, p in pairs]
+    @property
+    def lr(self) -> float:
+        return self._lr
+
+    @lr.setter
+    def lr(self, lr: float) -> None:
+        self._lr = lr
+        self._lr_tensor.fill_(lr)
 
     def minimize(self, loss: Tensor) -> None:
         """Take one step down the gradient of `loss`, first shortened to `max_grad_norm` unless that is 0."""
         gradients = torch.autograd.grad(loss, self._parameters, materialize_grads=True)
         with torch.no_grad():
-            torch._foreach_copy_(self._gradients, gradients)
-            if self._max_grad_norm:
-                excess = torch.linalg.vector_norm(self._gradient) / self._max_grad_norm
-                self._gradient /= torch.maximum(excess, self._one)
-            self._count += self._one
-            torch._fused_adam_(
-                self._parameters,
-                self._gradients,
-                self._means,
-                self._squares,
-                [],
-                [self._count] * len(self._parameters),
-                amsgrad=False,
-                beta1=0.9,
-                beta2=0.999,
-                lr=self.lr,
-                weight_decay=0.0,
-                eps=self._eps,
-                maximize=False,
-            )
+            self._count.add_(self._one)
+            if torch.compiler.is_compiling():
+                self._step_for_the_compiler(gradients)
+            else:
+                self._fused_step(gradients)
+
+    def _fused_step(self, gradients: Sequence[Tensor]) -> None:
+        torch._foreach_copy_(self._gradients, list(gradients))
+        if self._max_grad_norm:
+            excess = torch.linalg.vector_norm(self._gradient) / self._max_grad_norm
+            self._gradient /= torch.maximum(excess, self._one)
+        state = (self._means, self._squares, [], [self._count] * len(gradients))
+        torch._fused_adam_(
+            self._parameters,
+            self._gradients,
+            *state,
+            lr=self._lr,
+            beta1=BETA1,
+            beta2=BETA2,
+            eps=self._eps,
+            weight_decay=0.0,
+            amsgrad=False,
+            maximize=False,
+        )
+
+    def _step_for_the_compiler(self, gradients: Sequence[Tensor]) -> None:
+        """The same step in plain operations, which the compiler can merge with the backward pass."""
+        if self._max_grad_norm:
+            excess = torch.stack([gradient.square().sum() for gradient in gradients]).sum().sqrt() / self._max_grad_norm
+            gradients = [gradient / excess.clamp(min=1.0) for gradient in gradients]
+        mean_bias, square_bias = 1 - BETA1**self._count, 1 - BETA2**self._count
+        for weights, gradient, mean, square in zip(
+            self._parameters, gradients, self._means, self._squares, strict=True
+        ):
+            mean.lerp_(gradient, 1 - BETA1)
+            square.lerp_(gradient.square(), 1 - BETA2)
+            weights.sub_(self._lr_tensor * (mean / mean_bias) / ((square / square_bias).sqrt() + self._eps))
 
     def state_dict(self) -> dict[str, Any]:
-        return {"mean": self._mean, "square": self._square, "count": self._count, "lr": self.lr}
+        return {"means": self._means, "squares": self._squares, "count": self._count, "lr": self.lr}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        self._mean.copy_(state["mean"])
-        self._square.copy_(state["square"])
-        self._count.copy_(state["count"])
+        saved = [*state["means"], *state["squares"], state["count"]]
+        for tensor, value in zip([*self._means, *self._squares, self._count], saved, strict=True):
+            tensor.copy_(value)
         self.lr = state["lr"]
+
+
+def compile_update(update: Callable[..., Any]) -> Callable[..., Any]:
+    """One graph for the loss, its gradient and the step. A torch too old to trace gradients makes several."""
+    from torch._dynamo import config
+
+    if hasattr(config, "trace_autograd_ops"):
+        config.trace_autograd_ops = True
+
+    def detached(*args: Any, **kwargs: Any) -> Any:
+        # A result that still asked for a gradient would split the graph.
+        return tree_map_only(Tensor, Tensor.detach, update(*args, **kwargs))
+
+    return torch.compile(detached)

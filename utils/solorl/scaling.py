@@ -40,7 +40,7 @@ class Normalizer(nn.Module):
         share = len(samples) / self.count.add_(len(samples))
         self.var.lerp_(var + (1 - share) * (mean - self.mean).square(), share)
         self.mean.lerp_(mean, share)
-        torch.sqrt(self.var + 1e-8, out=self.std)
+        self.std.copy_((self.var + 1e-8).sqrt())
 
 
 class RewardScaler(nn.Module):

@@ -37,12 +37,11 @@ class PoolBackend:
 
     def step(self, actions: np.ndarray) -> Outcome:
         obs, reward, terminated, _, info = self._pool.step(actions)
-        obs = reached = obs.astype(np.float32)
+        obs, reached = obs.astype(np.float32), obs.astype(np.float32)
         truncated = info["elapsed_step"] >= self._time_limit
         ended = (terminated | truncated).nonzero()[0]
         if len(ended):
             first_obs, info = self._pool.reset(ended)
-            obs = reached.copy()
             obs[info["env_id"]] = first_obs
         return Outcome(obs, reached, reward, terminated, truncated)
 

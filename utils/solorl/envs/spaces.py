@@ -56,15 +56,16 @@ class Codec:
     def __init__(self, env: gym.Env) -> None:
         self._obs_space = env.observation_space
         self._obs_is_box = isinstance(env.observation_space, Box)
-        self._obs_size = Spaces.of(env).obs_size
+        self.obs_size = Spaces.of(env).obs_size
         self._action_space = env.action_space
+        self._action_is_box = isinstance(env.action_space, Box)
         self._action_shape = (-1, *(env.action_space.shape or ()))
 
     def flatten(self, obs: Any) -> np.ndarray:
         """Always a copy, as the environment may overwrite its array."""
         try:
             flat = obs if self._obs_is_box else gym.spaces.flatten(self._obs_space, obs)
-            return np.array(flat, np.float32).reshape(self._obs_size)
+            return np.array(flat, np.float32).reshape(self.obs_size)
         except (ValueError, TypeError, IndexError, KeyError) as error:
             raise UserError(
                 f"The environment declares observations in {_layout(self._obs_space)} but returned {obs!r}. "
@@ -73,9 +74,9 @@ class Codec:
 
     def unflatten(self, actions: np.ndarray) -> np.ndarray:
         """From [rows, action_size] to a new array of [rows, *shape], inside the action space."""
-        space = self._action_space
+        space: Any = self._action_space
         actions = actions.reshape(self._action_shape)
-        if not isinstance(space, Box):
+        if not self._action_is_box:
             return (actions + getattr(space, "start", 0)).astype(space.dtype, copy=False)
         if space.low.dtype.kind != "f":
             actions = actions.round()

@@ -42,13 +42,16 @@ class SyncBackend:
         return np.array([self._reset_one(i) for i in range(len(self._envs))])
 
     def step(self, actions: np.ndarray) -> Outcome:
-        rows = []
+        count = len(self._envs)
+        obs = np.empty((count, self._codec.obs_size), np.float32)
+        out = Outcome(obs, np.empty_like(obs), np.empty(count), np.empty(count, bool), np.empty(count, bool))
         for i, env in enumerate(self._envs):
-            obs, reward, terminated, truncated, _ = env.step(actions[i])
-            reached = self._codec.flatten(obs)
-            row = (reached, np.asarray(reward, float).item(), bool(terminated), bool(truncated))
-            rows.append((self._reset_one(i) if terminated or truncated else reached, *row))
-        return Outcome(*map(np.array, zip(*rows, strict=True)))
+            # The slice also takes a reward that comes as an array of one.
+            reached, out.reward[i : i + 1], terminated, truncated, _ = env.step(actions[i])
+            out.reached_obs[i] = reached = self._codec.flatten(reached)
+            out.terminated[i], out.truncated[i] = bool(terminated), bool(truncated)
+            obs[i] = self._reset_one(i) if terminated or truncated else reached
+        return out
 
     def close(self) -> None:
         for env in self._envs:

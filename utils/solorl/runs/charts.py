@@ -62,13 +62,14 @@ class Averages:
         self._pending: dict[tuple[str, ...], list[tuple[int, Any]]] = defaultdict(list)
 
     def add(self, step: int, values: Mapping[str, Tensor | float]) -> None:
-        tensors = {tag: value for tag, value in values.items() if isinstance(value, Tensor)}
-        if tensors:  # one operation copies them all, in case they are changed in place later
-            scalars = tuple(value.reshape(()) if value.ndim else value for value in tensors.values())
-            self._pending[tuple(tensors)].append((step, torch.stack(scalars).detach()))
+        tensors = {}
         for tag, value in values.items():
-            if tag not in tensors:
-                self._pending[tag,].append((step, [value]))
+            if isinstance(value, float) or not isinstance(value, Tensor):  # the first test is much the quicker
+                self._pending[tag,].append((step, (value,)))
+            else:
+                tensors[tag] = value.reshape(()) if value.ndim else value
+        if tensors:  # one operation copies them all, in case they are changed in place later
+            self._pending[tuple(tensors)].append((step, torch.stack(tuple(tensors.values())).detach()))
 
     def take(self) -> dict[str, float]:
         """Each tag's mean since the last call."""

@@ -23,6 +23,7 @@ from solorl.errors import Interrupted, NonFiniteError, UserError, note
 from solorl.evaluation import Evaluation, evaluate, note_stand_in
 from solorl.hardware import pick_device, torch_threads
 from solorl.model import save_model
+from solorl.optim import compile_update
 from solorl.runs import checkpoint, folder, resume
 from solorl.runs.charts import Averages, Charts, import_wandb, start_wandb
 from solorl.runs.progress import Progress
@@ -91,9 +92,9 @@ class Run:
             checkpoint.restore(self._checkpoint, self._parts, self.envs.spaces)
             self._checkpoint = None
 
-    def compile(self, function: Function) -> Function:
-        """`function`, compiled if --compile is set."""
-        return cast(Function, torch.compile(function)) if self._args.compile else function
+    def compile(self, update: Function) -> Function:
+        """A function that takes gradient steps, compiled if --compile is set. Its results carry no gradient then."""
+        return cast(Function, compile_update(update)) if self._args.compile else update
 
     def log(self, values: Mapping[str, Tensor | float]) -> None:
         """Chart each value's mean over the interval between points. One that is not finite stops the run."""

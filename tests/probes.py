@@ -176,6 +176,24 @@ class Chatty(Cue):
         return super().step(action)
 
 
+class Old(Cue):
+    """Keeps one habit of the old gym API."""
+
+    def __init__(self, habit):
+        super().__init__("discrete")
+        self.habit = habit
+        if habit == "no_seed":
+            self.reset = lambda: None
+            self.reset.__qualname__ = "Old.reset"
+
+    def reset(self, **given):
+        obs, info = super().reset(**given)
+        return obs if self.habit == "no_info" else (obs, info)
+
+    def step(self, action):
+        return super().step(action)[:4]
+
+
 class Awkward(gym.Env):
     """Spaces that no script can take."""
 
@@ -186,5 +204,5 @@ class Awkward(gym.Env):
 
 STEPS = Counter()
 
-for env_type in (Cue, Fork, Clock, Tripwire, Dice, Chatty, Awkward):
+for env_type in (Cue, Fork, Clock, Tripwire, Dice, Chatty, Old, Awkward):
     gym.register(f"{env_type.__name__}-v0", env_type)

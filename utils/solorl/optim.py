@@ -7,6 +7,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils._pytree import tree_map_only
 
+from solorl.errors import UserError
+
 BETA1, BETA2 = 0.9, 0.999
 
 
@@ -56,11 +58,13 @@ class Adam:
         if self._max_grad_norm:
             excess = torch.linalg.vector_norm(self._gradient) / self._max_grad_norm
             self._gradient /= torch.maximum(excess, self._one)
-        state = (self._means, self._squares, [], [self._count] * len(gradients))
         torch._fused_adam_(
             self._parameters,
             self._gradients,
-            *state,
+            self._means,
+            self._squares,
+            [],
+            [self._count] * len(gradients),
             lr=self._lr,
             beta1=BETA1,
             beta2=BETA2,
@@ -91,6 +95,13 @@ class Adam:
         for tensor, value in zip([*self._means, *self._squares, self._count], saved, strict=True):
             tensor.copy_(value)
         self.lr = state["lr"]
+
+
+def refuse_ignored_lr(parts: dict[str, Any]) -> None:
+    """A copy that swaps in a torch optimiser and keeps `optimizer.lr = ...` would chart a schedule that it lacks."""
+    for name, part in parts.items():
+        if isinstance(part, torch.optim.Optimizer) and "lr" in vars(part):
+            raise UserError(f'Setting {name}.lr does nothing to a torch optimiser. Set {name}.param_groups[0]["lr"].')
 
 
 def compile_update(update: Callable[..., Any]) -> Callable[..., Any]:

@@ -37,7 +37,9 @@ class Replay:
         try:
             if needed > memory_bytes():
                 raise MemoryError  # the system would promise it, and kill the run hours later
-            self._flat = {name: np.empty((capacity, *shape), dtype) for name, (shape, dtype) in layout.items()}
+            self._flat: dict[str, np.ndarray] = {
+                name: np.empty((capacity, *shape), dtype) for name, (shape, dtype) in layout.items()
+            }
         except MemoryError as error:
             raise UserError(
                 f"A replay buffer of {capacity:,} transitions needs {needed / 1e9:,.1f} GB, "

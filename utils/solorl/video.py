@@ -2,6 +2,7 @@
 
 import os
 import sys
+import warnings
 from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
@@ -20,7 +21,7 @@ def prepare_to_film(source: EnvSource) -> None:
         os.environ.setdefault("MUJOCO_GL", "egl")
     is_mujoco = "mujoco" in str(source.spec().entry_point)
     try:
-        with closing(source.make(render=True)) as env:
+        with warnings.catch_warnings(action="ignore"), closing(source.make(render=True)) as env:
             if "rgb_array" not in env.metadata.get("render_modes", ()):
                 raise UserError(f"--capture-video needs the render mode rgb_array, which {source.env_id} lacks.")
             start_episode(env, 0, source.reset_options)

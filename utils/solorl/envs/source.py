@@ -4,6 +4,7 @@ import difflib
 import importlib
 import inspect
 import os
+import re
 import sys
 import warnings
 from copy import deepcopy
@@ -19,6 +20,11 @@ from solorl.seeding import Stream, derive_seed
 
 # Ids that only envpool still has, and the gymnasium task that behaves like each.
 STAND_INS = {f"{name}-v3": f"{name}-v4" for name in ("HalfCheetah", "Hopper", "Swimmer", "Walker2d")}
+
+OLD_API = (
+    "The environment does not follow gymnasium's API: reset(seed=..., options=...) must return (obs, info), "
+    "and step(action) must return (obs, reward, terminated, truncated, info)."
+)
 
 
 @dataclass(frozen=True)
@@ -44,7 +50,9 @@ class EnvSource:
             near = [known[match] for match in difflib.get_close_matches(name.lower(), known)]
             hint = f"Did you mean {' or '.join(near)}? " if near else ""
             where = (
-                f"Importing {self.module} did not register it." if self.module else f"Name your own as module:{name}."
+                f"Importing {self.module} did not register it."
+                if self.module
+                else "Your own needs its module in front, as in my_envs:Maze-v0."
             )
             raise UserError(f"There is no environment {name}. {hint}{where}")
         spec = gym.registry[name]
@@ -89,8 +97,15 @@ def start_episode(env: gym.Env, seed: int | None, options: dict[str, Any]) -> An
     if seed is not None:
         env.observation_space.seed(derive_seed(seed, Stream.SPACES, 0))
         env.action_space.seed(derive_seed(seed, Stream.SPACES, 1))
-    obs, _ = env.reset(seed=seed, options=deepcopy(options) or None)
-    return obs
+    try:
+        result = env.reset(seed=seed, options=deepcopy(options) or None)
+    except TypeError as error:
+        if re.search(r"reset\(\) got an unexpected keyword argument '(seed|options)'", str(error)):
+            raise UserError(OLD_API) from error
+        raise
+    if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+        raise UserError(OLD_API)
+    return result[0]
 
 
 def _unset_arguments(creator: Any, kwargs: dict[str, Any]) -> str:
@@ -121,4 +136,6 @@ def _import_env_module(module: str) -> None:
     except ModuleNotFoundError as error:
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # the module is there, and one of its own imports failed
-        raise UserError(f"There is no module {module} in {Path.cwd()} or among the installed packages.") from error
+        raise UserError(
+            f"There is no module {module} in {Path.cwd()} or the installed packages. Run from its folder."
+        ) from error

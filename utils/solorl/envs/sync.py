@@ -5,8 +5,9 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
-from solorl.envs.source import make_env, start_episode
+from solorl.envs.source import OLD_API, make_env, start_episode
 from solorl.envs.spaces import Codec
+from solorl.errors import UserError
 
 
 class Outcome(NamedTuple):
@@ -46,8 +47,13 @@ class SyncBackend:
         obs = np.empty((count, self._codec.obs_size), np.float32)
         out = Outcome(obs, np.empty_like(obs), np.empty(count), np.empty(count, bool), np.empty(count, bool))
         for i, env in enumerate(self._envs):
-            # The slice also takes a reward that comes as an array of one.
-            reached, out.reward[i : i + 1], terminated, truncated, _ = env.step(actions[i])
+            try:
+                reached, reward, terminated, truncated, _ = env.step(actions[i])
+            except ValueError as error:
+                if "(expected 5, got 4)" in str(error):  # raised here or in a wrapper, whichever unpacks first
+                    raise UserError(OLD_API) from error
+                raise
+            out.reward[i : i + 1] = reward  # the slice also takes an array of one
             out.reached_obs[i] = reached = self._codec.flatten(reached)
             out.terminated[i], out.truncated[i] = bool(terminated), bool(truncated)
             obs[i] = self._reset_one(i) if terminated or truncated else reached

@@ -2,8 +2,10 @@
 
 import multiprocessing
 import signal
+import threading
 import traceback
-from contextlib import closing, suppress
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
 import cloudpickle
@@ -25,7 +27,8 @@ class AsyncBackend:
         for share in np.array_split(seeds, workers):
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, recipe, reset_options, share.tolist()), daemon=True)
-            process.start()
+            with _ignoring_ctrl_c():
+                process.start()
             theirs.close()
             self._pipes.append(ours)
             self._processes.append(process)
@@ -58,6 +61,15 @@ class AsyncBackend:
         for process in self._processes:
             process.join(timeout=5)
             process.kill()
+
+
+@contextmanager
+def _ignoring_ctrl_c() -> Iterator[None]:
+    """A process started in here inherits that, and so keeps quiet if Ctrl-C comes while it is still importing."""
+    with ExitStack() as cleanup:
+        if threading.current_thread() is threading.main_thread():
+            cleanup.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
+        yield
 
 
 def _serve(pipe: Any, recipe: bytes, reset_options: dict[str, Any], seeds: list[int]) -> None:

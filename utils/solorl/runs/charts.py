@@ -4,7 +4,8 @@ import math
 import os
 import time
 from collections import defaultdict
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -75,7 +76,7 @@ class Averages:
         """Each tag's mean since the last call."""
         pending, self._pending = self._pending, defaultdict(list)
         logged: dict[str, list[float]] = defaultdict(list)
-        failures = []
+        failures: list[tuple[int, int, str, float]] = []
         for tags, entries in pending.items():
             for step, row in entries:
                 for tag, number in zip(tags, row.tolist() if isinstance(row, Tensor) else row, strict=True):
@@ -94,7 +95,8 @@ def import_wandb() -> Any:
     return import_extra("wandb", "wandb", "--track")
 
 
-def start_wandb(folder: Path, config: dict[str, Any]) -> Any:
+@contextmanager
+def tracking(folder: Path, config: dict[str, Any]) -> Iterator[Any]:
     wandb, args = import_wandb(), config["args"]
     try:
         run = wandb.init(
@@ -112,4 +114,9 @@ def start_wandb(folder: Path, config: dict[str, Any]) -> Any:
         raise UserError(f"--track: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error
     # As a field, since W&B's own step drops every point that a resumed run sends twice.
     run.define_metric("*", step_metric="global_step")
-    return run
+    exit_code = 1
+    try:
+        yield run
+        exit_code = 0
+    finally:
+        run.finish(exit_code)

@@ -63,6 +63,7 @@ def restore(checkpoint: dict[str, Any], parts: dict[str, Any], spaces: Spaces) -
                 part.load_state_dict(checkpoint["parts"][name])
         except (KeyError, RuntimeError, ValueError) as error:
             raise UserError(
-                f"The checkpoint has no {name} that fits this script. Resume with the script.py in the run's folder."
+                f"The checkpoint has no {name} that fits this script. Start a new run, or resume by running the "
+                "script.py in the run's folder."
             ) from error
     set_random_state(checkpoint["random"])

@@ -33,16 +33,17 @@ def refuse_used(folder: Path) -> None:
 
 @contextmanager
 def claim(args: Args, algorithm: str) -> Iterator[Path]:
-    """Hold a folder for a new run, and take it away again if the run fails before it is recorded there."""
+    """Hold a folder for a new run, and take it away again if a mistake ends the run before its first checkpoint."""
     existed = bool(args.run_dir and Path(args.run_dir).exists())
     folder = _create(args, algorithm)
     with lock(folder):
         refuse_used(folder)
         try:
             yield folder
-        finally:
-            if not existed and not (folder / "config.json").exists():
+        except UserError:
+            if not existed and not (folder / "checkpoint.pt").exists():
                 shutil.rmtree(folder, ignore_errors=True)
+            raise
 
 
 def _create(args: Args, algorithm: str) -> Path:
@@ -85,7 +86,7 @@ def record(folder: Path, script: Script, config: dict[str, Any], step: int) -> N
     for package in PACKAGES:
         with suppress(metadata.PackageNotFoundError):
             versions[package] = metadata.version(package)
-    provenance = {
+    provenance: dict[str, Any] = {
         "command": command_line(*sys.orig_argv),
         "versions": versions,
         "git_commit": script.git_commit(),

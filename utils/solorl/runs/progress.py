@@ -1,5 +1,6 @@
 """Progress in the terminal: a bar, or plain lines when the output is piped."""
 
+import shutil
 import sys
 import time
 from collections import deque
@@ -21,7 +22,8 @@ class Progress:
         self._bar = None
         if sys.stderr.isatty():
             layout = "{percentage:3.0f}%|{bar}| {desc}"
-            self._bar = tqdm(total=total, initial=min(step, total), bar_format=layout, dynamic_ncols=True)
+            width = min(shutil.get_terminal_size().columns - 3, 110)  # leaves room for an echoed ^C
+            self._bar = tqdm(total=total, initial=min(step, total), bar_format=layout, ncols=width)
 
     def add_return(self, episode_return: float) -> None:
         self._returns.append(episode_return)

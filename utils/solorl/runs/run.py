@@ -23,9 +23,9 @@ from solorl.errors import Interrupted, NonFiniteError, UserError, note
 from solorl.evaluation import Evaluation, evaluate, note_stand_in
 from solorl.hardware import pick_device, torch_threads
 from solorl.model import save_model
-from solorl.optim import compile_update
+from solorl.optim import compile_update, refuse_ignored_lr
 from solorl.runs import checkpoint, folder, resume
-from solorl.runs.charts import Averages, Charts, import_wandb, start_wandb
+from solorl.runs.charts import Averages, Charts, import_wandb, tracking
 from solorl.runs.progress import Progress
 from solorl.runs.script import Script
 from solorl.runs.signals import StopRequests
@@ -167,16 +167,19 @@ class Run:
         self._stop_requests.listen()
         cleanup.callback(self._stop_requests.close)
         self._dir = self._resumed_dir or cleanup.enter_context(folder.claim(args, self._config["algorithm"]))
-        wandb_run = cleanup.enter_context(start_wandb(self._dir, self._config)) if args.track else None
+        wandb_run = cleanup.enter_context(tracking(self._dir, self._config)) if args.track else None
         folder.record(self._dir, self._script, self._config, self.step)
         if self.step < args.total_timesteps:
             (self._dir / "eval.json").unlink(missing_ok=True)
+        else:
+            note("Note: this run has spent its budget. A larger --total-timesteps trains it further.")
         self._charts = cleanup.enter_context(closing(Charts(self._dir, self.step and self.step + 1, wandb_run)))
         note(f"{f'Resuming at step {self.step:,}' if self._resumed_dir else 'Training'} on {self.device}: {self._dir}")
         self._progress = cleanup.enter_context(closing(Progress(self.step, args.total_timesteps)))
         self._step_before = self._charted_step = self.step
         self._saved_at = self._charted_at = time.monotonic()
         self._first_step, self._first_policy = self.step, self._frozen_policy()
+        cleanup.push(self._close)
         self._opened = True
 
     def _before_step(self) -> None:
@@ -190,6 +193,7 @@ class Run:
         self._progress.add_return(episode_return)
 
     def _chart_averages(self) -> None:
+        refuse_ignored_lr(self._parts)
         means, now = self._averages.take(), time.monotonic()
         if self.step > self._charted_step:
             speed = (self.step - self._charted_step) / max(now - self._charted_at, 1e-9)
@@ -218,33 +222,34 @@ class Run:
             save_model(self._dir / "model.pt", self._frozen_policy(), self._config, self.envs)
         self._saved_at = time.monotonic()
 
-    def __exit__(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        with self._cleanup:
-            if not self._opened:
-                return
-            if isinstance(error, NonFiniteError):
-                self._averages.take()  # a loss that failed earlier is the cause, and raises in this error's place
-            elif isinstance(error, Interrupted):
-                self._save()
+    def __exit__(self, *failure: Any) -> None:
+        self._cleanup.__exit__(*failure)
+
+    def _close(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        if isinstance(error, NonFiniteError):
+            self._averages.take()  # a loss that failed earlier is the cause, and raises in this error's place
+        elif isinstance(error, Interrupted):
+            self._save()
+            self._say_how_to_resume()
+        elif error is None:
+            self._save()
+            try:
+                self._finish()
+            except Interrupted:
                 self._say_how_to_resume()
-            elif error is None:
-                self._save()
-                try:
-                    self._finish()
-                except Interrupted:
-                    self._say_how_to_resume()
-                    raise
+                raise
 
     def _say_how_to_resume(self) -> None:
         self._progress.close()
         note(f"Stopped at step {self.step:,} and saved. To go on:\n  {self._script.resume_command(self._dir)}")
 
     def _finish(self) -> None:
-        self._progress.show(self.step, force=True)
+        if trained := self.step > self._first_step:
+            self._progress.show(self.step, force=True)
         self._progress.close()
         policy, evaluation, report = self._frozen_policy(), None, self._dir / "eval.json"
-        if self.step > self._first_step and all(map(torch.equal, policy.parameters(), self._first_policy.parameters())):
-            note("Note: training changed none of the policy's weights. Did the budget end before learning starts?")
+        if trained and all(map(torch.equal, policy.parameters(), self._first_policy.parameters())):
+            note("Note: training changed none of the policy's weights. Does the budget end within --learning-starts?")
         if self._args.eval_episodes:
             evaluation = self._evaluate(policy, chart=not report.exists())
             self._charts.flush()

@@ -1,0 +1,59 @@
+"""The manual's examples, taken from its pages."""
+
+import re
+from pathlib import Path
+
+import pytest
+from support import ROOT, load, train
+
+import solorl
+from algos import ppo, ppo_continuous
+from evals.scripts import import_script
+from solorl.envs.pool import VERIFIED_IDS
+
+
+def page(name):
+    return (ROOT / "docs" / name).read_text(encoding="utf-8")
+
+
+def block(name, language):
+    return re.search(rf"```{language}\n(.*?)```", page(name), re.DOTALL)[1]
+
+
+def test_corridor_is_solved():
+    Path("corridor.py").write_text(block("environments.md", "python"))
+    args = ppo.Args(env_id="corridor:Corridor-v0", env_kwargs={"length": 6}, total_timesteps=2e4)
+    assert ppo.train(args).evaluation.mean == -5
+
+
+def test_reloading_from_python():
+    train(ppo, run_dir="runs/first")
+    exec(block("evaluation.md", "python"), names := {})
+    assert names["reward"] == 1
+
+
+def with_optimiser_swapped(hunks):
+    source = Path(ppo_continuous.__file__).read_text()
+    for hunk in block("copying-a-script.md", "diff").strip().split("\n\n")[:hunks]:
+        old, *new = (line[1:] for line in hunk.splitlines())
+        (indent,) = re.findall(rf"^( +){re.escape(old)}$", source, re.MULTILINE)
+        source = source.replace(old, f"\n{indent}".join(new))
+    Path("my_ppo.py").write_text(source)
+    return import_script(Path("my_ppo.py"))
+
+
+def test_another_optimiser_trains_and_resumes():
+    script = with_optimiser_swapped(hunks=4)
+    train(script, run_dir="run")
+    script.train(script.Args(resume="run", total_timesteps=512))
+    assert load("run/checkpoint.pt")["parts"]["optimizer"]["state"][0]["step"] == 64
+
+
+def test_half_done_swap_is_caught():
+    with pytest.raises(solorl.UserError, match="does nothing to a torch optimiser"):
+        train(with_optimiser_swapped(hunks=2))
+
+
+def test_public_names_and_envpool_tasks_are_listed():
+    assert all(f"`{name}" in page("copying-a-script.md") for name in solorl.__all__)
+    assert all(env_id.partition("-")[0] in page("environments.md") for env_id in VERIFIED_IDS)

@@ -37,13 +37,13 @@ class Args(solorl.Args):
     """steps from each environment in a rollout"""
     num_minibatches: Count = 8
     """minibatches that a rollout is split into"""
-    update_epochs: Count = 5
+    update_epochs: Count = 4
     """passes over each rollout"""
-    learning_rate: NonNegative = 8e-4
+    learning_rate: NonNegative = 1e-3
     """Adam's step size"""
     anneal_lr: bool = True
     """lower the learning rate linearly to zero"""
-    gamma: Fraction = 0.995
+    gamma: Fraction = 0.993
     """the discount"""
     gae_lambda: Fraction = 0.95
     """how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
@@ -67,7 +67,7 @@ class Args(solorl.Args):
     """the width of both hidden layers"""
     activation: Literal["relu", "tanh"] = "relu"
     """what follows each hidden layer"""
-    init_log_std: float = -0.7
+    init_log_std: float = -0.5
     """the log of the Gaussian's deviation at the start"""
 
     def __post_init__(self) -> None:

@@ -85,7 +85,7 @@ class Policy(nn.Module):
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
         self.choices = spaces.action_choices
-        self.first_logit = nn.Buffer(torch.tensor([0, *self.choices[:-1]]).cumsum(0))
+        self.first_logit = nn.Buffer(torch.tensor([0, *self.choices[:-1]]).cumsum(0), persistent=False)
         self.normalizer = solorl.Normalizer(spaces.obs_size, enabled=args.norm_obs)
         self.actor = network(spaces.obs_size, sum(self.choices), args, output_gain=0.01)
 
@@ -109,6 +109,7 @@ class Policy(nn.Module):
         return self.each_part(logits, partial(torch.argmax, keepdim=True)), state
 
     def each_part(self, logits: Tensor, function: Callable[..., Tensor]) -> Tensor:
+        """Apply `function` to the logits of each part, and put the results side by side."""
         if len(self.choices) == 1:  # the usual case, spared the split and the join
             return function(logits, dim=-1)
         return torch.cat([function(part, dim=-1) for part in logits.split(self.choices, -1)], -1)

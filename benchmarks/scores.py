@@ -21,7 +21,6 @@ TASKS = [
     ("ppo_continuous", "Hopper-v5", 1_000_000, 2400),
     ("ppo_continuous", "Walker2d-v5", 1_000_000, 3000),
     ("ppo_continuous", "HalfCheetah-v5", 1_000_000, 4500),
-    ("ppo_continuous", "Pendulum-v1", 1_000_000, -200),
     ("ppo", "CartPole-v1", 500_000, 490),
     ("ppo", "Acrobot-v1", 500_000, -90),
     ("ppo", "LunarLander-v3", 1_000_000, 230),

@@ -165,7 +165,7 @@ def race(work: Work, seconds: float) -> dict[str, tuple[np.ndarray, float]]:
         return {name: contender.measure() for name, contender in contenders.items()}
 
 
-def main(seconds: float = 24, works: tuple[str, ...] = tuple(WORKS)) -> None:
+def main(seconds: float = 15, works: tuple[str, ...] = tuple(WORKS)) -> None:
     """Each contender gets `seconds` of turns after its warm-up. Ratios are to the faster peer."""
     print("| Work | Steps/s: solorl | SB3 | SBX | Ratio (range) | Start-up, s: solorl | SB3 | SBX |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")

@@ -12,6 +12,7 @@ from support import SCRIPTS, declared, edited, every_script, has_flag, load, nam
 import evals
 import solorl
 from solorl.envs.spaces import Codec
+from solorl.envs.sync import SyncBackend
 
 LEARN = {"total_timesteps": 2560, "num_envs": 8, "learning_rate": 5e-3, "eval_episodes": 20}
 
@@ -59,7 +60,13 @@ def test_ending_probes_catch(script, fault, monkeypatch):
 
 @every_script
 def test_time_limit_probe_catches_an_overwritten_array(script, monkeypatch):
-    monkeypatch.setattr(Codec, "flatten", lambda codec, obs: obs)
+    true_step = SyncBackend.step
+
+    def copy_too_late(backend, actions):
+        outcome = true_step(backend, actions)
+        return outcome._replace(reached_obs=np.array([env.unwrapped.obs for env in backend._envs]))
+
+    monkeypatch.setattr(SyncBackend, "step", copy_too_late)
     with pytest.raises(AssertionError, match="wrong turn"):
         check_ending(script, real_ending=False, time_limit=True)
 
@@ -94,9 +101,13 @@ def test_learns_actions_in(script, actions):
 @pytest.mark.parametrize("observations", OBSERVATIONS)
 def test_observation_probes_catch_a_lost_entry(script, observations, monkeypatch):
     flatten = Codec.flatten
-    monkeypatch.setattr(
-        Codec, "flatten", lambda codec, obs: np.append(flatten(codec, obs)[:-2], [0, 0])[-codec.obs_size :].astype("f")
-    )
+
+    def without_the_last_two(codec, obs):
+        row = flatten(codec, obs)
+        row[-2:] = 0
+        return row
+
+    monkeypatch.setattr(Codec, "flatten", without_the_last_two)
     with pytest.raises(AssertionError, match="cue missed"):
         check_cue(script, observations=observations)
 

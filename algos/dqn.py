@@ -28,13 +28,13 @@ from solorl import Count, Fraction, NonNegative, Whole
 class Args(solorl.Args):
     """DQN with double Q-learning and n-step returns."""
 
-    num_envs: Count = 16
+    num_envs: Count = 8
     """environments stepped together"""
-    buffer_size: Count = 500_000
+    buffer_size: Count = 100_000
     """transitions kept for replay"""
     learning_starts: Whole = 5_000
     """steps of random play before the first update"""
-    train_frequency: Count = 16
+    train_frequency: Count = 8
     """steps between updates"""
     batch_size: Count = 128
     """transitions in an update"""
@@ -48,7 +48,7 @@ class Args(solorl.Args):
     """rewards summed before the target bootstraps"""
     double_q: bool = True
     """let the online network choose the action that the target network values"""
-    target_network_frequency: Count = 500
+    target_network_frequency: Count = 1_000
     """steps between updates of the target network"""
     tau: Fraction = 1.0
     """how far each of those moves it towards the online network; 1 copies"""

@@ -1,6 +1,6 @@
 """Train one peer and print when it passed each step count. speed.py runs this, in a process of its own.
 
-python benchmarks/peer.py LIBRARY ALGORITHM ENV_ID NUM_ENVS STEPS KWARGS_JSON
+python benchmarks/peer.py LIBRARY ALGORITHM ENV_ID STEPS KWARGS_JSON
 """
 
 import importlib
@@ -10,7 +10,6 @@ import time
 
 import torch
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.env_util import make_vec_env
 
 
 class Clock(BaseCallback):
@@ -27,11 +26,10 @@ class Clock(BaseCallback):
         return True
 
 
-def main(library: str, algorithm: str, env_id: str, num_envs: str, steps: str, kwargs: str) -> None:
+def main(library: str, algorithm: str, env_id: str, steps: str, kwargs: str) -> None:
     torch.set_num_threads(1)  # as solorl does; it suits networks this small
-    envs = make_vec_env(env_id, int(num_envs))
     model_type = getattr(importlib.import_module(library), algorithm)
-    model = model_type("MlpPolicy", envs, seed=1, device="cpu", **json.loads(kwargs))
+    model = model_type("MlpPolicy", env_id, seed=1, device="cpu", **json.loads(kwargs))
     model.learn(int(steps), Clock())
 
 

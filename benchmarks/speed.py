@@ -48,7 +48,6 @@ class Work:
     script: str
     env_id: str
     rows: dict[str, str]
-    peer_envs: int = 1
     peer_kwargs: dict[str, Any] = field(default_factory=dict)
 
 
@@ -63,16 +62,6 @@ WORKS = {
         },
     ),
     "ppo": Work("ppo", "CartPole-v1", {"PPO, CartPole-v1, the peers' hyperparameters": PEER_PPO}),
-    "ppo-ours": Work(
-        "ppo",
-        "CartPole-v1",
-        {"PPO, CartPole-v1, our hyperparameters": "--no-anneal-lr --no-norm-obs --no-norm-reward"},
-        peer_envs=16,
-        peer_kwargs={
-            **{"n_steps": 64, "batch_size": 256, "n_epochs": 5, "learning_rate": 1e-3, "ent_coef": 0.01},
-            "policy_kwargs": {"net_arch": [64, 64]},
-        },
-    ),
     "dqn": Work(
         "dqn",
         "CartPole-v1",
@@ -81,21 +70,6 @@ WORKS = {
             "target_update_interval": 10_000,
             "exploration_fraction": 0.001,
             "policy_kwargs": {"net_arch": [64, 64]},
-        },
-    ),
-    "dqn-ours": Work(
-        "dqn",
-        "CartPole-v1",
-        {
-            "DQN, CartPole-v1, our hyperparameters": (
-                "--learning-starts 1000 --exploration-fraction 0.001 --no-anneal-lr --no-double-q --no-norm-obs"
-            )
-        },
-        peer_envs=16,
-        peer_kwargs={
-            **{"train_freq": 1, "batch_size": 128, "learning_rate": 1e-3, "n_steps": 3, "buffer_size": 500_000},
-            **{"learning_starts": 1000, "exploration_fraction": 0.001, "target_update_interval": 500},
-            "policy_kwargs": {"net_arch": [128, 128]},
         },
     ),
 }
@@ -155,7 +129,7 @@ class Contender:
 def race(work: Work, seconds: float) -> dict[str, tuple[np.ndarray, float]]:
     shared = f"-m algos.{work.script} --env-id {work.env_id} --total-timesteps {BUDGET} --device cpu --run-dir run"
     commands: dict[str, list[object]] = {title: [*shared.split(), *flags.split()] for title, flags in work.rows.items()}
-    job = (work.script.partition("_")[0].upper(), work.env_id, work.peer_envs, BUDGET, json.dumps(work.peer_kwargs))
+    job = (work.script.partition("_")[0].upper(), work.env_id, BUDGET, json.dumps(work.peer_kwargs))
     commands |= {library: [Path(__file__).resolve().with_name("peer.py"), library, *job] for library in PEERS}
     with ExitStack() as cleanup:
         contenders = {name: Contender(words, cleanup) for name, words in commands.items()}
@@ -165,7 +139,7 @@ def race(work: Work, seconds: float) -> dict[str, tuple[np.ndarray, float]]:
         return {name: contender.measure() for name, contender in contenders.items()}
 
 
-def main(seconds: float = 15, works: tuple[str, ...] = tuple(WORKS)) -> None:
+def main(seconds: float = 12, works: tuple[str, ...] = tuple(WORKS)) -> None:
     """Each contender gets `seconds` of turns after its warm-up. Ratios are to the faster peer."""
     print("| Work | Steps/s: solorl | SB3 | SBX | Ratio (range) | Start-up, s: solorl | SB3 | SBX |")
     print("|---|--:|--:|--:|--:|--:|--:|--:|")

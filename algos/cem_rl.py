@@ -19,7 +19,7 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Fraction, NonNegative, Whole
 
-SCRIPT = solorl.Script(globals(), family="es", actions=["continuous"])
+SCRIPT = solorl.Script(globals(), family="es", actions=["continuous"], needs_bounds=True)
 
 
 @dataclass(kw_only=True)

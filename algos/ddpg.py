@@ -21,7 +21,7 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Fraction, NonNegative, Whole
 
-SCRIPT = solorl.Script(globals(), family="td3", actions=["continuous"])
+SCRIPT = solorl.Script(globals(), family="td3", actions=["continuous"], needs_bounds=True)
 
 
 @dataclass(kw_only=True)

@@ -9,7 +9,8 @@ This keeps the paper's reward scaling, entropy target, low starting temperature 
 networks are MLPs with layer normalisation, not residual blocks with batch and RMS normalisation; the critics give a
 value, not a distribution; and weights are not projected to unit length. The learning rate falls linearly, and further.
 Exploration noise is held only while positive rewards are rare. Observations are standardised and clipped at 10
-deviations. Actions and their densities are in units where each dimension's bounds are -1 and 1.
+deviations. Actions and their densities are in units where each dimension's bounds are -1 and 1. Each
+action is chosen one step ahead of the updates, so that the environments can take it meanwhile.
 
     python algos/flash_sac.py --env-id Walker2d-v5
 """
@@ -25,7 +26,16 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Fraction, NonNegative, Whole
 
-SCRIPT = solorl.Script(globals(), family="sac", actions=["continuous"], scales_rewards=True, bfloat16=True)
+SCRIPT = solorl.Script(
+    globals(),
+    family="sac",
+    actions=["continuous"],
+    needs_bounds=True,
+    scales_rewards=True,
+    overlaps=True,
+    bfloat16=True,
+    first_choice=True,
+)
 LOG_STD_RANGE = (-20.0, 2.0)  # keeps the deviation from overflowing or reaching zero
 MAX_RETURN = 5.0  # rewards are scaled so that no return so far is larger
 RARE = 0.01  # as a share of all steps
@@ -152,6 +162,20 @@ class ReturnScale(nn.Module):
         self.paid_steps.add_((step.reward > 0).sum())  # exploration asks how rare these are
 
 
+@dataclass
+class HeldNoise:
+    """Gaussian noise, of which each draw lasts for a Zipf(2) number of steps."""
+
+    noise: Tensor
+    steps_left: int = 0
+
+    def __call__(self, max_hold: int) -> Tensor:
+        if not self.steps_left:
+            self.noise, self.steps_left = torch.randn_like(self.noise), min(np.random.zipf(2), max_hold)
+        self.steps_left -= 1
+        return self.noise
+
+
 class Temperature(nn.Module):
     def __init__(self, alpha: float) -> None:
         super().__init__()
@@ -244,19 +268,23 @@ def train(args: Args) -> solorl.Result:
             solorl.minimize(loss + alpha_loss, actor_optimizer)  # they share no weights, so this is a step on each
             return {"losses/actor_loss": loss, "losses/entropy": entropy, "losses/alpha": alpha}
 
-        obs, hold = envs.reset(), 0
+        @torch.inference_mode()
+        def explore(obs: Tensor) -> Tensor:
+            """Choose actions, and have the environments take them during the updates that follow."""
+            noise = held_noise(args.max_hold if scale.paid_steps < RARE * run.step else 1)
+            is_random = run.step < args.learning_starts  # erf makes the same noise uniform
+            action = torch.erf(noise / math.sqrt(2)) if is_random else policy.sample(obs, noise)[0]
+            envs.send(policy.to_bounds(action))
+            return action
+
+        held_noise = HeldNoise(torch.empty(envs.num_envs, envs.spaces.action_size, device=run.device))
+        action = explore(obs := envs.reset())
         while run.unfinished():
-            with torch.inference_mode():
-                if not hold:
-                    noise = torch.randn(envs.num_envs, envs.spaces.action_size, device=run.device)
-                    hold = min(np.random.zipf(2), args.max_hold) if scale.paid_steps < RARE * run.step else 1
-                is_random = run.step < args.learning_starts  # erf makes the same noise uniform
-                action = torch.erf(noise / math.sqrt(2)) if is_random else policy.sample(obs, noise)[0]
-                step = envs.step(policy.to_bounds(action))
+            step = envs.receive()
             replay.add(step.transition(obs, action))
             policy.normalizer.update(obs)
             scale.update(step)
-            obs, hold = step.obs, hold - 1
+            action = explore(obs := step.obs)
 
             for optimizer in (actor_optimizer, critic_optimizer) if args.anneal_lr else ():
                 solorl.scale_lr(optimizer, 1 - 0.95 * run.progress)

@@ -7,8 +7,8 @@ Departures from the paper: actor and critic share the larger network of Mnih et 
 and Adam's epsilon is 1e-5. Advantages are standardised, the gradient is clipped and each life starts with FIRE; each of
 these has a flag.
 
-Both schedules follow the budget, so a short run is not the start of a long one. For 500,000 steps, use
---no-anneal-lr --no-anneal-clip --vf-coef 0.25 --update-epochs 4.
+The learning rate and the clip range fall over the paper's 10 million steps even if the budget is smaller, so a short
+run is the start of a long one. Shrinking both sooner stops the policy before it has learned to see.
 
 Under torchrun, the processes share out the environments and each minibatch, so the hyperparameters mean the same.
 
@@ -51,6 +51,8 @@ class Args(solorl.PixelArgs):
     """how far from 1 a probability ratio may go and still be rewarded"""
     anneal_clip: bool = True
     """lower that linearly to zero too"""
+    anneal_steps: Count = 10_000_000
+    """both reach zero at this step or at the end of the budget, whichever is later"""
     ent_coef: NonNegative = 0.01
     """the weight of the entropy bonus"""
     vf_coef: NonNegative = 1.0
@@ -210,10 +212,11 @@ def train(args: Args) -> solorl.Result:
 
         obs = envs.reset()
         while run.unfinished():
+            left = 1 - run.step / max(args.anneal_steps, args.total_timesteps)
             if args.anneal_lr:
-                solorl.scale_lr(optimizer, 1 - run.progress)
+                solorl.scale_lr(optimizer, left)
             # A tensor, as a compiled update would be compiled again for each new number.
-            clip_coef = torch.tensor(args.clip_coef * (1 - run.progress if args.anneal_clip else 1), device=run.device)
+            clip_coef = torch.tensor(args.clip_coef * (left if args.anneal_clip else 1), device=run.device)
             rollout, log_prob, value, obs = collect(policy, envs, obs, args.num_steps)
             advantage = advantages(rollout, value, next_values(policy, rollout, value), args.gamma, args.gae_lambda)
             weight = standardise(advantage, run) if args.norm_adv else advantage

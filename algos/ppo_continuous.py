@@ -7,8 +7,8 @@ Departures from the paper: observations are standardised and clipped at 10 devia
 are standardised, the gradient is clipped and the learning rate falls to zero; each has a flag. Weights start
 orthogonal, Adam's epsilon is 1e-5, and the Gaussian lives in units where the action bounds are -1 and 1. Actor and
 critic share one encoder for any images. Early on, and only while positive rewards are rare, the exploration noise is
-correlated in time, which biases the gradient meanwhile (Hollenstein et al., 2024, arXiv:2312.11091, use a milder
-correlation throughout). The defaults are retuned for speed and score; the paper's MuJoCo hyperparameters are
+doubled and correlated in time, which biases the gradient meanwhile (Hollenstein et al., 2024, arXiv:2312.11091, use a
+milder correlation throughout). The defaults are retuned for speed and score; the paper's MuJoCo hyperparameters are
 --num-envs 1 --num-steps 2048 --num-minibatches 32 --update-epochs 10 --learning-rate 3e-4
 --no-anneal-lr --gamma 0.99 --gae-lambda 0.95 --activation tanh --noise-correlation 0.
 
@@ -80,8 +80,8 @@ class Args(solorl.Args):
     init_log_std: float = -0.5
     """the log of the Gaussian's deviation at the start"""
     noise_correlation: Fraction = 0.97
-    """of the exploration noise from one step to the next, while positive rewards are rare; 0 turns it off"""
-    exploration_steps: Count = 60_000
+    """of the exploration noise from one step to the next, while positive rewards are rare; 0 turns off doubling too"""
+    exploration_steps: Count = 30_000
     """steps after which the noise is never correlated; the first rollout's never is, so allow several"""
 
     def __post_init__(self) -> None:
@@ -148,7 +148,7 @@ class Batch:
 
 def correlate(noise: Tensor, rho: float) -> None:
     """x_t = rho x_{t-1} + sqrt(1 - rho^2) noise_t along the first axis, so that each x_t keeps the same Gaussian."""
-    for t in range(1, len(noise) if rho else 0):
+    for t in range(1, len(noise)):
         noise[t] = rho * noise[t - 1] + math.sqrt(1 - rho**2) * noise[t]
 
 
@@ -229,8 +229,9 @@ def train(args: Args) -> solorl.Result:
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, 1 - run.progress)
             noises = policy.noise(args.num_steps, envs.num_envs).detach()
-            if rewards_are_rare and run.step < args.exploration_steps:
+            if args.noise_correlation and rewards_are_rare and run.step < args.exploration_steps:
                 correlate(noises, args.noise_correlation)
+                noises *= 2  # so that a reward is found before the policy learns to cancel the noise
             rollout, obs = collect(policy, envs, obs, noises)
             rewards_are_rare = bool((rollout.reward > 0).float().mean() < RARE)
             rollout.reward = scale_rewards(rollout)

@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Fraction, NonNegative, Whole
 
-SCRIPT = solorl.Script(globals(), family="td3", actions=["continuous"], images=True)
+SCRIPT = solorl.Script(globals(), family="td3", actions=["continuous"], needs_bounds=True, images=True)
 
 
 @dataclass(kw_only=True)

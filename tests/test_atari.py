@@ -237,3 +237,20 @@ def test_own_images_are_resized_and_stacked(shape, channels, backend, capsys):
         assert torch.equal(envs.reset(), torch.full((1, 2 * channels, 36, 36), 200, dtype=torch.uint8))
         assert envs.step(torch.zeros(1, 1, dtype=torch.int64)).reward == 1
     assert "a reward of 5 is clipped to 1" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(("anneal_steps", "left"), [(1, 0.25), (256, 0.25), (1920, 0.9)])
+def test_schedules_last_for_the_longer_of_budget_and_anneal_steps(anneal_steps, left, monkeypatch):
+    ranges, loss = [], ppo_atari.ppo_loss
+    monkeypatch.setattr(ppo_atari, "ppo_loss", lambda *given: ranges.append(float(given[2])) or loss(*given))
+    rates = charts(train(ppo_atari, anneal_steps=anneal_steps).run_dir)["charts/learning_rate"]
+    assert ranges[-1] == pytest.approx(0.1 * left)
+    assert rates[-1][1] == pytest.approx(2.5e-4 * (1 + left) / 2)  # the mean of four rollouts
+
+
+def test_older_run_keeps_the_schedules_of_its_budget():
+    config = json.loads((train(ppo_atari, run_dir="old").run_dir / "config.json").read_bytes())
+    del config["args"]["anneal_steps"]
+    Path("old/config.json").write_text(json.dumps(config))
+    assert script_command(ppo_atari, "--resume", "old", "--total-timesteps", 320) == 0
+    assert charts("old")["charts/learning_rate"][-1] == (320, pytest.approx(2.5e-4 * 64 / 320))

@@ -3,12 +3,16 @@
 import json
 import os
 import shlex
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
+import probes
 import pytest
-from support import command, python
+from support import SCRIPTS, command, name_of, python
 
+from solorl.scripts.catalog import scripts_that_fit
+from solorl.spaces.codec import Codec
 from solorl.tools import advice, cli
 
 
@@ -92,7 +96,7 @@ def test_finds_the_old_api(habit, run_check):
     [
         ("test_check:Faulty", "ppo.py, c51.py, dqn.py, pqn.py"),
         ("Taxi-v4", "ppo.py, c51.py, dqn.py, pqn.py, ars.py, openes.py, pbt_ppo.py or ppo_lstm.py"),
-        ("Pendulum-v1", "ppo_continuous.py"),
+        ("Pendulum-v1", "flash_sac.py, ppo_continuous.py"),
         ("mpe2.simple_speaker_listener_v4", "mappo.py"),
         ("Breakout-v5", "ppo_atari.py, dqn_atari.py, pqn_atari.py or rainbow_atari.py"),
     ],
@@ -100,6 +104,14 @@ def test_finds_the_old_api(habit, run_check):
 def test_sound_environment_has_no_findings(env_id, scripts, run_check):
     status, findings, out = run_check(env_id)
     assert (status, findings) == (0, []) and f"Scripts that fit: {scripts}" in out and "--env-backend" not in out
+
+
+@pytest.mark.parametrize(("actions", "first"), [("continuous", "flash_sac"), ("half_open", "ppo_continuous")])
+def test_advice_leaves_out_scripts_that_would_refuse_open_actions(actions, first):
+    spaces = Codec(probes.Probe(actions)).spaces
+    fitting = scripts_that_fit("Args", spaces, has_masks=False)
+    refusing = {name_of(script) for script in SCRIPTS if "require_bounds=True" in Path(script.__file__).read_text()}
+    assert fitting[0] == first and refusing & set(fitting) == (refusing if actions == "continuous" else set())
 
 
 def test_team_findings_name_the_agent(run_check):

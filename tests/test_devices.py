@@ -133,7 +133,7 @@ def test_updates_have_fixed_shapes_and_read_nothing_back(script, monkeypatch):
     ("width", "asked", "limit", "threads"), [(32, None, 8, 1), (256, None, 8, 4), (256, None, 3, 3), (32, 2, 1, 2)]
 )
 def test_thread_count_fits_the_network(width, asked, limit, threads, monkeypatch):
-    monkeypatch.setattr(solorl.system.hardware, "usable_cores", lambda: 16)
+    monkeypatch.setattr("solorl.runs.run.usable_cores", lambda: 16)
     with solorl.system.hardware.torch_threads(limit):
         run_dir = train(sac, hidden_size=width, torch_threads=asked, total_timesteps=4, eval_episodes=0).run_dir
         assert torch.get_num_threads() == limit

@@ -57,6 +57,7 @@ def test_noise_is_correlated_early_and_only_without_rewards(bonus, correlation, 
     noise = torch.stack(noises)
     found = torch.cosine_similarity(noise[:, 1:].flatten(1), noise[:, :-1].flatten(1))
     assert found.tolist() == pytest.approx([0, correlation, correlation, 0], abs=0.15)
+    assert (noise[1:3].std() / noise[0].std() > 1.4) == bool(correlation)
 
 
 @pytest.mark.parametrize(("bonus", "is_held"), [(0, False), (-1e9, True)], ids=["paid", "unpaid"])

@@ -13,7 +13,7 @@ from algos import dqn, ppo, sac
 from solorl.nn import precision
 from solorl.tools.records import load_records
 
-WIDE = {"hidden_size": 128, "critic_hidden_size": 128, "total_timesteps": 128}
+WIDE = {"hidden_size": 256, "critic_hidden_size": 256, "total_timesteps": 128}
 
 
 def precision_of(run_dir):
@@ -22,7 +22,7 @@ def precision_of(run_dir):
 
 def test_first_and_last_layers_keep_every_digit():
     torch.manual_seed(0)
-    network = nn.Sequential(nn.Linear(3, 128), nn.ReLU(), nn.Linear(128, 128), nn.ReLU(), nn.Linear(128, 128))
+    network = nn.Sequential(nn.Linear(3, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256))
     types, x = [], torch.randn(9, 3)
     for layer in network:
         layer.register_forward_hook(lambda _, given, result: types.append(result.dtype))
@@ -35,7 +35,7 @@ def test_first_and_last_layers_keep_every_digit():
 
 
 def test_networks_are_as_they_were_after_an_update_that_fails():
-    network = nn.Sequential(nn.Linear(128, 128), nn.Linear(128, 1))
+    network = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 1))
     with pytest.raises(RuntimeError, match="shapes"):
         precision.with_forwards(network, precision.lowered_forwards([network]))(torch.ones(1, 2))
     assert "forward" not in vars(network)

@@ -1,6 +1,7 @@
 """What every backend takes and gives: new NumPy arrays with one row per environment, whole episodes, raw rewards."""
 
 from collections.abc import Callable, Sequence
+from functools import partial
 from typing import Any, NamedTuple, Protocol
 
 import gymnasium as gym
@@ -49,6 +50,10 @@ class Backend(Protocol):
     def reset(self) -> Start: ...
     def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Outcome: ...
     def close(self) -> None: ...
+
+    def send(self, actions: np.ndarray) -> Callable[[], Outcome]:
+        """What gives the step's outcome. A backend that simulates outside this thread starts at once."""
+        return partial(self.step, actions)
 
     def apply(self, function: Callable[[gym.Env], Any]) -> list[Any] | None:
         """The result for each environment, or None where they are no Python objects."""

@@ -61,6 +61,15 @@ class Insulated(Backend):
         with self._insulation:
             return self._backend.step(actions, rows)
 
+    def send(self, actions: np.ndarray) -> Callable[[], Outcome]:
+        finish = self._backend.send(actions)
+
+        def insulated() -> Outcome:
+            with self._insulation:
+                return finish()
+
+        return insulated
+
     def apply(self, function: Callable[[Any], Any]) -> list[Any] | None:
         with self._insulation:
             return self._backend.apply(function)

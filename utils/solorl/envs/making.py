@@ -27,6 +27,8 @@ class Started(NamedTuple):
     backend: Backend
     close: Callable[[], None]
     """Frees the environments before the `with` block ends."""
+    busy_cores: int
+    """Those that the environments use while the script updates."""
 
 
 @contextmanager
@@ -40,7 +42,7 @@ def started_envs(
     evaluated_in: EnvSource | None = None,
 ) -> Iterator[Started]:
     source.maker()  # imports the user's modules, which may draw random numbers, and only do so once
-    order = Order(args, source, example := source.example(), script.calls_envs)
+    order = Order(args, source, example := source.example(), script.calls_envs, script.overlaps)
     if not script.fits(example.spaces, has_masks := example.masks == "given"):
         from solorl.scripts.catalog import refusal
 
@@ -75,7 +77,8 @@ def started_envs(
     kind = importlib.import_module(f"solorl.envs.adapters.{source.adapter}.vector").Adapted if source.adapter else Envs
     with ExitStack() as stop:
         running = stop.enter_context(closing(started()))
-        yield Started(kind(running, example, args, device, tally, before_step), name, running, stop.close)
+        busy = order.workers(len(tally.share)) if script.overlaps and hasattr(backend(name), "HAS_WORKERS") else 0
+        yield Started(kind(running, example, args, device, tally, before_step), name, running, stop.close, busy)
 
 
 def _introduce(order: Order, backend_name: str, evaluated_in: EnvSource) -> None:

@@ -56,6 +56,7 @@ class Envs:
     """What the latest call of `reset` said."""
     failure: Exception | None = None
     """What a step raised."""
+    _sent: Callable[[], Outcome] | None = None
 
     def __init__(
         self,
@@ -86,6 +87,7 @@ class Envs:
 
     def reset(self) -> Tensor:
         """Start a new episode everywhere. Returns [num_envs, *obs_shape]."""
+        self._require_idle()
         self.latest, self.reset_info = self._backend.reset()
         self._require_finite(self.latest, "the first {} from")
         self._tally.restart()
@@ -94,7 +96,21 @@ class Envs:
 
     def step(self, action: Tensor) -> Step:
         """Take [num_envs, action_size], as `Spaces` describes it."""
-        outcome = self.step_some(None, to_array(action))
+        return self._as_step(self.step_some(None, to_array(action)))
+
+    def send(self, action: Tensor) -> None:
+        """Begin a step, which `receive` ends. Environments outside this thread take it while the script goes on."""
+        self._sent = self._backend.send(self._decoded(None, to_array(action)))
+
+    def receive(self) -> Step:
+        """The step that `send` began. It counts from now."""
+        if not self._sent:
+            raise RuntimeError("Call envs.send before each envs.receive.")
+        self._before_step()
+        finish, self._sent = self._sent, None
+        return self._as_step(self._counted(None, finish))
+
+    def _as_step(self, outcome: Outcome) -> Step:
         self.latest, acted, to_tensor = outcome.shown, self.fields, self._to_tensor
         self.fields, reached = map_fields(to_tensor, outcome.shown), map_fields(to_tensor, outcome.reached)
         reward, terminated, truncated = self._lesson(outcome)
@@ -117,6 +133,7 @@ class Envs:
         self._apply(partial(reaching.set_attr, name, value))
 
     def _apply(self, function: Callable[[Any], Any]) -> list[Any]:
+        self._require_idle()
         if (results := self._backend.apply(function)) is None:
             raise UserError("This backend has no Python environments to reach. Give solorl.Script calls_envs=True.")
         return results
@@ -124,13 +141,20 @@ class Envs:
     def step_some(self, rows: np.ndarray | None, actions: np.ndarray) -> Outcome:
         """Step in NumPy, and only `rows` if they are given. The caller keeps `latest` up to date."""
         self._before_step()
+        return self._counted(rows, partial(self._backend.step, self._decoded(rows, actions), rows))
+
+    def _decoded(self, rows: np.ndarray | None, actions: np.ndarray) -> np.ndarray:
+        self._require_idle()
         self._require_finite({"action": actions}, "the policy's {} for", rows)
         if len(self._choices):
             self._require_in_range(actions)
         if "mask" in self.latest:
             self._require_allowed(actions, self.latest["mask"] if rows is None else self.latest["mask"][rows])
+        return self._codec.decode(actions)
+
+    def _counted(self, rows: np.ndarray | None, finish: Callable[[], Outcome]) -> Outcome:
         try:
-            outcome = self._backend.step(self._codec.decode(actions), rows)
+            outcome = finish()
         except Exception as error:
             self.failure = error
             raise
@@ -143,6 +167,10 @@ class Envs:
     def _lesson(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """The reward and the endings to learn from. The charts have had the raw ones."""
         return outcome.reward, outcome.terminated, outcome.truncated
+
+    def _require_idle(self) -> None:
+        if self._sent:
+            raise RuntimeError("A step is under way. Call envs.receive before anything else on the environments.")
 
     def _require_in_range(self, actions: np.ndarray) -> None:
         """Many environments would take -1 for their last choice."""

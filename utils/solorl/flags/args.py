@@ -47,7 +47,7 @@ class Args:
     env_backend: Literal["auto", "envpool", "sync", "async", "native", "ray"] = "auto"
     """what steps the environments: envpool's threads, this process, worker processes, their vector class, or Ray"""
     env_workers: Count | None = None
-    """threads for envpool, or processes for async and ray; one per core unless given"""
+    """threads for envpool, or processes for async and ray; by default, as many as there are cores to spare"""
     ray_address: str | None = None
     """the cluster for --env-backend ray, as host:port or auto; a private one starts unless given"""
     num_envs: Count = 1

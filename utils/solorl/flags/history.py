@@ -7,6 +7,7 @@ IN_EVERY_SCRIPT = {"precision": "fp32"}
 BY_SCRIPT: dict[str, dict[str, Any]] = {
     "renorm_starts": {"norm_obs": False},
     "double_q": {"max_hold": 1},
+    "anneal_clip": {"anneal_steps": 1},
     "ppo_continuous": {"noise_correlation": 0.0},
 }
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-WIDE_INPUTS, WIDE_OUTPUTS = 128, 64  # on less, converting costs more than the product saves
+WIDE_INPUTS, WIDE_OUTPUTS = 256, 64  # on less, converting costs more than the product saves
 TAKE_BFLOAT16 = (nn.ReLU, nn.Flatten, nn.LayerNorm)  # any other layer gets float32
 
 

@@ -28,6 +28,7 @@ from solorl.scripts.script import Script
 from solorl.spaces.spaces import ActionKind
 from solorl.system.errors import UserError, import_extra, note
 from solorl.system.hardware import keep_freed_memory, pick_device, threads_that_fit, torch_threads
+from solorl.system.machine import usable_cores
 from solorl.system.seeding import Stream, derive_seed, generators_kept
 from solorl.system.signals import StopRequests
 
@@ -156,7 +157,8 @@ class Run:
         check_storable(parts := others if policy is None else {"policy": policy, **others})
         self._parts |= parts
         args, ranks = self._args, self._ranks
-        torch.set_num_threads(args.torch_threads or threads_that_fit(self._parts.values(), self._thread_limit))
+        limit = min(self._thread_limit, usable_cores() - self._started.busy_cores)
+        torch.set_num_threads(args.torch_threads or threads_that_fit(self._parts.values(), limit))
         self._config["torch_threads"] = torch.get_num_threads()
         seed = derive_seed(args.seed, Stream.GLOBAL, self.step, ranks.rank, len(self._parts))
         ranks.align(parts.values(), seed)

@@ -4,6 +4,7 @@ import ast
 from collections.abc import Iterable
 from dataclasses import dataclass
 
+from solorl.nn.bounds import UNBOUNDED
 from solorl.scripts.code import shipped_scripts
 from solorl.scripts.script import Script
 from solorl.spaces.masks import WAY_OUT
@@ -43,6 +44,8 @@ def _read(name: str, source: bytes) -> Entry | None:
 def scripts_that_fit(args_base: str, spaces: Spaces, has_masks: bool) -> list[str]:
     """For images, only those that convolve them."""
     entries = [entry for entry in catalog() if entry.args_base == args_base and entry.script.fits(spaces, has_masks)]
+    if any(abs(bound) >= UNBOUNDED for bound in (*spaces.action_low, *spaces.action_high)):
+        entries = [entry for entry in entries if not entry.script.needs_bounds]
     needs_encoder = args_base != "PixelArgs" and (spaces.images or spaces.frame_stack)
     return [entry.name for entry in entries if entry.script.images or not needs_encoder]
 

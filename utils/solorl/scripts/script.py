@@ -17,6 +17,8 @@ class Script:
     """Names the module that evaluates the model, evals.<family>_eval."""
     actions: Sequence[ActionKind]
     _: KW_ONLY
+    needs_bounds: bool = False
+    """It refuses continuous actions that are open on a side, so advice leaves it out for those."""
     masks: bool = False
     """It honours `envs.mask`."""
     memory: bool = False
@@ -29,6 +31,8 @@ class Script:
     """Whether the size of rewards makes no difference to it, or the name of the flag that says so."""
     calls_envs: bool = False
     """It uses `envs.call` or `envs.set_attr`, so it needs a backend with Python environments."""
+    overlaps: bool = False
+    """It updates between `envs.send` and `envs.receive`, so torch and the environments each get their own cores."""
     distributed: bool = False
     """It can share its work under torchrun."""
     bfloat16: bool = False

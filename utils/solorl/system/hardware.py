@@ -11,7 +11,6 @@ import torch
 from torch import nn
 
 from solorl.system.errors import UserError
-from solorl.system.machine import usable_cores
 
 CPU = torch.device("cpu")
 WEIGHTS_PER_THREAD = 32_768  # on a smaller share of a layer, handing the work over costs more than it saves
@@ -61,4 +60,4 @@ def threads_that_fit(parts: Iterable[object], limit: int) -> int:
     """As many as the largest CPU layer in `parts` keeps busy."""
     modules = nn.ModuleList(part for part in parts if isinstance(part, nn.Module))
     largest = max((weights.numel() for weights in modules.parameters() if weights.is_cpu), default=0)
-    return max(1, min(limit, usable_cores(), largest // WEIGHTS_PER_THREAD))
+    return max(1, min(limit, largest // WEIGHTS_PER_THREAD))

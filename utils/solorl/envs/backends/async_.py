@@ -3,7 +3,7 @@
 import multiprocessing
 import signal
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, closing, contextmanager, suppress
 from typing import Any
 
@@ -13,6 +13,7 @@ from solorl.envs.backends.shards import MakeShard, Shard, ShardedBackend
 from solorl.envs.contract import Backend, Copy
 from solorl.system.errors import WorkerDied
 
+HAS_WORKERS = True
 obstacle = Order.lacks_id
 
 
@@ -36,20 +37,18 @@ class AsyncBackend(ShardedBackend):
             self._pipes.append(ours)
             self._processes.append(process)
 
-    def _exchange(self, requests: dict[int, bytes]) -> list[bytes]:
+    def _post(self, requests: dict[int, bytes]) -> Callable[[], list[bytes]]:
         for i, request in requests.items():
-            with suppress(ConnectionError):  # a dead worker is reported below
+            with suppress(ConnectionError):  # a dead worker is reported with its answer
                 self._pipes[i].send_bytes(request)
-        replies = []
-        for i in requests:
-            try:
-                replies.append(self._pipes[i].recv_bytes())
-            except (EOFError, ConnectionError):
-                self._processes[i].join(timeout=5)
-                raise WorkerDied(
-                    f"An environment's process died with exit code {self._processes[i].exitcode}."
-                ) from None
-        return replies
+        return lambda: [self._answer(i) for i in requests]
+
+    def _answer(self, i: int) -> bytes:
+        try:
+            return self._pipes[i].recv_bytes()
+        except (EOFError, ConnectionError):
+            self._processes[i].join(timeout=5)
+            raise WorkerDied(f"An environment's process died with exit code {self._processes[i].exitcode}.") from None
 
     def close(self) -> None:
         for pipe in self._pipes:

@@ -1,7 +1,8 @@
 """Choosing a backend and starting it.
 
 A backend is a module here and its name among the choices of --env-backend. It has two functions of an `Order`:
-`obstacle` says why it cannot take it, if so, and `start` gives a `Backend` for some copies.
+`obstacle` says why it cannot take it, if so, and `start` gives a `Backend` for some copies. One that starts
+`Order.workers` on this machine says so with `HAS_WORKERS`.
 """
 
 import importlib
@@ -23,9 +24,11 @@ class Order:
     source: EnvSource
     example: Example
     calls_envs: bool = False
+    overlaps: bool = False
 
     def workers(self, copies: int) -> int:
-        return min(self.args.env_workers or usable_cores(), copies)
+        cores = max(1, usable_cores() // 2) if self.overlaps else usable_cores()
+        return min(self.args.env_workers or cores, copies)
 
     def needs_each_env(self) -> str:
         """What only a backend that holds a Python object for each environment can give."""

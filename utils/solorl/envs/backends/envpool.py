@@ -11,6 +11,7 @@ from solorl.envs.backends.choice import Order
 from solorl.envs.contract import Backend, Copy, Outcome, Start
 from solorl.envs.infos import InfoRows, resets
 
+HAS_WORKERS = True
 # The ids on which tests/test_envpool.py holds envpool to gymnasium, step by step.
 VERIFIED_IDS = (
     "Acrobot-v1",
@@ -81,7 +82,14 @@ class PoolBackend(Backend):
         return Start({"obs": obs}, [{} for _ in obs])
 
     def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Outcome:
-        obs, reward, terminated, _, info = self._pool.step(actions, rows)
+        return self.send(actions, rows)()
+
+    def send(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Callable[[], Outcome]:
+        self._pool.send(actions, rows)
+        return partial(self._receive, rows)
+
+    def _receive(self, rows: np.ndarray | None) -> Outcome:
+        obs, reward, terminated, _, info = self._pool.recv()
         obs, reached = obs.astype(np.float32), obs.astype(np.float32)
         truncated = info["elapsed_step"] >= self._time_limit
         infos = InfoRows({key: info[key] for key in self._info_keys}, len(obs))

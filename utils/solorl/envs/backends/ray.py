@@ -1,7 +1,9 @@
 """The ray backend: actors on a cluster, each stepping its share of the environments."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from contextlib import ExitStack
+from functools import partial
+from typing import Any
 
 from solorl.envs.backends import envpool, sync
 from solorl.envs.backends.choice import Order
@@ -50,9 +52,12 @@ class RayBackend(ShardedBackend):
                 note(f"Note: still waiting for Ray to find cores for {len(starting)} workers.")
             self._cleanup = cleanup.pop_all()
 
-    def _exchange(self, requests: dict[int, bytes]) -> list[bytes]:
+    def _post(self, requests: dict[int, bytes]) -> Callable[[], list[bytes]]:
+        return partial(self._answers, [self._actors[i].answer.remote(request) for i, request in requests.items()])
+
+    def _answers(self, promised: list[Any]) -> list[bytes]:
         try:
-            return self._ray.get([self._actors[i].answer.remote(request) for i, request in requests.items()])
+            return self._ray.get(promised)
         except self._ray.exceptions.RayError as error:
             said = " ".join(str(error).split())
             raise WorkerDied(f"A Ray worker died, or could not be reached. Ray says: {said}") from None

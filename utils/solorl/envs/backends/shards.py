@@ -66,25 +66,24 @@ class ShardedBackend(Backend):
         # cloudpickle carries a class defined in a notebook too.
         self.recipes = [cloudpickle.dumps((make_shard, [copies[i] for i in share])) for share in shares]
 
-    def _exchange(self, requests: dict[int, bytes]) -> list[bytes]:
-        """Send each worker its request, and then collect their answers."""
+    def _post(self, requests: dict[int, bytes]) -> Callable[[], list[bytes]]:
+        """Send each worker its request. What this returns waits for their answers."""
         raise NotImplementedError
 
-    def _ask(self, requests: dict[int, bytes]) -> list[Any]:
-        replies = [pickle.loads(reply) for reply in self._exchange(requests)]
-        for reply in replies:
-            if isinstance(reply, Exception):
-                raise reply
-        return replies
+    def _ask_all(self, request: bytes) -> list[Any]:
+        return _opened(self._post(dict.fromkeys(range(len(self.recipes)), request))())
 
     def reset(self) -> Start:
-        return _joined(self._ask(dict.fromkeys(range(len(self.recipes)), pickle.dumps(["reset"]))))
+        return _joined(self._ask_all(pickle.dumps(["reset"])))
 
     def apply(self, function: Callable[[gym.Env], Any]) -> list[Any] | None:
-        replies = self._ask(dict.fromkeys(range(len(self.recipes)), cloudpickle.dumps(["apply", function])))
+        replies = self._ask_all(cloudpickle.dumps(["apply", function]))
         return None if replies[0] is None else list(chain(*replies))
 
     def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Outcome:
+        return self.send(actions, rows)()
+
+    def send(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Callable[[], Outcome]:
         cuts = self._edges if rows is None else np.searchsorted(rows, self._edges)
         requests = {}
         for i, part in enumerate(map(slice, cuts[:-1], cuts[1:])):
@@ -92,7 +91,16 @@ class ShardedBackend(Backend):
                 requests[i] = pickle.dumps(
                     ["step", actions[part], None if rows is None else rows[part] - self._edges[i]]
                 )
-        return _joined(self._ask(requests))
+        answers = self._post(requests)
+        return lambda: _joined(_opened(answers()))
+
+
+def _opened(answers: list[bytes]) -> list[Any]:
+    replies = [pickle.loads(answer) for answer in answers]
+    for reply in replies:
+        if isinstance(reply, Exception):
+            raise reply
+    return replies
 
 
 def _joined(shards: Sequence[Any]) -> Any:

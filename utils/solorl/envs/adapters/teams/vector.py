@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -77,8 +78,13 @@ class TeamEnvs(Envs):
             del info[FIELDS], info[ROSTER]
         return obs
 
-    def step(self, action: Tensor) -> TeamStep:
-        acted, step = self.fields, super().step(action)
+    if TYPE_CHECKING:
+
+        def step(self, action: Tensor) -> TeamStep: ...
+        def receive(self) -> TeamStep: ...
+
+    def _as_step(self, outcome: Outcome) -> TeamStep:
+        acted, step = self.fields, super()._as_step(outcome)
         for info in filter(None, (*step.info, *step.reset_info)):
             del info[FIELDS], info[ROSTER]
         return record_of(TeamStep, vars(step) | {"present": acted["present"], "state": acted["state"]})

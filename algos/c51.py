@@ -133,7 +133,7 @@ def epsilon_greedy(policy: Policy, obs: Tensor, mask: Tensor | None, epsilon: fl
     action, _ = policy.act(obs, mask=mask)
     for i in range(len(action)):
         if random.random() < epsilon:
-            action[i] = random.randrange(num_actions) if mask is None else mask[i].float().multinomial(1)
+            action[i] = random.randrange(num_actions) if mask is None else solorl.any_allowed(mask[i])
     return action
 
 

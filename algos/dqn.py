@@ -135,7 +135,7 @@ class Explorer:
             if not left or max_hold == 1 or (mask is not None and not mask[i, held]):
                 if random.random() >= epsilon:
                     continue
-                held = random.randrange(self.num_actions) if mask is None else int(mask[i].float().multinomial(1))
+                held = random.randrange(self.num_actions) if mask is None else int(solorl.any_allowed(mask[i]))
                 left = min(np.random.zipf(2), max_hold)
             action[i], self.holds[i] = held, (held, left - 1)
         return action

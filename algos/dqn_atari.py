@@ -119,9 +119,7 @@ def exploration_rate(step: int, args: Args) -> float:
 
 @torch.inference_mode()
 def epsilon_greedy(policy: Policy, obs: Tensor, mask: Tensor | None, epsilon: float, num_actions: int) -> Tensor:
-    action = (
-        torch.randint(num_actions, (len(obs), 1), device=obs.device) if mask is None else mask.float().multinomial(1)
-    )
+    action = torch.randint(num_actions, (len(obs), 1), device=obs.device) if mask is None else solorl.any_allowed(mask)
     greedy = [i for i in range(len(obs)) if random.random() >= epsilon]
     if greedy:  # the network is dear, so it sees only these
         action[greedy] = policy.act(obs[greedy], mask=None if mask is None else mask[greedy])[0]

@@ -120,7 +120,7 @@ def collect(
     transitions = []
     with torch.inference_mode():
         for t in range(num_steps):
-            any_action = random_action[t] if envs.mask is None else envs.mask.float().multinomial(1)
+            any_action = random_action[t] if envs.mask is None else solorl.any_allowed(envs.mask)
             action = torch.where(explore[t], any_action, policy.act(obs, mask=envs.mask)[0])
             step = envs.step(action)
             transitions.append(step.transition(obs, action))

@@ -145,7 +145,7 @@ def collect(
     with torch.inference_mode():
         for t in range(num_steps):
             best_value, best_action = allowed(policy(obs), envs.mask).max(-1)
-            any_action = random_action[t] if envs.mask is None else envs.mask.float().multinomial(1)
+            any_action = random_action[t] if envs.mask is None else solorl.any_allowed(envs.mask)
             action = torch.where(explore[t], any_action, best_action[:, None])
             step = envs.step(action)
             transitions.append(step.transition(obs, action))

@@ -247,7 +247,7 @@ def train(args: Args) -> solorl.Result:
                 elif envs.mask is None:
                     action = torch.randint(envs.spaces.action_choices[0], (envs.num_envs, 1), device=run.device)
                 else:
-                    action = envs.mask.float().multinomial(1)
+                    action = solorl.any_allowed(envs.mask)
             step = envs.step(action)
             replay.add(step.transition(obs, action))
             obs = step.obs

@@ -67,6 +67,8 @@ def main(
     picture: Path = Path("docs/hopper.png"),
 ) -> None:
     """A run ends after a million steps or `seconds`. It has scored once 20 training episodes in a row average 2,000."""
+    if sys.platform != "linux":
+        sys.exit("This benchmark needs Linux, to hold each run to one core.")
     out.mkdir(parents=True, exist_ok=True)
     cores: SimpleQueue[int] = SimpleQueue()
     for core in os.sched_getaffinity(0):

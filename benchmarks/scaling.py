@@ -21,12 +21,14 @@ CASES = [
 
 def cost(script: str, flags: str) -> tuple[float, float]:
     """Processor seconds, which other work on the machine hardly changes, and peak megabytes."""
+    if sys.platform == "win32":
+        sys.exit("This benchmark needs Linux or macOS.")
     with tempfile.TemporaryDirectory() as folder:
         command = [sys.executable, "-m", f"algos.{script}", "--env-workers", "1", *flags.split()]
         _, status, usage = os.wait4(subprocess.Popen(command, cwd=folder, stdout=sys.stderr).pid, 0)
     if status:
         sys.exit(f"{script} failed with {flags}.")
-    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / 1024
+    return usage.ru_utime + usage.ru_stime, usage.ru_maxrss / (2**20 if sys.platform == "darwin" else 2**10)
 
 
 if __name__ == "__main__":

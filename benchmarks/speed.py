@@ -72,19 +72,21 @@ class Contender:
             )
             self.process = subprocess.Popen(command, cwd=self.folder, env=env, stdout=out, stderr=err, process_group=0)
         cleanup.callback(self.process.wait)
-        cleanup.callback(self.send, signal.SIGKILL)
+        cleanup.callback(self.send, "SIGKILL")
         while not any(step >= learning_starts + warm_up_steps for step, _ in self.marks()):
             self.take_turn(1.0)
 
-    def send(self, number: int) -> None:
+    def send(self, name: str) -> None:
+        if sys.platform == "win32":
+            sys.exit("Taking turns needs Linux or macOS.")
         if self.process.poll() is None:
-            os.killpg(self.process.pid, number)
+            os.killpg(self.process.pid, getattr(signal, name))
 
     def take_turn(self, seconds: float) -> None:
         started = time.time()
-        self.send(signal.SIGCONT)
+        self.send("SIGCONT")
         time.sleep(seconds)
-        self.send(signal.SIGSTOP)
+        self.send("SIGSTOP")
         stopped = time.time()
         self.clock += [(started, self.seconds), (stopped, self.seconds + stopped - started)]
         self.seconds += stopped - started

@@ -1,9 +1,11 @@
 """Tiny environments with known answers. Each takes `actions`, a key of ACTIONS, and checks every action it gets."""
 
+import hashlib
 import os
 import random
 import signal
 from collections import Counter
+from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
@@ -159,8 +161,12 @@ class Tripwire(Probe):
                 raise ZeroDivisionError("the simulator broke")
             case "die":
                 os._exit(9)
-            case "SIGINT" | "SIGTERM" | "SIGKILL":
+            case "SIGINT" | "SIGTERM" | "SIGKILL" | "SIGHUP" | "SIGBREAK":
                 signal.raise_signal(getattr(signal, trouble))
+            case "hang":
+                Path(f"hung-{os.getpid()}").touch()
+                while True:  # in native code, where no handler runs
+                    hashlib.pbkdf2_hmac("sha256", b"", b"", 2**31 - 1)
             case "nan_obs":
                 obs[1] = np.nan
             case "inf_reward":

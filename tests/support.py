@@ -4,8 +4,10 @@ import dataclasses
 import importlib
 import json
 import pkgutil
+import shlex
 import subprocess
 import sys
+import time
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from unittest import mock
@@ -123,6 +125,7 @@ every_script = scripts_where(None)
 every_script_in_slow_runs = quick_where(is_sample)
 ASYNC = pytest.param("async", marks=pytest.mark.thorough)  # each worker takes seconds to start
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray has no wheel here")
 needs_envpool = pytest.mark.skipif(not importlib.util.find_spec("envpool"), reason="envpool has no wheel here")
 
 
@@ -234,3 +237,19 @@ def processes_marked(variable):
 
 def steps_of(points):
     return [step for step, _ in points]
+
+
+def words_of(printed):
+    """What a program gets when its user pastes `printed` into this platform's shell."""
+    if sys.platform != "win32":
+        return shlex.split(printed)
+    echo = f'"{sys.executable}" -S -c "import json, sys; print(json.dumps(sys.argv[1:]))" {printed.strip()}'
+    return json.loads(subprocess.check_output(echo, shell=True))
+
+
+def wait_for(condition, process=None):
+    deadline = time.monotonic() + 300
+    while not (found := condition()):
+        assert time.monotonic() < deadline and (process is None or process.poll() is None)
+        time.sleep(0.1)
+    return found

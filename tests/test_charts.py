@@ -1,5 +1,7 @@
 import json
+from itertools import pairwise
 from pathlib import Path
+from types import SimpleNamespace
 
 import probes
 import pytest
@@ -18,6 +20,7 @@ from support import (
 
 import solorl
 from algos import dqn, ppo
+from solorl.runs import tracking
 
 
 @sampled()
@@ -74,13 +77,30 @@ def wandb_history(run_dir):
 
 
 @pytest.mark.thorough
-def test_wandb_gets_the_same_points():
-    python(ppo.__file__, *flags(ppo, run_dir="run", track=True))
+def test_wandb_gets_the_points_and_the_video_beside_the_callers_own_run():
+    mine = "import wandb, solorl, algos.ppo as s; mine = wandb.init(); solorl.main(s.train, s.Args)"
+    mine += "; assert wandb.run is mine and not mine.summary.keys(); mine.log({'a': 1})"
+    python("-c", mine, *flags(ppo, run_dir="run", track=True, capture_video=True))
     history = list(wandb_history("run"))
+    assert len(list(Path("run/wandb").glob("offline-run-*/files/media/videos/eval/*.mp4"))) == 1
     points = charts("run")
     assert {"charts/episodic_return", "losses/value_loss", "eval/episodic_return"} <= points.keys()
     for tag, series in points.items():
         assert [(row["global_step"], pytest.approx(row[tag], rel=1e-5)) for row in history if tag in row] == series
+
+
+def test_wandb_gets_means_where_points_come_faster_than_it_advises(monkeypatch):
+    rows, clock = [], SimpleNamespace(monotonic=lambda: step / 100)
+    step = 0
+    monkeypatch.setattr(tracking, "time", clock)
+    tracker = tracking.Tracker(None, SimpleNamespace(log=rows.append, define_metric=lambda *_, **__: None))
+    for step in range(1, 6001):
+        tracker.add("", step, {"return": step} | ({"eval/return": 1} if step == 3333 else {}))
+    tracker.flush()
+    ends = [row["global_step"] for row in rows]
+    assert 800 < len(rows) < 1000 and ends[-1] == 6000
+    assert [row["return"] for row in rows] == [(before + 1 + end) / 2 for before, end in pairwise([0, *ends])]
+    assert [row["global_step"] for row in rows if "eval/return" in row] == [3333]
 
 
 def test_wandb_that_cannot_start_leaves_no_folder(monkeypatch):

@@ -2,14 +2,13 @@
 
 import json
 import os
-import shlex
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import probes
 import pytest
-from support import SCRIPTS, command, name_of, python
+from support import SCRIPTS, command, name_of, python, words_of
 
 from solorl.scripts.catalog import scripts_that_fit
 from solorl.spaces.codec import Codec
@@ -134,5 +133,5 @@ def test_it_times_each_backend_and_its_command_trains():
     lines = python("-m", "solorl", "check", *words).stdout.splitlines()
     speeds = {line.split()[0]: line.split()[1] for line in lines if line.startswith("  ")}
     assert speeds["envpool"] == "-" and all(speeds[name][0].isdigit() for name in ("sync", "async", "native"))
-    trained = python(*shlex.split(lines[-1])[1:], "--total-timesteps", 64)
+    trained = python(*words_of(lines[-1])[1:], "--total-timesteps", 64)
     assert "Mean return on CartPole-v1" in trained.stdout and "sutton_barto_reward" in lines[-1]

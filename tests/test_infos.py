@@ -1,14 +1,13 @@
 """Seeds, options and infos on every backend, the native one included, and wrappers and factories."""
 
 import json
-import shlex
 from pathlib import Path
 
 import gymnasium as gym
 import pytest
 import torch
 from gymnasium.vector import AutoresetMode
-from support import charts, command, flags, make_envs, needs_envpool, on_probe, python, script_command, train
+from support import charts, command, flags, make_envs, needs_envpool, on_probe, python, script_command, train, words_of
 from test_envs import choose_backend, push
 from test_probes import check_ending, learn
 
@@ -142,11 +141,11 @@ def test_wrappers_apply_in_order_everywhere_and_run_on_reload_only_when_named(ca
     words += ["--env-wrapper", 'my_wrappers:bonus{"amount": 5}']
     settings = flags(ppo, **on_probe(ppo, "Clock", length=3), env_backend="async", env_workers=1, run_dir="run")
     assert script_command(ppo, *words, *settings) == 0
-    printed = shlex.split(capsys.readouterr().out.splitlines()[-1])
+    printed = words_of(capsys.readouterr().out.splitlines()[-1])
     assert {value for _, value in charts("run")["charts/episodic_return"]} == {21}
 
     assert command(cli.main, "--model-path", "run") == 2
-    assert shlex.split(capsys.readouterr().err.split("add: ")[1]) == printed[5:]
+    assert words_of(capsys.readouterr().err.split("add: ")[1]) == printed[5:]
     assert command(cli.main, *printed[3:]) == 0
     assert "21.00" in capsys.readouterr().out
     assert command(cli.main, "--model-path", "run", "--env-wrapper") == 0

@@ -1,7 +1,6 @@
 """Running a real project: environments from Python, held-out evaluation, ending early and files of flags."""
 
 import json
-import shlex
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -10,7 +9,19 @@ import gymnasium as gym
 import numpy as np
 import probes
 import pytest
-from support import ASYNC, charts, command, flags, load, on_probe, same_weights, script_command, steps_of, train
+from support import (
+    ASYNC,
+    charts,
+    command,
+    flags,
+    load,
+    on_probe,
+    same_weights,
+    script_command,
+    steps_of,
+    train,
+    words_of,
+)
 from test_flags import parsed
 
 import evals
@@ -234,5 +245,5 @@ def test_check_takes_a_scripts_flags_and_its_command_trains(line, status, said, 
     out, err = capsys.readouterr()
     assert said in " ".join((out + err).split())
     if not status:
-        _, _, module, *words = shlex.split(out.splitlines()[-1])
+        _, _, module, *words = words_of(out.splitlines()[-1])
         assert script_command(__import__(module, fromlist=["train"]), *words, "--eval-episodes", 1) == 0

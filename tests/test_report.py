@@ -3,13 +3,16 @@
 import csv
 import itertools
 import json
+import os
+import shutil
 from contextlib import closing
 from html.parser import HTMLParser
 from pathlib import Path
 
 import numpy as np
 import pytest
-from support import charts, command, on_probe, train
+from scipy import stats
+from support import charts, command, on_probe, posix_only, train
 from torch.utils.tensorboard import SummaryWriter
 
 import solorl
@@ -128,24 +131,75 @@ def test_only_unfinished_runs_get_curves_and_nothing_stale(no_figures):
     assert report() == 0 and table("curves") and not list(Path("out").glob("[si][cq]*"))
 
 
-def test_intervals_match_a_plain_stratified_bootstrap():
+def test_interval_matches_a_plain_stratified_bootstrap():
     generator = np.random.default_rng(0)
-    ours, theirs = ([generator.normal(mean + gain, size=size) for mean, size in ((0, 6), (50, 10))] for gain in (1, 0))
+    ours = [generator.normal(mean, size=size) for mean, size in ((1, 6), (51, 10))]
 
     def iqm(scores):
         return np.sort(np.concatenate(scores))[4:-4].mean()
-
-    def improvement(first, second):
-        return np.mean([np.mean([x > y for x in xs for y in ys]) for xs, ys in zip(first, second, strict=True)])
 
     def redrawn(scores):
         return [generator.choice(seeds, len(seeds)) for seeds in scores]
 
     interval = np.percentile([iqm(redrawn(ours)) for _ in range(4000)], [2.5, 97.5])
     assert estimates.interquartile_mean(ours) == pytest.approx([iqm(ours), *interval], abs=0.06)
-    interval = np.percentile([improvement(redrawn(ours), redrawn(theirs)) for _ in range(4000)], [2.5, 97.5])
-    found = estimates.probability_of_improvement(ours, theirs)
-    assert found == pytest.approx([improvement(ours, theirs), *interval], abs=0.02)
+
+
+@pytest.mark.parametrize(("seeds", "gains"), [(3, [2]), (5, [0]), (5, [2.5]), (10, [1]), (5, [0, 3])])
+def test_interval_of_improvement_holds_the_truth_95_times_in_100(seeds, gains):
+    generator, truth = np.random.default_rng(0), stats.norm.cdf(np.divide(gains, 2**0.5)).mean()
+    samples = generator.normal(size=(400, 2, len(gains), seeds))
+    found = [estimates.probability_of_improvement(ours + np.c_[gains], theirs) for ours, theirs in samples]
+    assert np.mean([low <= truth <= high for _, low, high in found]) > 0.93
+    assert np.mean([value for value, *_ in found]) == pytest.approx(truth, abs=0.03)
+    assert all(0.1 < high - low < 0.85 for _, low, high in found)
+
+
+def test_any_figure_can_be_compared_and_lower_can_be_better(no_figures, capsys):
+    for seed, (name, cost) in itertools.product(range(5), {"cheap": 1, "dear": 10}.items()):
+        with closing(Charts(fake_run(cost, seed, algorithm=name), 100, None)) as writer:
+            for step in range(101, 201):
+                writer.add(step, {"info/cost": cost + seed + (step < 180), "eval/info/is_success": cost * step})
+    assert report("--metric", "info/cost", "--minimize") == 0
+    assert [[float(row[key]) for key in ("Mean", "Worst", "Best")] for row in table("scores")] == [
+        [3, 5, 1],
+        [12, 14, 10],
+    ]
+    assert [float(row["Interquartile mean"]) for row in table("iqm")] == pytest.approx([11 / 13, 2 / 13])
+    (pair,) = table("improvement")
+    assert (pair["X"], pair["P(X > Y)"], pair["Verdict"]) == ("cheap", "1.0", "X is better") and float(
+        pair["95% low"]
+    ) < 0.7
+    assert report("--metric", "eval/info/is_success") == 0 and table("improvement")[0]["X"] == "dear"
+    assert [float(row["Mean"]) for row in table("scores")] == [200, 2000]
+    assert report("--metric", "info/cots") == 2 and "It has: charts/episodic_return, " in capsys.readouterr().err
+
+
+@pytest.mark.parametrize(
+    ("first_step", "first_return", "steps"),
+    [(0, 0, [100] * 12), (0, 100, [1200]), (100, 0, [1200])],
+    ids=["seeds", "returns_go_on", "steps_go_on"],
+)
+def test_sb3_model_that_learns_again_is_one_run(first_step, first_return, steps):
+    for n in range(12):
+        (folder := Path(f"runs/PPO_{n + 1}")).mkdir(parents=True)
+        with closing(Charts(folder, 0, None)) as writer:
+            for step in range(10, 101, 10):
+                writer.add(n * first_step + step, {"rollout/ep_rew_mean": min(n * first_return + step, 300) + n % 3})
+    records = load_records([Path("runs")], "A-v0", notes := [])
+    assert [record.steps for record in records] == steps and all(record.is_finished for record in records)
+    assert sum("counted as a part" in text for text in notes) == 12 - len(steps)
+
+
+@pytest.mark.parametrize("mirror", [shutil.copy, pytest.param(os.symlink, marks=posix_only)], ids=["copy", "link"])
+def test_cleanrl_run_that_wandb_mirrors_counts_once(mirror):
+    with SummaryWriter(folder := Path("runs/A-v0__ppo__1__17000")) as writer:
+        writer.add_scalar(RETURN, 5, 1)
+    (events,) = folder.iterdir()
+    (files := Path("wandb/run-20260101_000000-abc/files", folder)).mkdir(parents=True)
+    mirror(events.absolute(), files / events.name)
+    (record,) = load_records([Path()], None, notes := [])
+    assert record.folder == folder and not notes
 
 
 def test_other_programs_runs_go_on_the_same_plot(no_figures):

@@ -205,6 +205,7 @@ def test_changed_script_is_noted_and_both_versions_kept():
         (ppo, ["--resume", "run", "--run-dir", "elsewhere"], "leave out --run-dir"),
         (ppo, ["--resume", "run/checkpoint.pt"], "takes a run's folder"),
         (ppo, ["--run-dir", "run"], "already holds a run"),
+        (ppo, ["--resume", "run", "--total-timesteps", "100"], "has taken 256 steps, so its budget cannot shrink"),
         (dqn, ["--resume", "run"], "is a run of ppo.py, not dqn.py"),
     ],
 )

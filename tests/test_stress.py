@@ -2,7 +2,6 @@
 
 import os
 import random
-import shlex
 import signal
 import subprocess
 import sys
@@ -11,7 +10,19 @@ from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
-from support import charts, flags, load, on_probe, posix_only, processes_marked, python, script_command, steps_of, train
+from support import (
+    charts,
+    flags,
+    load,
+    on_probe,
+    posix_only,
+    processes_marked,
+    python,
+    script_command,
+    steps_of,
+    train,
+    words_of,
+)
 from test_resume import assert_whole_chart
 from test_sweep import wait_for
 
@@ -129,4 +140,4 @@ def test_odd_path_on_a_console_that_cannot_show_it(monkeypatch):
 @posix_only
 def test_printed_command_works_for_an_odd_path(capsys):
     train(ppo, run_dir="日本 it's $HOME")
-    assert shlex.split(capsys.readouterr().out.splitlines()[-1])[-1] == "日本 it's $HOME/model.pt"
+    assert words_of(capsys.readouterr().out.splitlines()[-1])[-1] == "日本 it's $HOME/model.pt"

@@ -5,16 +5,13 @@ import os
 import signal
 import subprocess
 import sys
-import time
 from pathlib import Path
 
 import pytest
-from support import charts, command, load, processes_marked, steps_of
+from support import charts, command, load, needs_ray, processes_marked, steps_of, wait_for
 
 from solorl.system.errors import UserError
-from solorl.tools import cli, sweep
-
-pytestmark = pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
+from solorl.tools import cli, runner, sweep
 
 TINY = ["--num-envs", "2", "--num-steps", "8", "--total-timesteps", "64", "--eval-episodes", "1"]
 SIMULATOR = """
@@ -31,20 +28,27 @@ gymnasium.register("Sim-v0", Sim, kwargs={"actions": "discrete"})
 """
 # Stands in for a script where only the sweep's own conduct matters, and starts in no time.
 FAKE = """
-import hashlib, json, os, pathlib, signal, sys
+import hashlib, json, os, pathlib, sys
+if "--help" in sys.argv:
+    sys.exit(print("  --gamma FLOAT", f"  --only-{pathlib.Path(__file__).stem} INT", sep="\\n"))
 given = dict(zip(sys.argv[1:], sys.argv[2:]))
 folder, case = pathlib.Path(given["--run-dir"]), given["--env-id"]
-with open(f"calls-{case}", "a") as calls:
-    print(os.environ["OMP_NUM_THREADS"], *sys.argv[1:], file=calls)
+with open(f"call-{case}-{os.urandom(8).hex()}", "w") as call:
+    print(os.environ["OMP_NUM_THREADS"], *sys.argv[1:], os.environ.get("CUDA_VISIBLE_DEVICES"), file=call)
+if given.get("--gamma") == "2":
+    sys.exit(print("Error: --gamma must be between 0 and 1, not 2.") or 2)
 if case == "mistake":
     sys.exit(print("Error: no such thing.") or 2)
 assert case != "bug"
 folder.mkdir(exist_ok=True)
-config = dict.fromkeys(["algorithm", "family", "run_id", "args", "resumes"], "")
+config = dict.fromkeys(["algorithm", "family", "run_id", "resumes"], "") | {"args": {"eval_episodes": 1}}
 config |= {"format_version": 1, "script_sha256": hashlib.sha256(pathlib.Path(__file__).read_bytes()).hexdigest()}
 (folder / "config.json").write_text(json.dumps(config))
 if case == "doomed":
-    signal.raise_signal(signal.SIGKILL)
+    os._exit(137)
+if case != "idle":
+    (folder / "model.pt").touch()
+    (folder / "eval.json").write_text('{"mean": 7}')
 """
 
 
@@ -53,7 +57,7 @@ def run_sweep(*words):
 
 
 def calls(case):
-    return Path(f"calls-{case}").read_text().splitlines()
+    return [path.read_text() for path in Path().glob(f"call-{case}-*")]
 
 
 def test_failures_are_told_and_only_deaths_are_retried(capsys):
@@ -68,10 +72,70 @@ def test_failures_are_told_and_only_deaths_are_retried(capsys):
 
 @pytest.mark.thorough
 def test_misspelt_flag_is_told_in_one_line(capsys):
-    assert run_sweep("--algos", "ppo", "--seeds", 1, "--env-ids", "CartPole-v1", "--", "--learning-rat", 1) == 1
-    assert (
-        "FAILED. Unrecognized options: --learning-rat, 1. Did you mean --learning-rate? See" in capsys.readouterr().out
-    )
+    words = ["--algos", "ppo", "--seeds", 1, 2, "--jobs", 1, "--env-ids", "CartPole-v1", "--", "--no-norm-obs"]
+    assert run_sweep(*words, "--learning-rat", 1) == 2 and not Path("out").exists()
+    assert capsys.readouterr().err == "Error: ppo has no --learning-rat. Did you mean --learning-rate?\n"
+    assert run_sweep(*words, "--activation", "rleu") == 1
+    first, second, _ = capsys.readouterr().out.splitlines()
+    assert "rleu" in first and "not started" not in first and "not started" in second
+
+
+def test_value_that_one_run_refuses_starts_no_other():
+    Path("fake.py").write_text(FAKE)
+    assert run_sweep("--algos", "fake.py", "--env-ids", "fine", "--jobs", 1, "--grid", "gamma=1,2") == 1
+    assert sorted(call.split()[-2] for call in calls("fine")) == ["1", "1", "1", "2"]
+
+
+def test_grid_varies_a_flag_in_the_scripts_that_have_it(capsys):
+    for name in "ab":
+        Path(f"{name}.py").write_text(FAKE)
+    words = ["--algos", "a.py", "b.py", "--env-ids", "fine", "--seeds", 1]
+    assert run_sweep(*words, "--", "--only-a", 1) == 2 and "use --grid only-a=VALUE" in capsys.readouterr().err
+    assert run_sweep(*words, "--grid", "only-c=1") == 2 and not calls("fine")
+    assert run_sweep(*words, "--grid", "only-a=1,2") == 0
+    names = sorted(path.name for path in Path("out").glob("fine*"))
+    assert names == ["fine__a.py__only-a=1__1", "fine__a.py__only-a=2__1", "fine__b.py__1"]
+
+
+def test_run_that_leaves_no_model_has_failed(capsys):
+    Path("fake.py").write_text(FAKE)
+    assert run_sweep("--algos", "fake.py", "--env-ids", "idle", "--seeds", 1) == 1
+    assert "FAILED. It ended with no model.pt." in capsys.readouterr().out
+
+
+@pytest.mark.parametrize(
+    "lost", ["fine__fake.py__1/model.pt", "fine__fake.py__1/eval.json", "logs/fine__fake.py__1.json"]
+)
+def test_run_whose_result_is_gone_is_resumed(lost, capsys):
+    Path("fake.py").write_text(FAKE)
+    assert run_sweep(*(words := ["--algos", "fake.py", "--env-ids", "fine", "--seeds", 1])) == 0
+    Path("out", lost).write_text("") if lost.endswith("json") else Path("out", lost).unlink()
+    assert run_sweep(*words) == 0 and len(calls("fine")) == 2
+    assert capsys.readouterr().out.count("finished, return 7.00") == 2
+
+
+def test_runs_are_spread_over_the_gpus(monkeypatch):
+    monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "2,5")
+    Path("fake.py").write_text(FAKE)
+    assert run_sweep("--algos", "fake.py", "--env-ids", "fine", "--seeds", *range(4), "--jobs", 4) == 0
+    assert sorted(call.split()[-1] for call in calls("fine")) == ["2", "2", "5", "5"]
+
+
+@pytest.mark.thorough
+@needs_ray
+def test_ray_run_that_asks_for_no_gpu_sees_none(ray_address):
+    Path("fake.py").write_text(FAKE)
+    assert run_sweep("--algos", "fake.py", "--env-ids", "fine", "--seeds", 1, "--ray-address", ray_address) == 0
+    assert calls("fine")[0].split()[-1] == "-1"
+
+
+def test_real_run_saves_when_its_sweep_lets_go():
+    """On Windows too, where no signal could ask it to."""
+    Path("my_sim.py").write_text(SIMULATOR)
+    Path("hold").touch()
+    words = ["-m", "algos.ppo", "--env-id", "my_sim:Sim-v0", *TINY, "--total-timesteps", "1e6", "--run-dir", "run"]
+    status = runner.run_process(words, Path(), Path("log"), {}, lambda: any(Path().glob("held-*")))
+    assert status == 128 + signal.SIGTERM and load("run/checkpoint.pt")["step"] > 20
 
 
 def test_second_time_it_skips_and_notices_what_has_changed(capsys):
@@ -95,7 +159,12 @@ def test_cores_are_shared_out(seeds, words, each, monkeypatch):
     assert [line.split()[:3] for line in calls("fine")] == [[str(each), "--env-workers", str(each)]] * seeds
 
 
-def test_grid_gives_each_point_its_words_and_its_own_folder():
+@pytest.fixture
+def any_flag(monkeypatch):
+    monkeypatch.setattr(sweep, "lacking", lambda *_: [])
+
+
+def test_grid_gives_each_point_its_words_and_its_own_folder(any_flag):
     grid = ("norm_obs=true,false", 'env-kwargs=[{"a": [1, 2]}, {"a": [1,  2], "b": "/"}]', "gamma-range=0.8 0.9")
     jobs = sweep.plan(sweep.Flags(algos=("ppo",), env_ids=("a:B", "a/B"), seeds=(1, 1), grid=grid, out=Path()), ["--x"])
     assert len({job.folder for job in jobs}) == len(jobs) == 8 and {job.folder.parent for job in jobs} == {Path()}
@@ -111,7 +180,7 @@ def test_grid_gives_each_point_its_words_and_its_own_folder():
     )
 
 
-def test_file_of_flags_is_spelt_out_so_that_an_edit_shows():
+def test_file_of_flags_is_spelt_out_so_that_an_edit_shows(any_flag):
     Path("a.toml").write_text("seed = 3\ngamma = 0.5\nno-norm-obs = true\nlearning_rate = 0.1")
     flags = sweep.Flags(algos=("ppo",), env_ids=("A",), grid=("gamma=0.9",), out=Path())
     words = sweep.plan(flags, ["--config", "a.toml"])[0].flags
@@ -126,20 +195,13 @@ def test_file_of_flags_is_spelt_out_so_that_an_edit_shows():
         ({"grid": ("seed=1,2",)}, [], "each run gets its own"),
         ({"grid": ("gamma=0,1",)}, ["--gamma=1"], "given twice"),
         ({}, ["--run_dir", "x"], "each run gets its own"),
+        ({"grid": ("gamma=,",)}, [], "at least one value"),
         ({"seeds": ()}, [], "at least one value"),
     ],
 )
 def test_mistakes(changes, passed_on, message):
     with pytest.raises(UserError, match=message):
         sweep.plan(sweep.Flags(**{"algos": ("ppo",), "env_ids": ("A",), "out": Path()} | changes), passed_on)
-
-
-def wait_for(condition, process=None):
-    deadline = time.monotonic() + 300
-    while not (found := condition()):
-        assert time.monotonic() < deadline and (process is None or process.poll() is None)
-        time.sleep(0.1)
-    return found
 
 
 def next_held_run(process):
@@ -154,6 +216,7 @@ def is_alive(pid):
 
 
 @pytest.mark.thorough
+@pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")
 @pytest.mark.parametrize("where", ["local", "ray"])
 def test_a_killed_run_a_killed_sweep_and_ctrl_c_lose_nothing_and_leave_nothing(where, request, monkeypatch):
     Path("my_sim.py").write_text(SIMULATOR)

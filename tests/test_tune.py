@@ -3,35 +3,51 @@
 import itertools
 import json
 import shlex
+import sys
 from pathlib import Path
 
 import optuna
 import pytest
-from support import command, python
+from support import command, python, words_of
 from test_sweep import TINY
 
+from solorl.models import formats
 from solorl.runs.charts import Charts
 from solorl.system.errors import Interrupted
 from solorl.tools import cli, runner
+from solorl.tools.jobs import Algo
+from solorl.tools.script_flags import flags_of
 from solorl.tools.search_space import parse_space
+
+
+@pytest.fixture(autouse=True)
+def known_flags(monkeypatch):
+    for module in ("tune", "script_flags"):
+        monkeypatch.setattr(f"solorl.tools.{module}.flags_of", lambda *_: {"--x": "", "--n": "INT"})
 
 
 @pytest.fixture
 def launched(monkeypatch):
-    """Returns peak at x = 3, and are a thousand times as large on Big, where they peak at 4. x above 9 is a mistake."""
+    """Returns peak at x = 3, and are a thousand times as large on Big, where they peak at 4.
+
+    x above 9 is a mistake, and 8.5 starts well and collapses. Cost is least at 6, and only 1 succeeds.
+    """
     runs = []
 
-    def train(words, cwd, log, cores, should_stop):
+    def train(words, cwd, log, env, should_stop):
         runs.append(given := dict(itertools.pairwise(words)))
         if (x := float(given.get("--x", 0))) > 9:
             log.write_text("Error: --x is too large.")
             return 2
         (folder := Path(given["--run-dir"])).mkdir(exist_ok=True)
-        (folder / "config.json").touch()
+        config = dict.fromkeys(["algorithm", "family", "run_id", "script_sha256", "resumes"], "")
+        formats.save(folder / "config.json", "config", config | {"args": {"save_model": False}})
         charts = Charts(folder, 0, None)
         for step in range(20, 101, 20):
             value = -1000 * (x - 4) ** 2 if given["--env-id"] == "Big" else -((x - 3) ** 2)
-            charts.add(step, {"eval/episodic_return": value - (100 - step) / 100})
+            value = -99 if x == 8.5 and step > 20 else 99 if x == 8.5 else value
+            charts.add(step - 1, {"info/cost": (x - 6) ** 2})
+            charts.add(step, {"eval/episodic_return": value - (100 - step) / 100, "eval/info/is_success": x == 1})
         charts.close()
         return 0
 
@@ -53,7 +69,7 @@ def trials(storage="sqlite:///out/study.db"):
 def test_finds_the_peak_prunes_and_confirms_on_fresh_seeds(launched, capsys):
     assert tune("--trials", 25) == 0
     *_, winner, defaults, _, line = capsys.readouterr().out.splitlines()
-    *words, x = shlex.split(line)
+    *words, x = words_of(line)
     assert (
         words == shlex.split("python -m algos.ppo --env-id Small --total-timesteps 1e2 --x") and abs(float(x) - 3) < 0.3
     )
@@ -106,8 +122,51 @@ def test_failed_trials_stop_the_search_only_if_none_works(launched, capsys):
     assert tune("--seeds", 7, search="x=0.0:12") == 2 and "has seeds [1, 2], not [7]" in capsys.readouterr().err
 
 
+@pytest.mark.parametrize(
+    ("words", "winner"),
+    [
+        ([], 3),
+        (["--minimize"], 6),
+        (["--metric", "info/cost", "--minimize"], 6),
+        (["--metric", "eval/info/is_success"], 1),
+    ],
+)
+def test_any_figure_can_be_raised_or_lowered(words, winner, launched, capsys):
+    assert tune("--trials", 8, "--seeds", 1, "--confirm-seeds", 1, "--no-prune", *words, search="x=1,3,6") == 0
+    out = capsys.readouterr().out
+    assert out.endswith(f"--x {winner}\n") and ("no better" in out) == (words == ["--minimize"])
+    assert tune("--seeds", 1, "--metric", "other", search="x=1,3,6") == 2 and "has metric" in capsys.readouterr().err
+
+
+def test_figure_that_is_not_charted_is_named(launched, capsys):
+    assert tune("--metric", "eval/episodic_retrun", "--trials", 1) == 2
+    assert "Did you mean eval/episodic_return?" in capsys.readouterr().err
+
+
+def test_trial_is_pruned_by_its_latest_score_and_not_its_best(launched):
+    words = ["--seeds", 1, 2, "--confirm-seeds", 0]
+    assert tune("--trials", 3, *words, search="x=0.0:9") == 0
+    optuna.load_study(study_name="solorl", storage="sqlite:///out/study.db").enqueue_trial({"--x": 8.5})
+    assert tune("--trials", 4, *words, search="x=0.0:9") == 0
+    assert (trials()[-1].state.name, list(trials()[-1].intermediate_values)) == ("PRUNED", [1, 2])
+
+
+@pytest.mark.parametrize("name", ["lr%41", "lr#x"] + ["lr?x"] * (sys.platform != "win32"))
+def test_study_lies_in_its_own_folder_whatever_its_name(name, launched):
+    assert tune("--trials", 1, "--seeds", 1, "--confirm-seeds", 0, "--out", f"a/{name}") == 0
+    assert [path.name for path in Path("a").iterdir()] == [name] and Path("a", name, "study.db").stat().st_size
+
+
+def test_range_takes_its_kind_from_the_script():
+    kinds = flags_of(Algo.named("ppo"), b"")
+    assert parse_space(["num-steps=1e1:1e2", "ent-coef=0:1"], [], kinds) == {
+        "--num-steps": optuna.distributions.IntDistribution(10, 100),
+        "--ent-coef": optuna.distributions.FloatDistribution(0, 1),
+    }
+
+
 def test_ranges():
-    space = parse_space(["a=1e-4:1e-2:log", "b_c=16:256", "d=relu,tanh", "e=-1:1.5", "f=my:Wrapper,my:Other"], [])
+    space = parse_space(["a=1e-4:1e-2:log", "b_c=16:256", "d=relu,tanh", "e=-1:1.5", "f=my:Wrapper,my:Other"], [], {})
     assert space == {
         "--a": optuna.distributions.FloatDistribution(1e-4, 1e-2, log=True),
         "--b-c": optuna.distributions.IntDistribution(16, 256),
@@ -123,6 +182,9 @@ def test_ranges():
         ({"search": "x=2:1"}, "low <= high"),
         ({"search": "x=0.0:1:log"}, "low > 0"),
         ({"search": "x=1:2:3"}, "LOW:HIGH:log"),
+        ({"search": "x=,"}, "at least one value"),
+        ({"search": "n=1.5:9"}, "takes whole numbers"),
+        ({"search": "xx=1:9"}, "has no --xx. Did you mean --x?"),
         ({"passed_on": []}, "--total-timesteps"),
     ],
 )
@@ -135,6 +197,6 @@ def test_a_real_search_prints_the_command_that_trains_its_winner():
     words = ["--algo", "ppo", "--env-ids", "CartPole-v1", "--seeds", 1, "--trials", 1, "--confirm-seeds", 0]
     words += ["--search", "learning-rate=1e-4:1e-2:log", "--out", "out", "--", *TINY, "--env-backend", "sync"]
     line = python("-m", "solorl", "tune", *words).stdout.splitlines()[-1]
-    python(*shlex.split(line)[1:], "--run-dir", "winner")
+    python(*words_of(line)[1:], "--run-dir", "winner")
     assert json.loads(Path("winner/eval.json").read_text())["mean"] == trials()[0].value
     assert len(trials()[0].intermediate_values) == 4

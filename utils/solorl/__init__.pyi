@@ -10,7 +10,7 @@ from .flags.ranges import Count, Fraction, NonNegative, Whole
 from .models.evaluation import Evaluation
 from .models.player import Player
 from .nn.bounds import ActionScaler
-from .nn.distributions import ActionDistribution
+from .nn.distributions import ActionDistribution, any_allowed
 from .nn.encoding import Encoder, ObsNormalizer
 from .nn.memory import Memory
 from .nn.optim import Adam, minimize, scale_lr
@@ -69,6 +69,7 @@ __all__ = [
     "UserError",
     "Whole",
     "agents_obs",
+    "any_allowed",
     "main",
     "map_fields",
     "member_weights",

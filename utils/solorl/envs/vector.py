@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -56,6 +57,8 @@ class Envs:
     """What the latest call of `reset` said."""
     failure: Exception | None = None
     """What a step raised."""
+    waiting: AbstractContextManager[None] = nullcontext()
+    """What surrounds each wait for the backend."""
     _sent: Callable[[], Outcome] | None = None
 
     def __init__(
@@ -88,7 +91,8 @@ class Envs:
     def reset(self) -> Tensor:
         """Start a new episode everywhere. Returns [num_envs, *obs_shape]."""
         self._require_idle()
-        self.latest, self.reset_info = self._backend.reset()
+        with self.waiting:
+            self.latest, self.reset_info = self._backend.reset()
         self._require_finite(self.latest, "the first {} from")
         self._tally.restart()
         self.fields = map_fields(self._to_tensor, self.latest)
@@ -154,7 +158,8 @@ class Envs:
 
     def _counted(self, rows: np.ndarray | None, finish: Callable[[], Outcome]) -> Outcome:
         try:
-            outcome = finish()
+            with self.waiting:
+                outcome = finish()
         except Exception as error:
             self.failure = error
             raise

@@ -96,7 +96,7 @@ def _to_json(value: Any) -> list[str]:
 def _integer(words: list[str]) -> int:
     try:
         number = Decimal(words[0])
-        if number.is_finite() and number == number.to_integral_value():
+        if number.is_finite() and number.adjusted() < 1000 and number == number.to_integral_value():
             return int(number)
     except InvalidOperation:
         pass

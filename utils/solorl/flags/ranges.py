@@ -19,6 +19,8 @@ class Range:
         return f"at least {self.low}" if self.high == math.inf else f"between {self.low} and {self.high}"
 
 
+LARGEST = 10**18  # of whole numbers, which arrays hold in 64 bits
+
 Count = Annotated[int, Range(1)]
 Whole = Annotated[int, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
@@ -45,10 +47,12 @@ def check_ranges(args: Any) -> None:
         if get_origin(hint) is Literal and value not in get_args(hint):
             raise UserError(f"{flag(name)} must be one of {', '.join(map(str, get_args(hint)))}, not {value!r}.")
         kind, *marks = get_args(hint) if get_origin(hint) is Annotated else (hint,)
-        if kind in (int, float) and (not isinstance(value, int | float) or math.isnan(value)):
+        if kind in (int, float) and (not isinstance(value, int | float) or value != value):
             raise UserError(f"{flag(name)} must be a number, not {value!r}.")
         if kind is bool and isinstance(value, str):
             raise UserError(f"{flag(name)} must be True or False, not the text {value!r}.")
+        if isinstance(value, int) and kind in (int, float) and abs(value) > (LARGEST if name != "seed" else 2**128):
+            raise UserError(f"{flag(name)} is too large.")
         for allowed in (mark for mark in marks if isinstance(mark, Range)):
             if math.isinf(value) or not allowed.low <= value <= allowed.high:
                 raise UserError(f"{flag(name)} must be {'finite' if math.isinf(value) else allowed}, not {value}.")

@@ -3,12 +3,14 @@
 import json
 import os
 import warnings
+import zipfile
 from pathlib import Path
 from typing import Any
 
 from solorl.models.formats import FORMAT_VERSION
 from solorl.models.migrations import migrated
-from solorl.system.errors import UserError
+from solorl.system.errors import UserError, is_out_of_memory
+from solorl.system.machine import memory_bytes
 
 KEYS = {
     "config": {"algorithm", "family", "run_id", "args", "script_sha256", "resumes"},
@@ -22,17 +24,28 @@ def load(path: Path, kind: str) -> dict[str, Any]:
     if not os.access(path, os.R_OK):
         raise UserError(f"Cannot read {path}: {'permission denied' if path.exists() else 'there is no such file'}.")
     try:
-        if kind == "config":
-            contents = json.loads(path.read_bytes())
-        else:
-            import torch
-
-            with warnings.catch_warnings(action="ignore"):
-                contents = torch.load(path, "cpu", weights_only=True)
+        contents = json.loads(path.read_bytes()) if kind == "config" else _load_tensors(path)
     except Exception as error:  # a damaged file can fail anywhere inside the reader
+        if is_out_of_memory(error):
+            raise UserError(
+                f"{path} needs {path.stat().st_size / 1e9:,.1f} GB of memory to open, which is more than this process "
+                "can get. Close other programs, raise its limit, or use a larger machine."
+            ) from error
         detail = f" ({error})" if kind == "config" else ""
         raise UserError(f"{path} is cut short, damaged or not a solorl {kind} file{detail}.") from error
     return _current(path, kind, contents)
+
+
+def _load_tensors(path: Path) -> Any:
+    import torch
+
+    if path.stat().st_size > memory_bytes():
+        raise MemoryError
+    with zipfile.ZipFile(path) as archive:  # torch writes checksums, and does not read them
+        if archive.testzip():
+            raise zipfile.BadZipFile
+    with warnings.catch_warnings(action="ignore"):
+        return torch.load(path, "cpu", weights_only=True)
 
 
 def _current(path: Path, kind: str, contents: Any) -> dict[str, Any]:

@@ -7,7 +7,12 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from solorl.system.errors import UserError
+from solorl.system.errors import UserError, note
+
+TOO_MANY_VARIANTS = (
+    "an update has been compiled {} times over, and runs uncompiled from here on. It depends on a Python number or a "
+    "shape that keeps changing. Pass numbers as tensors; TORCH_LOGS=recompiles shows which."
+)
 
 
 def compile_update(update: Callable[..., Any], device: torch.device, kept: dict[str, Any]) -> Callable[..., Any]:
@@ -29,7 +34,28 @@ def compile_update(update: Callable[..., Any], device: torch.device, kept: dict[
         # A result that still asked for a gradient would split the graph.
         return tree_map_only(Tensor, Tensor.detach, update(*args, **kwargs))
 
-    return captured(detached, kept) if device.type == "cuda" else torch.compile(detached)
+    # torch counts variants by code object, so all updates of all runs in this process would share one allowance.
+    detached.__code__ = detached.__code__.replace()
+    return within_limit(captured(detached, kept) if device.type == "cuda" else torch.compile(detached), detached)
+
+
+def within_limit(compiled: Callable[..., Any], eager: Callable[..., Any]) -> Callable[..., Any]:
+    """Say so when torch stops compiling."""
+    from torch._dynamo import config
+    from torch._dynamo.exc import FailOnRecompileLimitHit
+
+    strictly = config.patch(fail_on_recompile_limit_hit=True)(compiled)
+
+    def call(*args: Any, **kwargs: Any) -> Any:
+        nonlocal strictly
+        try:
+            return strictly(*args, **kwargs)
+        except FailOnRecompileLimitHit:
+            note(f"Warning: {TOO_MANY_VARIANTS.format(config.recompile_limit)}")
+            strictly = eager
+            return eager(*args, **kwargs)
+
+    return call
 
 
 def captured(update: Callable[..., Any], kept: dict[str, Any]) -> Callable[..., Any]:

@@ -60,7 +60,7 @@ class ActionDistribution(nn.Module):
 
     def _choose(self, logits: Tensor, mask: Tensor | None, stochastic: bool) -> Tensor:
         if stochastic:  # the largest logit after Gumbel noise is a draw from the softmax
-            logits = logits - torch.empty_like(logits).exponential_().log_()
+            logits = logits - torch.empty_like(logits).exponential_().clamp_(min=1e-30).log_()  # MPS can draw 0
         return self._each_part(partial(torch.argmax, keepdim=True), logits, mask)
 
     def _categorical(self, logits: Tensor, action: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -79,3 +79,8 @@ class ActionDistribution(nn.Module):
 
 def _unchanged(action: Tensor) -> Tensor:
     return action
+
+
+def any_allowed(mask: Tensor) -> Tensor:
+    """A uniform draw among the choices that each row allows, as [..., 1]. On MPS, `multinomial` can take another."""
+    return (mask + torch.rand(mask.shape, device=mask.device)).argmax(-1, keepdim=True)

@@ -66,6 +66,8 @@ class Examiner:
             agents = {f"eval/agents/{agent}/episodic_return": mean for agent, mean in result.agent_means().items()}
             charts.add(step, {"eval/episodic_return": result.mean} | infos | agents)
             charts.flush()
+            if video:
+                self.recorder.add_video(step, video)
         if args.keep_models:
             from solorl.models.keeping import keep_model
 

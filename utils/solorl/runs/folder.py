@@ -7,7 +7,7 @@ import shutil
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+from contextlib import ExitStack, contextmanager, suppress
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -40,13 +40,13 @@ def claim(args: Args, algorithm: str) -> Iterator[Path]:
     """Hold a folder for a new run, and take it away again if a mistake ends the run before its first checkpoint."""
     existed = bool(args.run_dir and Path(args.run_dir).exists())
     folder = _create(args, algorithm)
-    with lock(folder):
+    with ExitStack() as afterwards, lock(folder):  # Windows cannot delete the lock's file while it is held
         refuse_used(folder)
         try:
             yield folder
         except UserError:
             if not existed and not (folder / "checkpoint.pt").exists():
-                shutil.rmtree(folder, ignore_errors=True)
+                afterwards.callback(shutil.rmtree, folder, ignore_errors=True)
             raise
 
 

@@ -1,10 +1,13 @@
 """What a run does between the passes of a loop that the script owns, and after the last one."""
 
+import os
 import sys
+import time
 from collections.abc import Iterator
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from signal import SIGINT
 from statistics import fmean
 from typing import Any
 
@@ -25,9 +28,11 @@ from solorl.runs.recorder import Recorder
 from solorl.runs.result import Result
 from solorl.system.errors import Interrupted, NonFiniteError, UserError, WorkerDied, note
 from solorl.system.seeding import random_state
-from solorl.system.signals import StopRequests
+from solorl.system.signals import StopRequests, Watchdog
 
 OVER = sys.maxsize
+TRAINING_PER_SAVING = 25  # so that checkpoints take under 5% of the time, even while a replay grows
+OFTEN = 60  # seconds; a shorter interval between checkpoints is asked for on purpose, and is kept
 UNCHANGED = "Note: training changed none of the policy's weights. Is the learning rate 0, or the budget too short?"
 
 
@@ -57,7 +62,27 @@ class Loop:
         self._reason = ""
         self._begun: set[str] = set()
         self._episodes: list[tuple[int, dict[str, float]]] = []
+        self._seconds_between_saves = self.args.checkpoint_seconds
         self.steps.mark()
+        self.watchdog = self.envs.waiting = Watchdog(self._rescue)
+
+    def _rescue(self, signal: int) -> None:
+        """The state is whole while the run waits for an environment."""
+        status = 1
+        try:
+            self._save()
+            status = Interrupted(signal).exit_status
+            note("The environment has not answered since the signal." + " Press Ctrl-C again." * (signal == SIGINT))
+            self._say_how_to_resume()
+        except Exception as error:
+            note(f"Error: {error}")
+        finally:
+            if signal != SIGINT:  # that may come from a notebook, which must live on
+                os._exit(status)
+
+    def _say_how_to_resume(self) -> None:
+        unit = f"{self._phase} update" if self._phase else "step"
+        self.recorder.say_how_to_resume(f"{unit} {self._clock.now:,}")
 
     def stop_if_asked(self) -> None:
         if self.ranks.count == 1:  # several stop together, and so only between passes
@@ -76,7 +101,7 @@ class Loop:
     def between_passes(self, chart_interval: int, eval_interval: int) -> bool:
         """Whether there is to be another."""
         clock, signal = self._clock, self.stops.received
-        save_is_due = clock.has_run_for(self.args.checkpoint_seconds)
+        save_is_due = clock.has_run_for(self._seconds_between_saves)
         if self.ranks.count > 1:
             episodes, signal, save_is_due = self.ranks.agree(self._episodes, signal, save_is_due)
             for episode in episodes:
@@ -86,7 +111,8 @@ class Loop:
         if clock.has_passed(chart_interval):
             self._chart_logged()
         if clock.has_passed(eval_interval):
-            self.examiner.evaluate_along_the_way(self._frozen_policy(), clock.now, self.stop_if_asked)
+            with self.watchdog:
+                self.examiner.evaluate_along_the_way(self._frozen_policy(), clock.now, self.stop_if_asked)
         if self.ending.is_possible and not self._phase and (reason := self.ranks.gather(self.ending.reason())[0]):
             self._reason = reason
             return False
@@ -135,6 +161,7 @@ class Loop:
         return remember_training(deepcopy(self.parts["policy"]).cpu().eval(), self.envs.spaces, self.source)
 
     def _save(self) -> None:
+        started = time.monotonic()
         self._chart_logged()
         self.ranks.require_equal(self.parts["policy"])
         step, phases = self.steps.now, self.phases | ({self._phase: self._clock.now} if self._phase else {})
@@ -142,6 +169,8 @@ class Loop:
         position |= {"ending": self.ending.state(), "longest_episode": max(self.ranks.gather(self.tally.longest))}
         position["random"] = self.ranks.gather(random_state())
         self.recorder.save(position, self.parts, lambda: self.examiner.describe(self._frozen_policy(), step))
+        if (asked := self.args.checkpoint_seconds) >= OFTEN:
+            self._seconds_between_saves = max(asked, TRAINING_PER_SAVING * (time.monotonic() - started))
         self._clock.mark()
 
     def close(self, kind: object, error: BaseException | None, traceback: object) -> None:
@@ -158,8 +187,7 @@ class Loop:
         self._save()
         self.result = Result(self.dir, policy := self._frozen_policy(), None)
         if error:
-            unit = f"{self._phase} update" if self._phase else "step"
-            self.recorder.say_how_to_resume(f"{unit} {self._clock.now:,}")
+            self._say_how_to_resume()
             return
         if trained := self.steps.now > self.steps.first:
             self.recorder.progress.show(self.steps.now, force=True)
@@ -168,4 +196,5 @@ class Loop:
             self.recorder.say_why_it_ended(self.steps.now, self._reason)
         if trained and all(map(torch.equal, policy.parameters(), self._first_policy.parameters())):
             self.ranks.on_rank_0(lambda: note(UNCHANGED))
-        self.result = Result(self.dir, policy, self.examiner.conclude(policy, self.steps.now, self.stops.check))
+        with self.watchdog:
+            self.result = Result(self.dir, policy, self.examiner.conclude(policy, self.steps.now, self.stops.check))

@@ -15,7 +15,7 @@ from solorl.runs.parts import states_of
 from solorl.runs.progress import Progress
 from solorl.scripts.code import Code
 from solorl.system.errors import command_line, note
-from solorl.system.files import write_bytes
+from solorl.system.files import delete, write_bytes
 
 
 class Recorder:
@@ -32,7 +32,7 @@ class Recorder:
         note(f"{f'Resuming at step {step:,}' if 'resumes' in config else 'Training'} on {config['device']}: {run_dir}")
         self.config = folder.record(run_dir, code, config | {"ended_early": ""}, step)
         if step < config["args"]["total_timesteps"] and not is_over:
-            (run_dir / "eval.json").unlink(missing_ok=True)
+            delete(run_dir / "eval.json")
         elif not is_over:
             note("Note: this run has spent its budget. A larger --total-timesteps trains it further.")
         self.charts = self._step_charts = cleanup.enter_context(closing(self._charts(run_dir, step, "")))
@@ -54,6 +54,10 @@ class Recorder:
     def add_episode(self, step: int, charts: dict[str, float]) -> None:
         self._step_charts.add(step, charts)
         self.progress.add_return(charts["charts/episodic_return"])
+
+    def add_video(self, step: int, path: Path) -> None:
+        if self._tracker:
+            self._tracker.add("", step, {"eval/video": path})
 
     def save(self, position: dict[str, Any], parts: dict[str, Any], model: Callable[[], dict[str, Any]]) -> None:
         """A part that has `files()`, giving contents by name, gets those written too."""

@@ -16,7 +16,7 @@ from solorl.runs.ending import Ending
 from solorl.runs.loop import OVER
 from solorl.scripts.code import Code, version_of
 from solorl.spaces.spaces import Spaces
-from solorl.system.errors import UserError, command_line, note
+from solorl.system.errors import UserError, command_line, is_out_of_memory, note
 from solorl.system.seeding import seed_globals, set_random_state
 
 
@@ -59,7 +59,17 @@ def load_run(folder: Path, args: Args, code: Code) -> tuple[dict[str, Any], dict
         command = command_line("python", folder / "script.py", "--resume", folder)
         raise UserError(f"{folder} is a run of {config['algorithm']}.py, not {code.name}.py. Use that, or: {command}")
     _adopt_stored_args(args, is_format_1=config["obs_form"] == FORMAT_1)
-    saved = _load_checkpoint(folder)
+    saved, budget_before = _load_checkpoint(folder), config["args"]["total_timesteps"]
+    if args.total_timesteps < min(budget_before, saved.get("step", 0)):
+        raise UserError(
+            f"{folder} has taken {saved['step']:,} steps, so its budget cannot shrink to {args.total_timesteps:,}. "
+            "Leave --total-timesteps out, or start a new run."
+        )
+    if args.total_timesteps != budget_before:
+        note(
+            f"Note: the budget changes from {budget_before:,} to {args.total_timesteps:,} steps. "
+            "Schedules are recomputed for it."
+        )
     if (
         changed
         and saved
@@ -100,11 +110,6 @@ def _adopt_stored_args(args: Args, is_format_1: bool) -> None:
         if field.name not in given:
             setattr(args, field.name, getattr(stored, field.name))
     args.__post_init__()
-    if args.total_timesteps != stored.total_timesteps:
-        note(
-            f"Note: the budget changes from {stored.total_timesteps:,} to {args.total_timesteps:,} steps. "
-            "Schedules are recomputed for it."
-        )
 
 
 def _as_plain_json(value: Any) -> Any:
@@ -127,6 +132,8 @@ def restore(checkpoint: dict[str, Any], parts: dict[str, Any], kept: dict[str, A
             else:
                 part.load_state_dict(checkpoint["parts"][name])
         except (KeyError, RuntimeError, ValueError) as error:
+            if is_out_of_memory(error):
+                raise
             raise UserError(
                 f"The checkpoint has no {name} that fits this script. Start a new run, or resume by running the "
                 "script.py in the run's folder."

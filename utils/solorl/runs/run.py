@@ -18,6 +18,7 @@ from solorl.runs import folder
 from solorl.runs.clock import Clock
 from solorl.runs.ending import Ending
 from solorl.runs.examiner import Examiner, sources_of
+from solorl.runs.limits import check_limits, check_memory
 from solorl.runs.logged import Logged
 from solorl.runs.loop import Loop
 from solorl.runs.parts import check_storable
@@ -26,7 +27,7 @@ from solorl.runs.recorder import Recorder
 from solorl.runs.result import Result
 from solorl.scripts.script import Script
 from solorl.spaces.spaces import ActionKind
-from solorl.system.errors import UserError, import_extra, note
+from solorl.system.errors import UserError, import_extra, is_out_of_memory, note
 from solorl.system.hardware import keep_freed_memory, pick_device, threads_that_fit, torch_threads
 from solorl.system.machine import usable_cores
 from solorl.system.seeding import Stream, derive_seed, generators_kept
@@ -35,6 +36,7 @@ from solorl.system.signals import StopRequests
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 STEPS_BETWEEN_POINTS = 1000
+OUT_OF_MEMORY = "The run is out of memory. Use smaller networks, batches or rollouts, or a larger machine."
 
 
 class Run:
@@ -86,6 +88,7 @@ class Run:
             if args.run_dir and not self._resumed_dir:
                 folder.refuse_used(Path(args.run_dir))
             args.__post_init__()
+            check_limits(args, is_new=not self._resumed_dir)
             if shared(args, "env") is not None:
                 from solorl.envs.given import fit_args_to_env
 
@@ -118,6 +121,7 @@ class Run:
         setting = (self.device, self._tally, lambda: self._loop.before_step(), self._evaluated_in)
         self._started = cleanup.enter_context(started_envs(args, self._script, source, *setting))
         self.envs, self._config["env_backend"] = self._started.envs, self._started.backend_name
+        check_memory(args, self.envs.spaces, self._ranks.count)
         self._config["args"] |= source.settled_flags()
 
     @property
@@ -251,9 +255,14 @@ class Run:
             recorder=recorder,
             examiner=examiner,
         )
+        if self._ranks.count == 1:  # several can only save together
+            cleanup.enter_context(closing(loop.watchdog)).start()
         cleanup.callback(lambda: setattr(self, "result", loop.result))
         cleanup.push(loop.close)
         return loop
 
-    def __exit__(self, *failure: Any) -> None:
-        self._cleanup.__exit__(*failure)
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        if is_out_of_memory(error) and error is not self.envs.failure:
+            with self._cleanup:
+                raise UserError(OUT_OF_MEMORY) from error
+        self._cleanup.__exit__(kind, error, traceback)

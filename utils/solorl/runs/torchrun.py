@@ -45,11 +45,16 @@ class Ranks:
 
     @contextmanager
     def joined(self, device: torch.device) -> Iterator[None]:
+        if device.type == "mps":
+            raise UserError("Processes cannot share their gradients on MPS. Use --device cpu, or start with python.")
         if device.type == "cuda":
             if self._local_rank >= torch.cuda.device_count():
                 raise UserError(f"Each process needs its own GPU, and this machine has {torch.cuda.device_count()}.")
             torch.cuda.set_device(self._local_rank)
-        distributed.init_process_group("cpu:gloo,cuda:nccl" if device.type == "cuda" else "gloo", timeout=PATIENCE)
+        has_nccl = (
+            device.type == "cuda" and distributed.is_nccl_available()
+        )  # Windows has none, and Gloo is only slower
+        distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=PATIENCE)
         try:
             yield
         finally:

@@ -42,12 +42,15 @@ def connected(address: str | None, code: Sequence[str] = ()) -> Iterator[Any]:
         if address and address != "local":
             try:
                 ray.init(address, **options)
-            except (ConnectionError, ValueError) as error:
+            except Exception as error:  # Ray has no class for a time-out
                 raise UserError(f"Cannot join Ray at {address}: {error}") from error
         else:
             cleanup.enter_context(_kept_private())
             local = {"num_cpus": usable_cores(), "object_store_memory": OBJECT_STORE_BYTES, "include_dashboard": False}
-            ray.init("local", **local, **options)
+            try:
+                ray.init("local", **local, **options)
+            except Exception as error:
+                raise UserError(f"Ray did not start: {error} Try again when the machine is less busy.") from error
         yield ray
 
 

@@ -3,8 +3,8 @@
 import difflib
 import importlib
 import os
+import re
 import shlex
-import subprocess
 import sys
 from collections.abc import Iterable
 from types import ModuleType
@@ -50,8 +50,21 @@ def note(message: str) -> None:
 
 def command_line(*words: object) -> str:
     """Quote `words` for this platform's shell."""
-    join = subprocess.list2cmdline if os.name == "nt" else shlex.join
-    return join([str(word) for word in words])
+    return " ".join(map(quote_for_cmd if os.name == "nt" else shlex.quote, map(str, words)))
+
+
+def quote_for_cmd(word: str) -> str:
+    """For the Command Prompt, which knows no backslash before a quote and expands %NAME% even within quotes."""
+    if re.fullmatch(r"[\w.:/\\=+@-]+", word):
+        return word
+    doubled = re.sub(r'(\\+)(?="|%|\Z)', r"\1\1", word)
+    return '"' + doubled.replace('"', '""').replace("%", '"^%"') + '"'
+
+
+def is_out_of_memory(error: BaseException | None) -> bool:
+    """torch's CPU allocator raises a plain RuntimeError."""
+    signs = "DefaultCPUAllocator|out of memory|bad_alloc|size calculation overflowed"
+    return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(re.search(signs, str(error))))
 
 
 def near_match(name: str, known: Iterable[str]) -> str:

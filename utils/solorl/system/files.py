@@ -1,12 +1,17 @@
 """Writing files so that a crash cannot tear them."""
 
 import os
-from collections.abc import Iterator
+import sys
+import time
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 from typing import IO
 
 from solorl.system.errors import CannotWrite
+
+# On Windows, a file cannot be replaced or deleted while another program has it open.
+SECONDS_FOR_READERS = 30 if sys.platform == "win32" else 0
 
 
 @contextmanager
@@ -19,7 +24,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             yield file
             file.flush()
             os.fsync(file.fileno())
-        partial.replace(path)
+        _once_free(lambda: partial.replace(path))
     except (OSError, RuntimeError) as error:
         cause = error if isinstance(error, OSError) else error.__context__  # torch.save raises its own on top
         if not isinstance(cause, OSError):
@@ -33,3 +38,21 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
 def write_bytes(path: Path, data: bytes) -> None:
     with replacing(path) as file:
         file.write(data)
+
+
+def delete(path: Path) -> None:
+    """If it is there."""
+    try:
+        _once_free(lambda: path.unlink(missing_ok=True))
+    except OSError as error:
+        raise CannotWrite(error.errno, error.strerror, path) from error
+
+
+def _once_free(change: Callable[[], object]) -> None:
+    deadline = time.monotonic() + SECONDS_FOR_READERS
+    while time.monotonic() < deadline:
+        with suppress(PermissionError):
+            change()
+            return
+        time.sleep(0.1)
+    change()

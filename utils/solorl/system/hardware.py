@@ -5,6 +5,7 @@ import shutil
 import sys
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from importlib.util import find_spec
 
 import numpy as np
 import torch
@@ -22,10 +23,23 @@ def pick_device(name: str, cuda: bool, compiles: bool) -> torch.device:
         name = "cuda" if available["cuda"] else "cpu"
     if not available[name]:
         raise UserError(f"--device {name}: torch {torch.__version__} finds no such device here. Use --device cpu.")
-    compiler = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
-    if compiles and name == "cpu" and not shutil.which(compiler):
-        raise UserError(f"--compile needs a C++ compiler, and {compiler} was not found. Install it, or drop the flag.")
+    if compiles and (lacking := _what_compiling_lacks(name)):
+        raise UserError(f"--compile needs {lacking}, or drop the flag.")
     return torch.device(name)
+
+
+def _what_compiling_lacks(device: str) -> str:
+    if device == "mps":
+        return "the CPU or CUDA. Use one of those"
+    if device == "cuda" and torch.cuda.get_device_capability() < (7, 0):
+        return "a GPU of compute capability 7.0 or more. Use --device cpu"
+    if device == "cuda" and not find_spec("triton"):
+        return "Triton on a GPU, and it was not found. Install it"
+    if device == "cuda":  # Triton builds its launchers in C. Its Windows build brings a compiler.
+        has_compiler = os.name == "nt" or any(map(shutil.which, (os.environ.get("CC", "gcc"), "clang")))
+        return "" if has_compiler else "a C compiler on a GPU, and gcc was not found. Install it"
+    compiler = os.environ.get("CXX", {"win32": "cl", "darwin": "clang++"}.get(sys.platform, "g++"))
+    return "" if shutil.which(compiler) else f"a C++ compiler, and {compiler} was not found. Install it"
 
 
 def to_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:

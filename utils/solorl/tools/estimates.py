@@ -43,13 +43,22 @@ def interquartile_mean(scores: Sequence[np.ndarray]) -> Estimate:
 
 
 def probability_of_improvement(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> Estimate:
-    """That a run of ours beats a run of theirs on a random environment. A tie counts as half."""
+    """That a run of ours beats a run of theirs on a random environment. A tie counts as half.
 
-    def statistic(*parts: np.ndarray, axis: int) -> np.ndarray:
-        pairs = zip(parts[: len(ours)], parts[len(ours) :], strict=True)
-        return np.mean([(np.sign(x[..., None] - y[..., None, :]).mean((-1, -2)) + 1) / 2 for x, y in pairs], 0)
-
-    return _bootstrap([*ours, *theirs], statistic, RESAMPLES // 2)
+    A bootstrap would call a clean sweep of a few seeds certain. So the interval holds each probability that the
+    estimate is within 1.96 deviations of, by the variance of method 5 in Newcombe, 2006, "Confidence intervals for an
+    effect size measure based on the Mann-Whitney statistic. Part 2". It takes the probability as alike on all
+    environments, which errs on the wide side.
+    """
+    pairs = list(zip(ours, theirs, strict=True))
+    value = np.mean([(np.sign(x[:, None] - y).mean() + 1) / 2 for x, y in pairs])
+    if min(map(len, [*ours, *theirs])) < 2:
+        return Estimate(value)
+    p = np.linspace(0, 1, 10_001)
+    overlap = (1 - p) / (2 - p) + p / (1 + p)
+    variance = sum(p * (1 - p) * (1 + ((len(x) + len(y)) / 2 - 1) * overlap) / (len(x) * len(y)) for x, y in pairs)
+    plausible = p[np.abs(p - value) <= stats.norm.ppf(0.975) * np.sqrt(variance) / len(pairs)]
+    return Estimate(value, plausible[0], plausible[-1])
 
 
 def mean_curve(runs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, Estimate]:

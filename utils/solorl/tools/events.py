@@ -20,6 +20,9 @@ class Events:
     last_step: int = 0
     flags: dict[str, str] = field(default_factory=dict)
     is_damaged: bool = False
+    began: float = 0.0
+    ended: float = 0.0
+    """The times of the first event and the last."""
 
 
 def read_events(folder: Path, tags: Sequence[str]) -> Events:
@@ -48,7 +51,8 @@ def read_events(folder: Path, tags: Sequence[str]) -> Events:
                         events.flags = dict(re.findall(r"^\|(\w+)\|(.*)\|$", table, re.MULTILINE)[1:])
                 if len(record) <= SMALL_RECORD and event.session_log.status == SessionLog.START:
                     events.points = {tag: old[old[:, 0] < event.step] for tag, old in events.points.items()}
-            events.last_step = Event.FromString(record).step
+            last = Event.FromString(record)
+            events.last_step, events.began, events.ended = last.step, events.began or began or 0, last.wall_time
         except DecodeError:
             events.is_damaged = True
         elapsed = max((old[-1, 1] for old in events.points.values() if len(old)), default=0)
@@ -56,6 +60,13 @@ def read_events(folder: Path, tags: Sequence[str]) -> Events:
             new = np.array(own, float).reshape(-1, 3) + np.array([0, elapsed - (began or 0), 0])
             events.points[tag] = np.concatenate([events.points[tag], new[np.isfinite(new[:, 2])]])
     return events
+
+
+def tags_in(folder: Path) -> list[str]:
+    """Of the charts of numbers."""
+    from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
+
+    return sorted(EventAccumulator(str(folder)).Reload().Tags()["scalars"])
 
 
 def _records(data: bytes) -> Iterator[bytes]:

@@ -45,7 +45,9 @@ def _as_files(figure: Figure) -> dict[str, bytes]:
 
 
 @mpl.rc_context(STYLE)
-def draw_curves(curves: Curves, variants: Sequence[str], against_time: bool) -> dict[str, bytes]:
+def draw_curves(
+    curves: Curves, variants: Sequence[str], against_time: bool, label: str = "Episode return"
+) -> dict[str, bytes]:
     columns = len(curves) if len(curves) <= 3 else 2 if len(curves) == 4 else 3
     rows, longest = math.ceil(len(curves) / columns), max(min(len(variant), 60) for variant in variants)
     width = max(4.6, 3.3 * columns)
@@ -62,7 +64,7 @@ def draw_curves(curves: Curves, variants: Sequence[str], against_time: bool) -> 
         axes.set(
             title=textwrap.fill(env_id, 36), xlabel=f"Training time, {unit}" if against_time else "Environment steps"
         )
-        axes.set(ylabel="" if place % columns else "Episode return", xlim=(0, None))
+        axes.set(ylabel="" if place % columns else textwrap.fill(label, 30), xlim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
         if not against_time:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))

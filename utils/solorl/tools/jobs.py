@@ -5,6 +5,7 @@ import hashlib
 import json
 import re
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Self
@@ -68,12 +69,13 @@ def split_setting(setting: str, example: str) -> tuple[str, str]:
 
 def listed_values(values: str) -> list[str]:
     """From a,b,c or, for values that have commas of their own, from a JSON list."""
-    if not values.startswith("["):
-        return [value for value in values.split(",") if value]
     try:
-        return [value if isinstance(value, str) else json.dumps(value) for value in json.loads(values)]
+        listed = json.loads(values) if values.startswith("[") else [value for value in values.split(",") if value]
     except json.JSONDecodeError as error:
         raise UserError(f"{values} starts like a JSON list, and is not one ({error}).") from error
+    if not listed:
+        raise UserError(f"Expected at least one value after the = sign, not {values}")
+    return [value if isinstance(value, str) else json.dumps(value) for value in listed]
 
 
 def as_words(settings: dict[str, str]) -> list[str]:
@@ -115,7 +117,10 @@ class Job:
 
     def _record(self) -> dict:
         path = self.log.with_suffix(".json")
-        return json.loads(path.read_bytes()) if path.exists() and self.has_started else {"flags": [], "finished": False}
+        with suppress(FileNotFoundError, ValueError):  # without it, the run is resumed, which checks its flags too
+            if self.has_started:
+                return json.loads(path.read_bytes())
+        return {"flags": [], "finished": False}
 
     def write_record(self, finished: bool) -> None:
         files.write_bytes(
@@ -123,7 +128,23 @@ class Job:
         )
 
     def is_finished(self) -> bool:
-        return self._record() == {"flags": list(self.flags), "finished": True}
+        return self._record() == {"flags": list(self.flags), "finished": True} and not self.missing_result()
+
+    def missing_result(self) -> str:
+        """The name of a file that a finished run would have. Resuming writes it again."""
+        try:
+            args = load(self.folder / "config.json", "config")["args"]
+        except UserError:
+            return "config.json"
+        if args.get("save_model", True) and not (self.folder / "model.pt").is_file():
+            return "model.pt"
+        return "eval.json" if args.get("eval_episodes") and self.mean_return() is None else ""
+
+    def mean_return(self) -> float | None:
+        try:
+            return float(json.loads((self.folder / "eval.json").read_bytes())["mean"])
+        except (OSError, ValueError, KeyError, TypeError):
+            return None
 
     def dropped_flags(self) -> list[str]:
         """A resume keeps a flag that is left out, and so would pass off the old experiment as the new one."""

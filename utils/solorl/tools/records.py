@@ -3,15 +3,10 @@
 import json
 import multiprocessing
 import re
-from collections import defaultdict
-from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
-from dataclasses import dataclass, field
-from itertools import combinations
+from itertools import combinations, repeat
 from pathlib import Path
-from typing import Any
-
-import numpy as np
 
 from solorl.flags.args import GIVEN
 from solorl.flags.stored import ADJUSTABLE, BUDGET, LOCATION
@@ -19,7 +14,10 @@ from solorl.models.reading import load
 from solorl.scripts.code import version_of
 from solorl.system.errors import UserError
 from solorl.system.machine import usable_cores
+from solorl.tools import sb3_runs
 from solorl.tools.events import PATTERN, read_events
+from solorl.tools.metric import not_charted
+from solorl.tools.record import NEARLY_ALL, Record, grouped
 
 RETURN, SB3_RETURN = "charts/episodic_return", "rollout/ep_rew_mean"
 # Flags that do not make another variant. The last few are CleanRL's.
@@ -35,66 +33,44 @@ TASK_FLAGS = (
     "eval_env",
 )
 BYTES_WORTH_WORKERS = 50e6
-NEARLY_ALL = 0.9  # other programs chart nothing at their last step
+WANDB_FILES = r"/wandb/[^/]*run[^/]*/files/"
 
 
-@dataclass
-class Record:
-    folder: Path
-    source: str
-    algorithm: str
-    points: np.ndarray
-    """Rows of step, seconds and training return."""
-    steps: int
-    env_id: str = ""
-    seed: int | None = None
-    sha256: str = ""
-    flags: dict[str, str] = field(default_factory=dict)
-    is_finished: bool = True
-    resumes: int = 0
-    evaluation: float | None = None
-    remarks: list[str] = field(default_factory=list)
-    variant: str = ""
-
-
-def grouped(records: Iterable[Record], key: Callable[[Record], Any]) -> dict[Any, list[Record]]:
-    groups: dict[Hashable, list[Record]] = defaultdict(list)
-    for record in records:
-        groups[key(record)].append(record)
-    return dict(sorted(groups.items(), key=lambda item: [_natural(part) for part in re.split(r"(\d+)", str(item[0]))]))
-
-
-def _natural(part: str) -> str:
-    return part.zfill(20) if part.isdigit() else part
-
-
-def load_records(dirs: Sequence[Path], env_id: str | None, notes: list[str]) -> list[Record]:
+def load_records(dirs: Sequence[Path], env_id: str | None, notes: list[str], metric: str = "") -> list[Record]:
     if missing := [path for path in dirs if not path.is_dir()]:
         raise UserError(f"There is no folder {missing[0]}.")
-    paths = {path.resolve(): path for root in dirs for path in sorted(root.rglob(PATTERN))}.values()
-    folders = list(dict.fromkeys(path.parent for path in paths if "wandb" not in path.parts[-4:]))
+    # W&B keeps links to a run's events, or copies of them, under wandb/<its run>/files.
+    found = (path for root in dirs for path in sorted(root.rglob(PATTERN)) if path.is_file())
+    paths = {path.resolve(): path for path in found if not re.search(WANDB_FILES, path.absolute().as_posix())}.values()
+    folders = list(dict.fromkeys(path.parent for path in paths))
     folders = [path for path in folders if not (path.parent.name == "phases" and path.parent.parent in folders)]
     if sum(path.stat().st_size for path in paths) < BYTES_WORTH_WORKERS:
-        results = list(map(_read_run, folders))
+        results = list(map(_read_run, folders, repeat(metric)))
     else:
         with ProcessPoolExecutor(min(8, usable_cores()), multiprocessing.get_context("spawn")) as pool:
-            results = list(pool.map(_read_run, folders))
+            results = list(pool.map(_read_run, folders, repeat(metric)))
     notes += [result for result in results if isinstance(result, str)]
     if not (records := [result for result in results if isinstance(result, Record)]):
-        raise UserError(f"Found no run with an episode's return under {', '.join(map(str, dirs))}. {' '.join(notes)}")
+        wanted = metric or "an episode's return"
+        why = not_charted(metric, folders[0]) if metric and folders else " ".join(notes)
+        raise UserError(f"Found no run with {wanted} under {', '.join(map(str, dirs))}. {why}")
     notes += [f"{record.folder}: {remark}" for record in records for remark in record.remarks]
-    _settle_sb3_runs(records, env_id, notes)
+    records = sb3_runs.settled(records, env_id, notes)
     _name_variants(records, notes)
     return _without_repeats(records, notes)
 
 
-def _read_run(folder: Path) -> Record | str:
+def _read_run(folder: Path, metric: str) -> Record | str:
     """Or why it is left out."""
-    events = read_events(folder, [RETURN, SB3_RETURN])
-    is_sb3 = not len(events.points[RETURN])
-    if not len(points := events.points[SB3_RETURN if is_sb3 else RETURN]):
-        return f"{folder} is left out: it has charted no episode's return."
-    record = Record(folder, "", "", points, max(events.last_step, int(points[:, 0].max())))
+    events = read_events(folder, [RETURN, SB3_RETURN, metric or RETURN])
+    is_sb3 = not len(events.points[RETURN]) and (
+        len(events.points[SB3_RETURN]) or not (folder / "config.json").exists()
+    )
+    returns = events.points[SB3_RETURN if is_sb3 else RETURN]
+    if not len(points := events.points[metric] if metric else returns):
+        return f"{folder} is left out: it has charted no " + (f"{metric}." if metric else "episode's return.")
+    steps = max(events.last_step, int(points[:, 0].max()))
+    record = Record(folder, "", "", points, returns, steps, events.began, events.ended)
     if events.is_damaged:
         record.remarks.append("an event file is damaged, and is read as far as the damage.")
     if is_sb3:
@@ -132,27 +108,6 @@ def _fill_in_from_config(record: Record) -> None:
     record.is_finished = evaluation.exists() or (not args["eval_episodes"] and has_ended)
     if any(record.folder.rglob(f"*-{'[0-9a-f]' * 8}.py")):
         record.remarks.append("its script changed part of the way through, and it is grouped by the last version.")
-
-
-def _settle_sb3_runs(records: list[Record], env_id: str | None, notes: list[str]) -> None:
-    """Their folders say neither the environment nor the budget."""
-    known = {record.env_id for record in records if record.env_id}
-    if not (theirs := [record for record in records if not record.env_id]):
-        return
-    for record in theirs:
-        named = [part for part in record.folder.resolve().parts if part in known or re.fullmatch(r"\w+-v\d+", part)]
-        if not (named or env_id or len(known) == 1):
-            raise UserError(f"{record.folder} does not say its environment. Pass --env-id, or name its parent for it.")
-        record.env_id = named[-1] if named else env_id or min(known)
-        if not (named or env_id):
-            notes.append(f"{record.folder} does not say its environment, and is taken to be of {record.env_id}.")
-    for group in grouped(theirs, lambda record: (record.algorithm, record.env_id)).values():
-        for record in group:
-            record.is_finished = record.steps >= NEARLY_ALL * max(other.steps for other in group)
-    notes.append(
-        "Stable-Baselines3 stores no flags, so its runs are grouped by their folders' names and taken to differ in "
-        "seed alone. It charts the mean of its last 100 episodes, which lags behind."
-    )
 
 
 def _differing(records: Sequence[Record]) -> set[str]:

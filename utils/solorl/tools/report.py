@@ -10,22 +10,23 @@ import tyro
 
 from solorl.system import files
 from solorl.system.errors import UserError, import_extra, note
+from solorl.tools.metric import MetricFlags, latest_value
 from solorl.tools.pages import Document
-from solorl.tools.records import NEARLY_ALL, Record, grouped, load_records
+from solorl.tools.record import NEARLY_ALL, Record, grouped
+from solorl.tools.records import load_records
 from solorl.tools.search_space import ScoreRanges, given_ranges
 
 if TYPE_CHECKING:
     from solorl.tools.estimates import Estimate
 
 ENOUGH_SEEDS = 5
-LAST_SHARE = 0.1
 MOST_PAIRS = 28  # of eight variants
 SOMETIMES_WRITTEN = ("scores.csv", "iqm.*", "improvement.*")
 Scores = dict[str, dict[str, np.ndarray]]  # by variant, then by environment
 
 
 @dataclass(kw_only=True)
-class Flags:
+class Flags(MetricFlags):
     """Compare the runs under some folders: solorl's, CleanRL's and Stable-Baselines3's."""
 
     dirs: tyro.conf.Positional[tuple[Path, ...]]
@@ -45,21 +46,27 @@ def main(flags: Flags) -> int:
         import_extra(module, "report", "solorl report")
     if not flags.dirs:
         raise UserError("Name at least one folder of runs, as in: solorl report runs --out report")
+    if (metric := flags.metric or "") and flags.score != "auto":
+        raise UserError("--metric names the chart to score by, so leave --score out.")
     notes: list[str] = []
-    records = load_records(flags.dirs, flags.env_id, notes)
+    records = load_records(flags.dirs, flags.env_id, notes, metric)
     finished = [record for record in records if record.is_finished]
     notes += [f"{r.folder} is unfinished, at step {r.steps:,}, and has no score." for r in records if not r.is_finished]
     ranges = given_ranges(flags.score_ranges, sorted({record.env_id for record in finished}))
-    use_eval = flags.score != "train" and all(record.evaluation is not None for record in finished)
+    use_eval = flags.score != "train" and not metric and all(record.evaluation is not None for record in finished)
     if flags.score == "eval" and not use_eval:
         raise UserError(
             f"{next(r.folder for r in finished if r.evaluation is None)} has no eval.json for --score eval."
         )
 
     def score_of(record: Record) -> float:
-        steps, _, returns = record.points.T
-        last = returns[steps >= min(steps.max(), (1 - LAST_SHARE) * record.steps)]
-        return float(record.evaluation if use_eval and record.evaluation is not None else last.mean())
+        if use_eval and record.evaluation is not None:
+            return record.evaluation
+        return latest_value(metric, record.points, record.steps)
+
+    basis = f"its mean {metric or 'training return'} over its last tenth of steps"
+    if use_eval or metric.startswith("eval/"):
+        basis = f"its last {metric}" if metric else "the mean of its closing evaluation"
 
     variants, document = list(grouped(records, lambda record: record.variant)), Document("Comparison of runs")
     cells = grouped(finished, lambda record: (record.env_id, record.variant))
@@ -72,12 +79,11 @@ def main(flags: Flags) -> int:
     )
     if warnings:
         document.bullets(warnings)
-    _add_curves(document, records, variants)
+    _add_curves(document, records, variants, metric)
     if finished:
-        _add_scores(document, cells, scores, use_eval)
-        _add_aggregates(
-            document, dict(sorted(scores.items(), key=lambda item: variants.index(item[0]))), ranges, variants
-        )
+        _add_scores(document, cells, scores, basis, flags.minimize)
+        scores = dict(sorted(scores.items(), key=lambda item: variants.index(item[0])))
+        _add_aggregates(document, scores, ranges, variants, flags.minimize)
     if notes:
         document.heading("Notes")
         document.bullets(notes)
@@ -107,13 +113,14 @@ def _warnings(cells: dict[tuple[str, str], list[Record]]) -> list[str]:
     return warnings
 
 
-def _add_curves(document: Document, records: list[Record], variants: list[str]) -> None:
+def _add_curves(document: Document, records: list[Record], variants: list[str], metric: str) -> None:
     from solorl.tools.estimates import mean_curve
     from solorl.tools.figures import Curves, draw_curves
 
     document.heading("Learning curves")
     document.paragraph(
-        "The returns of training episodes, averaged within bins. A line is the mean over seeds, as far as they all go, "
+        f"{metric or 'The returns of training episodes'}, averaged within bins. "
+        "A line is the mean over seeds, as far as they all go, "
         "and its band a 95% bootstrap interval. Unfinished runs are drawn only where a variant has no finished one. "
         "Time counts from each run's first event, without the gaps between resumes, and compares only on like machines."
     )
@@ -127,7 +134,8 @@ def _add_curves(document: Document, records: list[Record], variants: list[str]) 
             for point in zip(x, *(part if part is not None else [None] * len(x) for part in curve), strict=True):
                 names = ("Environment", "Variant", "Axis", "X", "Mean", "Low", "High")
                 rows.append(dict(zip(names, (env_id, variant, axis, *point), strict=True)))
-        document.figure(f"curves-{axis}", f"Return against {axis}", draw_curves(curves, variants, bool(column)))
+        picture = draw_curves(curves, variants, bool(column), metric or "Episode return")
+        document.figure(f"curves-{axis}", f"{'The metric' if metric else 'Return'} against {axis}", picture)
     document.data("curves", rows)
 
 
@@ -135,25 +143,25 @@ def _columns(name: str, estimate: "Estimate") -> dict[str, Any]:
     return dict(zip((name, "95% low", "95% high"), (x if x is None else float(x) for x in estimate), strict=True))
 
 
-def _add_scores(document: Document, cells: dict[tuple[str, str], list[Record]], scores: Scores, use_eval: bool) -> None:
+def _add_scores(
+    document: Document, cells: dict[tuple[str, str], list[Record]], scores: Scores, basis: str, minimize: bool
+) -> None:
     from solorl.tools.estimates import mean_score
 
     document.heading("Final scores")
-    basis = (
-        "the mean of its closing evaluation" if use_eval else "its mean training return over its last tenth of steps"
-    )
-    document.paragraph(f"A run's score is {basis}. The interval is Student's, for the mean over seeds.")
+    better = ", and lower is better" if minimize else ""
+    document.paragraph(f"A run's score is {basis}{better}. The interval is Student's, for the mean over seeds.")
     rows = [
         {"Environment": env_id, "Variant": variant, "Seeds": len(runs), "Steps": min(run.steps for run in runs)}
         | _columns("Mean", mean_score(own := scores[variant][env_id]))
-        | {"Worst": float(own.min()), "Best": float(own.max())}
+        | dict(zip(("Worst", "Best"), sorted([float(own.min()), float(own.max())], reverse=minimize), strict=True))
         for (env_id, variant), runs in cells.items()
     ]
     document.table("scores", rows)
 
 
 def _add_aggregates(
-    document: Document, scores: Scores, ranges: dict[str, tuple[float, float]], variants: list[str]
+    document: Document, scores: Scores, ranges: dict[str, tuple[float, float]], variants: list[str], minimize: bool
 ) -> None:
     from solorl.tools.estimates import interquartile_mean
     from solorl.tools.figures import draw_intervals
@@ -167,6 +175,8 @@ def _add_aggregates(
     if not ranges:
         pooled = {env_id: np.concatenate([own.get(env_id, []) for own in scores.values()]) for env_id in env_ids}
         ranges = {env_id: (values.min(), values.max()) for env_id, values in pooled.items()}
+    if minimize:  # 1 is always the best
+        ranges = {env_id: (high, low) for env_id, (low, high) in ranges.items()}
     listed = "; ".join(f"{env_id}: {ranges[env_id][0]:,.6g} to {ranges[env_id][1]:,.6g}" for env_id in env_ids)
     document.heading("Across environments")
     document.paragraph(
@@ -190,11 +200,13 @@ def _add_aggregates(
         document.table(
             "iqm", [{"Variant": name} | _columns("Interquartile mean", mean) for name, mean in means.items()]
         )
-    _add_comparisons(document, scores, variants)
+    sign = -1 if minimize else 1
+    gains = {variant: {env_id: sign * values for env_id, values in own.items()} for variant, own in scores.items()}
+    _add_comparisons(document, gains, variants)
 
 
 def _normalised(scores: np.ndarray, low: float, high: float) -> np.ndarray:
-    return (scores - low) / (high - low) if high > low else np.full(len(scores), 0.5)
+    return (scores - low) / (high - low) if high != low else np.full(len(scores), 0.5)
 
 
 def _add_comparisons(document: Document, scores: Scores, variants: list[str]) -> None:
@@ -206,9 +218,9 @@ def _add_comparisons(document: Document, scores: Scores, variants: list[str]) ->
         return
     document.heading("Does one variant beat another?")
     document.paragraph(
-        "The probability that a run of X scores higher than a run of Y, on an environment drawn at random from those "
-        "that both have. A tie counts as half, and no normalisation enters. Intervals are as above, each on its own: "
-        "among many pairs, expect about one in twenty to mislead."
+        "The probability that a run of X scores better than a run of Y, on an environment drawn at random from those "
+        "that both have. A tie counts as half, and no normalisation enters. The intervals are 95% score intervals "
+        "(Newcombe, 2006), each on its own: among many pairs, expect about one in twenty to mislead."
     )
     if len(pairs) > MOST_PAIRS:
         pairs = [(x, y) for x, y in pairs if y == pairs[0][1]]

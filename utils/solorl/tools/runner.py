@@ -13,17 +13,19 @@ from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
 from itertools import takewhile
 from pathlib import Path
-from typing import Any, Literal, NamedTuple, Self
+from queue import SimpleQueue
+from typing import Annotated, Any, Literal, NamedTuple, Self
 
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from solorl.flags.ranges import Count, NonNegative, Whole
+from solorl.flags.ranges import Count, NonNegative, Range, Whole
 from solorl.system import cluster
 from solorl.system.errors import UserError, note
-from solorl.system.machine import usable_cores
+from solorl.system.files import delete
+from solorl.system.machine import usable_cores, visible_gpus
 from solorl.system.signals import StopRequests
-from solorl.tools.jobs import Job
+from solorl.tools.jobs import Algo, Job
 from solorl.tools.tether import SECONDS_TO_SAVE
 
 TICK = 0.2
@@ -33,7 +35,7 @@ NOT_SHARED = "Error: a Ray node cannot see {}. Every node needs it at that path,
 
 @dataclass(kw_only=True)
 class RunnerFlags:
-    jobs: Count | None = None
+    jobs: Annotated[int, Range(1, 10_000)] | None = None
     """runs at a time; as many as the cores allow unless given"""
     cores_per_run: Count | None = None
     """an equal share of this machine's cores unless given, and 1 on Ray"""
@@ -60,28 +62,31 @@ class Task:
     """Where this attempt's output begins."""
 
 
-def run_process(words: list[str], cwd: Path, log: Path, cores: int, should_stop: Callable[[], bool]) -> int:
+def run_process(words: list[str], cwd: Path, log: Path, env: dict[str, str], should_stop: Callable[[], bool]) -> int:
     """The script's exit status. However this ends, the script's standard input closes, which stops it."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("tether.py")), *words]
-    env = os.environ | {"OMP_NUM_THREADS": str(cores), "PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
+    env = os.environ | env | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
     with log.open("ab") as output:
         streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
         # In a session of its own, so that Ctrl-C reaches it once, through the tether.
-        with subprocess.Popen(command, cwd=cwd, env=env, start_new_session=True, **streams) as process:
+        apart: dict[str, Any] = {"start_new_session": True}
+        if sys.platform == "win32":
+            apart = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
+        with subprocess.Popen(command, cwd=cwd, env=env, **apart, **streams) as process:
             while process.poll() is None and not should_stop():
                 time.sleep(TICK)
     if sys.platform != "win32":
-        with suppress(ProcessLookupError):
+        with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies
             os.killpg(process.pid, signal.SIGKILL)  # a simulator that it started and left behind
     return process.returncode
 
 
-def run_on_a_node(words: list[str], cwd: Path, log: Path, cores: int) -> int:
+def run_on_a_node(words: list[str], cwd: Path, log: Path, env: dict[str, str]) -> int:
     """It runs for as long as its mark is there. Cancelling a Ray task would leave the script no time to save."""
     if missing := [path for path in (cwd, log) if not path.exists()]:
         raise UserError(NOT_SHARED.format(missing[0]))
     (mark := log.with_suffix(".running")).touch()
-    return run_process(words, cwd, log, cores, lambda: not mark.exists())
+    return run_process(words, cwd, log, env, lambda: not mark.exists())
 
 
 class Runner:
@@ -93,6 +98,8 @@ class Runner:
         self._shown: dict[str, Any] = {}
         self._signals = StopRequests()
         self._ray: Any = None
+        self._free_gpus: SimpleQueue[dict[str, str]] = SimpleQueue()
+        self._refusals: dict[tuple[Algo, tuple[str, ...]], str] = {}
 
     def __enter__(self) -> Self:
         flags = self._flags
@@ -102,6 +109,9 @@ class Runner:
             cores = int(self._ray.cluster_resources().get("CPU", 1)) if self._ray else usable_cores()
             self.slots = flags.jobs or min(self._most_jobs, max(1, cores // (flags.cores_per_run or 1)))
             self._cores = flags.cores_per_run or (1 if self._ray else max(1, cores // self.slots))
+            gpus = [{"CUDA_VISIBLE_DEVICES": name} for name in visible_gpus()]
+            for slot in range(self.slots):
+                self._free_gpus.put(gpus[slot % len(gpus)] if gpus else {})
             try:
                 self._out.mkdir(parents=True, exist_ok=True)
                 cleanup.enter_context(FileLock(self._out / ".tool.lock", timeout=0))
@@ -137,6 +147,8 @@ class Runner:
             return Ending("failed", f"It was started with {dropped[0]}, which is now left out. Use another --out.")
         job.log.parent.mkdir(parents=True, exist_ok=True)
         job.log.touch()
+        if refusal := self._refusals.get((job.algo, job.flags)):
+            return Ending("failed", f"It was not started, as another run refused the same flags. {refusal}")
         for attempt in range(1, self._flags.retries + 2):
             self._wait_for_the_folder(task)
             if task.stop.is_set():
@@ -146,12 +158,16 @@ class Runner:
             task.log_start, task.is_running = job.log.stat().st_size, True
             status = self._launch(task)
             task.is_running = False
+            if status == 0 and (missing := job.missing_result()):
+                return Ending("failed", f"It ended with no {missing}.")
             if status == 0:
                 job.write_record(finished=True)
                 return Ending("finished")
             if task.stop.is_set():
                 return Ending("stopped")
             # A traceback before the run began comes from the script's own code, and would come again.
+            if status == MISTAKE and not job.has_started and _is_about_flags(job):
+                self._refusals[job.algo, job.flags] = _last_words(job)
             if status == MISTAKE or (status == 1 and not job.has_started):
                 return Ending("failed", _last_words(job))
             reason = _last_words(job) if status == 1 else f"It was killed, with status {status}."
@@ -167,9 +183,16 @@ class Runner:
                 return
 
     def _launch(self, task: Task) -> int:
-        given = (task.job.words(self._cores), Path.cwd(), task.job.log.absolute(), self._cores)
+        env = {"OMP_NUM_THREADS": str(self._cores)}
+        given = (task.job.words(self._cores), Path.cwd(), task.job.log.absolute(), env)
         if not (ray := self._ray):
-            return run_process(*given, task.stop.is_set)
+            env.update(gpu := self._free_gpus.get())
+            try:
+                return run_process(*given, task.stop.is_set)
+            finally:
+                self._free_gpus.put(gpu)
+        if not self._flags.gpus_per_run:  # Ray would leave them all in view
+            env["CUDA_VISIBLE_DEVICES"] = "-1"
         wanted = {"num_cpus": self._cores, "num_gpus": self._flags.gpus_per_run, "max_retries": 0}
         (mark := task.job.log.with_suffix(".running")).unlink(missing_ok=True)
         result, has_begun = ray.remote(**wanted)(run_on_a_node).remote(*given), False
@@ -178,8 +201,8 @@ class Runner:
             if task.stop.is_set() and not has_begun:
                 ray.cancel(result, force=True)
             elif task.stop.is_set():
-                mark.unlink(missing_ok=True)
-        mark.unlink(missing_ok=True)
+                delete(mark)
+        delete(mark)
         try:
             return ray.get(result)
         except UserError as error:
@@ -210,6 +233,14 @@ class Runner:
         elif self._shown.get(name) != text:
             self._shown[name] = text
             note(text)
+
+
+def _is_about_flags(job: Job) -> bool:
+    """Whether the parser or a range refused them, as it would on any environment and with any seed."""
+    is_boxed = any(line.startswith("╰") for line in job.last_lines()[-2:])
+    return "--seed" not in (said := _last_words(job)) and (
+        is_boxed or bool(re.match(r"Error: --\S+ (must|can) be", said))
+    )
 
 
 def _last_words(job: Job) -> str:

@@ -12,7 +12,8 @@ ScoreRanges = tuple[tuple[str, float, float], ...]
 EXAMPLE = "learning-rate=1e-4:1e-2:log, num-steps=16:256 or activation=relu,tanh"
 
 
-def parse_space(settings: Sequence[str], passed_on: Sequence[str]) -> dict[str, Any]:
+def parse_space(settings: Sequence[str], passed_on: Sequence[str], kinds: dict[str, str]) -> dict[str, Any]:
+    """`kinds` says which flags take an INT or a FLOAT. For any other, a range is whole if it is written so."""
     from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
     space: dict[str, Any] = {}
@@ -27,8 +28,12 @@ def parse_space(settings: Sequence[str], passed_on: Sequence[str]) -> dict[str, 
         try:
             if scale not in ([], ["log"]) or not math.isfinite(float(low) + float(high)):
                 raise ValueError("a range is LOW:HIGH or LOW:HIGH:log")
-            if re.fullmatch(r"-?\d+:-?\d+", f"{low}:{high}"):
-                space[name] = IntDistribution(int(low), int(high), log=bool(scale))
+            if kinds.get(name) == "INT" or (
+                kinds.get(name) != "FLOAT" and re.fullmatch(r"-?\d+:-?\d+", f"{low}:{high}")
+            ):
+                if float(low) % 1 or float(high) % 1:
+                    raise ValueError(f"{name} takes whole numbers")
+                space[name] = IntDistribution(int(float(low)), int(float(high)), log=bool(scale))
             else:
                 space[name] = FloatDistribution(float(low), float(high), log=bool(scale))
         except ValueError as error:

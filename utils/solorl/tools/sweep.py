@@ -1,8 +1,8 @@
 """solorl sweep: every script on every environment with every seed."""
 
 import itertools
-import json
 from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -18,6 +18,7 @@ from solorl.tools.jobs import (
     split_setting,
 )
 from solorl.tools.runner import Ending, Runner, RunnerFlags
+from solorl.tools.script_flags import lacking, no_such_flag
 
 TAKES_SCRIPT_FLAGS = True
 
@@ -76,9 +77,9 @@ def plan(flags: Flags, passed_on: list[str]) -> list[Job]:
             raise UserError(f"{name} is given twice. Keep it in --grid alone, once.")
         grid[name] = listed_values(values)
     algos, jobs = [Algo.named(given) for given in flags.algos], {}
-    points = itertools.product(*grid.values())
+    points, left_out = itertools.product(*grid.values()), _flags_that_some_lack(algos, grid, flag_names(passed_on))
     for seed, env_id, algo, point in itertools.product(flags.seeds, flags.env_ids, algos, points):
-        settings = dict(sorted(zip(grid, point, strict=True)))
+        settings = {name: value for name, value in sorted(zip(grid, point, strict=True)) if name not in left_out[algo]}
         name = folder_name(env_id, algo.given, *(f"{name[2:]}={value}" for name, value in settings.items()), seed)
         jobs[name] = Job(algo, env_id, seed, (*passed_on, *as_words(settings)), flags.out / name)
     if not jobs:
@@ -86,8 +87,19 @@ def plan(flags: Flags, passed_on: list[str]) -> list[Job]:
     return list(jobs.values())
 
 
+def _flags_that_some_lack(algos: list[Algo], grid: Collection[str], passed_on: set[str]) -> dict[Algo, list[str]]:
+    """A script that lacks a flag of the grid is trained without it."""
+    lacks = {algo: lacking(algo, [*grid, *passed_on]) for algo in algos}
+    for algo, names in lacks.items():
+        for name in names:
+            if all(name in others for others in lacks.values()):
+                raise no_such_flag(algo, name)
+            if name in passed_on:
+                raise no_such_flag(algo, name, f" To give it to the scripts that do, use --grid {name[2:]}=VALUE.")
+    return lacks
+
+
 def _describe(job: Job, ending: Ending) -> str:
     if ending.state == "failed":
         return f"FAILED. {ending.reason} See {job.log}"
-    evaluation = job.folder / "eval.json"
-    return f"finished, return {json.loads(evaluation.read_bytes())['mean']:.2f}" if evaluation.exists() else "finished"
+    return "finished" if (mean := job.mean_return()) is None else f"finished, return {mean:.2f}"

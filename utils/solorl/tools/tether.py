@@ -14,15 +14,18 @@ from pathlib import Path
 SECONDS_TO_SAVE = 120
 
 
-def stop_when_let_go() -> None:
-    os.read(0, 1)
+def stop_when_let_go(tether: int) -> None:
+    os.read(tether, 1)
     signal.raise_signal(signal.SIGTERM)
     time.sleep(SECONDS_TO_SAVE)
     os._exit(1)
 
 
 if __name__ == "__main__":
-    threading.Thread(target=stop_when_let_go, daemon=True).start()
+    # On Windows, a read that waits on standard input itself stalls the loading of NumPy's libraries.
+    tether = os.dup(0)
+    os.dup2(os.open(os.devnull, os.O_RDONLY), 0)
+    threading.Thread(target=stop_when_let_go, args=[tether], daemon=True).start()
     sys.orig_argv = ["python", *sys.argv[1:]]  # for the run's record
     is_module = sys.argv[1] == "-m"
     sys.argv = sys.argv[1 + is_module :]

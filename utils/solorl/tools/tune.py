@@ -2,11 +2,12 @@
 
 import json
 import re
+import sqlite3
 import uuid
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
 from pathlib import Path
-from statistics import fmean
+from statistics import fmean, median
 from typing import Any
 
 from solorl.flags.ranges import Count, Whole
@@ -14,8 +15,10 @@ from solorl.scripts.code import version_of
 from solorl.system import files
 from solorl.system.errors import UserError, command_line, import_extra, note
 from solorl.tools.events import read_events
-from solorl.tools.jobs import Algo, Job, as_words, folder_name, spelt_out
+from solorl.tools.jobs import Algo, Job, as_words, flag_names, folder_name, spelt_out
+from solorl.tools.metric import MetricFlags, latest_value, not_charted
 from solorl.tools.runner import Runner, RunnerFlags
+from solorl.tools.script_flags import flags_of, lacking, no_such_flag
 from solorl.tools.search_space import ScoreRanges, as_settings, given_ranges, parse_space
 
 TAKES_SCRIPT_FLAGS = True
@@ -24,10 +27,12 @@ EVALUATION = "eval/episodic_return"
 EVALUATIONS = 5  # in a run, unless --eval-interval is passed on
 HOPELESS = 3  # failures with no success, after which the fault is not in the values tried
 TICKS_BETWEEN_READINGS = 10
+TRIALS_BEFORE_PRUNING, EVALUATIONS_BEFORE_PRUNING = 3, 2
+OLDER_STUDIES = {"metric": None, "minimize": False}  # what they meant by the flags that they lack
 
 
 @dataclass(kw_only=True)
-class Flags(RunnerFlags):
+class Flags(RunnerFlags, MetricFlags):
     """Search a script's flags. Flags after -- go to the script. Run it again to go on where it stopped."""
 
     algo: str
@@ -45,7 +50,7 @@ class Flags(RunnerFlags):
     confirm_seeds: Whole = 3
     """fresh seeds on which the winner and the script's defaults are then trained"""
     prune: bool = True
-    """stop a trial whose evaluations fall below the median of the finished ones'"""
+    """stop a trial whose latest score is worse than the median of the finished ones' at that point"""
     score_ranges: ScoreRanges = ()
     """ENV_ID LOW HIGH for each environment: the returns that count as 0 and 1"""
     storage: str | None = None
@@ -54,7 +59,7 @@ class Flags(RunnerFlags):
     """the study's name in the storage"""
 
 
-class RunFailed(Exception):
+class RunFailed(UserError):
     pass
 
 
@@ -76,7 +81,7 @@ class Search:
         if not (flags.env_ids and flags.seeds):
             raise UserError("--env-ids and --seeds need at least one value.")
         self._flags, self._passed_on, self._algo = flags, passed_on, Algo.named(flags.algo)
-        self._space = parse_space(flags.search, passed_on)
+        self._metric, self._sign = flags.metric or EVALUATION, -1 if flags.minimize else 1
         self._ranges = given_ranges(flags.score_ranges, flags.env_ids)
         budget, interval = (_number_after(name, passed_on) for name in ("total-timesteps", "eval-interval"))
         if not (budget or interval):
@@ -84,6 +89,9 @@ class Search:
         if _number_after("eval-episodes", passed_on) == 0:
             raise UserError("Trials are scored by evaluation, so --eval-episodes cannot be 0.")
         self._interval = int(interval or max(1, (budget or 0) // EVALUATIONS))
+        self._space = parse_space(flags.search, passed_on, flags_of(self._algo, self._algo.code.source))
+        for name in lacking(self._algo, [*self._space, *flag_names(passed_on)]):
+            raise no_such_flag(self._algo, name)
 
     def open(self, runner: Runner) -> None:
         import optuna
@@ -93,38 +101,48 @@ class Search:
             files.write_bytes(mark, uuid.uuid4().hex.encode())
         self._worker = mark.read_text()
         optuna.logging.set_verbosity(optuna.logging.ERROR)
-        storage = flags.storage or f"sqlite:///{(flags.out / 'study.db').absolute().as_posix()}"
-        pruner = optuna.pruners.MedianPruner(3, n_warmup_steps=2) if flags.prune else optuna.pruners.NopPruner()
-        where: dict[str, Any] = {"storage": storage, "study_name": flags.study_name}
+        direction: Any = "minimize" if flags.minimize else "maximize"
         try:
-            study = optuna.create_study(**where, direction="maximize", pruner=pruner, load_if_exists=True)
+            where: dict[str, Any] = {"storage": flags.storage or self._own_storage(), "study_name": flags.study_name}
+            study = optuna.create_study(**where, direction=direction, load_if_exists=True)
         except Exception as error:  # each database's driver has errors of its own
             raise UserError(f"Cannot open the study: {str(error.__cause__ or error).splitlines()[0]}") from error
-        if study.trials and all(trial.user_attrs.get("has_failed") for trial in study.trials):
+        may_differ = study.trials or study.direction.name.lower() != direction
+        if may_differ and all(trial.user_attrs.get("has_failed") for trial in study.trials):
             optuna.delete_study(**where)  # it holds no result, and must not stand in the way of a corrected command
-            study = optuna.create_study(**where, direction="maximize", pruner=pruner)
+            study = optuna.create_study(**where, direction=direction)
         self._study = study
         # Machines that share a study must not draw the same values, nor a resumed search those that it began with.
         machine = int(self._worker[:8], 16) if flags.storage else 0
         study.sampler = optuna.samplers.TPESampler(seed=(len(study.trials) + machine) % 2**32, constant_liar=True)
         self._check_definition()
+        for trial in study.trials:  # it goes on with the ranges as it first read them
+            self._space |= trial.distributions
         for trial in study.get_trials(states=[optuna.trial.TrialState.RUNNING]):
             if trial.user_attrs.get("worker") == self._worker:  # it was cut off, and its runs can resume
                 study.enqueue_trial(trial.params, {"folder": trial.user_attrs["folder"]})
                 study.tell(trial.number, state=optuna.trial.TrialState.FAIL)
         if len(flags.env_ids) > 1 and not self._ranges:
-            self._ranges = study.user_attrs.get("ranges") or self._ranges_from_the_defaults()
+            self._ranges = (study.trials and study.user_attrs.get("ranges")) or self._ranges_from_the_defaults()
             study.set_user_attr("ranges", self._ranges)
 
+    def _own_storage(self) -> Any:
+        """Not by a URL, in which ? and % have meanings."""
+        from optuna.storages import RDBStorage
+        from sqlalchemy.pool import NullPool
+
+        engine = {"creator": lambda: sqlite3.connect(self._flags.out.absolute() / "study.db"), "poolclass": NullPool}
+        return RDBStorage("sqlite://", engine_kwargs=engine)
+
     def _check_definition(self) -> None:
-        study, names = self._study, ("algo", "env_ids", "search", "seeds", "score_ranges")
+        study, names = self._study, ("algo", "env_ids", "search", "seeds", "score_ranges", *OLDER_STUDIES)
         asked = json.loads(
             json.dumps({name: getattr(self._flags, name) for name in names} | {"flags": self._passed_on})
         )
         if not study.trials:
             version = version_of(self._algo.code.hashes())
             study.set_user_attr("solorl", {"format_version": FORMAT_VERSION, "sha256": version, **asked})
-        stored = study.user_attrs.get("solorl", {})
+        stored = OLDER_STUDIES | study.user_attrs.get("solorl", {})
         if stored.get("format_version") != FORMAT_VERSION:
             raise UserError("This study was made by another program, or by a newer solorl.")
         for name in (name for name in asked if asked[name] != stored[name]):
@@ -139,8 +157,22 @@ class Search:
         return Job(self._algo, env_id, seed, words, self._flags.out / group / folder_name(env_id, seed))
 
     def _evaluations(self, job: Job) -> list[tuple[int, float]]:
-        points = read_events(job.folder, [EVALUATION]).points[EVALUATION]
-        return [(int(step) // self._interval, value) for step, _, value in points.tolist()]
+        """The metric as it stood at each evaluation, which is numbered by its interval."""
+        points = read_events(job.folder, [EVALUATION, self._metric]).points
+        steps, charted = points[EVALUATION][:, 0].tolist(), points[self._metric]
+        scored = (step for step in steps if len(charted) and step >= charted[0, 0])
+        return [(int(step) // self._interval, latest_value(self._metric, charted, step)) for step in scored]
+
+    def _score(self, job: Job) -> float:
+        if not (evaluations := self._evaluations(job)):
+            raise RunFailed(f"FAILED. {not_charted(self._metric, job.folder)}")
+        return evaluations[-1][1]
+
+    def _is_behind(self, point: int, value: float) -> bool:
+        """Optuna's MedianPruner goes by a trial's best value so far, and so spares one that has collapsed."""
+        others = [own[point] for trial in self._complete() if point in (own := trial.intermediate_values)]
+        can_tell = len(others) >= TRIALS_BEFORE_PRUNING and point >= EVALUATIONS_BEFORE_PRUNING
+        return self._flags.prune and can_tell and self._sign * value < self._sign * median(others)
 
     def _train_all(self, jobs: list[Job]) -> list[float]:
         tasks = [self._runner.submit(job) for job in jobs]
@@ -148,7 +180,7 @@ class Search:
             self._runner.tick()
         for task in (task for task in tasks if task.ending.result().state == "failed"):
             raise UserError(f"{task.job.folder} failed. {task.ending.result().reason} See {task.job.log}")
-        return [self._evaluations(job)[-1][1] for job in jobs]
+        return list(map(self._score, jobs))
 
     def _ranges_from_the_defaults(self) -> dict[str, tuple[float, float]]:
         note("Training the script's defaults first, to put the environments on one scale.")
@@ -221,17 +253,18 @@ class Search:
                 for number, value in self._evaluations(task.job):
                     if number not in reported:
                         reported.add(number)
-                        trial.report(fmean([*scores, self._scaled(env_id, value)]), 1_000_000 * len(scores) + number)
-                        if trial.should_prune() and not (ended and is_last):
+                        so_far, point = fmean([*scores, self._scaled(env_id, value)]), 1_000_000 * len(scores) + number
+                        trial.report(so_far, point)
+                        if self._is_behind(point, so_far) and not (ended and is_last):
                             task.stop.set()
                             return None
-            scores.append(self._scaled(env_id, self._evaluations(task.job)[-1][1]))
+            scores.append(self._scaled(env_id, self._score(task.job)))
         return fmean(scores)
 
     def conclude(self) -> None:
         if not (complete := self._complete()):
             raise UserError("No trial has finished. Raise --trials, or wait for the other machines.")
-        flags, best = self._flags, max(complete, key=lambda trial: trial.value)
+        flags, best = self._flags, max(complete, key=lambda trial: self._sign * trial.value)
         settings = as_settings(best.params)
         print(
             f"Trial {best.number} is the best of {len(complete)} that ran to the end, with a score of {best.value:.4g}."
@@ -241,11 +274,12 @@ class Search:
             cases = [(env_id, name) for env_id in flags.env_ids for name in groups]
             jobs = [self._job(groups[n][0], env_id, seed, groups[n][1]) for env_id, n in cases for seed in seeds]
             returns, means = iter(self._train_all(jobs)), {}
-            print("That score is the luckiest of many. On fresh seeds, the mean return and each seed's:")
+            figure, digits = (flags.metric, ".4g") if flags.metric else ("return", ".2f")
+            print(f"That score is the luckiest of many. On fresh seeds, the mean {figure} and each seed's:")
             for env_id, name in cases:
                 own = [next(returns) for _ in seeds]
-                means[env_id, name] = fmean(own)
-                print(f"  {env_id}, {name}: {fmean(own):.2f} ({' / '.join(f'{value:.2f}' for value in own)})")
+                means[env_id, name] = self._sign * fmean(own)
+                print(f"  {env_id}, {name}: {fmean(own):{digits}} ({' / '.join(f'{value:{digits}}' for value in own)})")
             if lost := [env_id for env_id in flags.env_ids if means[env_id, "winner"] <= means[env_id, "defaults"]]:
                 print(f"The winner did no better than the defaults on {', '.join(lost)}.")
         print("Train it with:")

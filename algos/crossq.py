@@ -76,6 +76,8 @@ class Args(solorl.Args):
 
     def __post_init__(self) -> None:
         super().__post_init__()
+        if self.adam_beta1 == 1:
+            raise solorl.UserError("--adam-beta1 must be below 1.")
         if self.autotune and not self.alpha:
             raise solorl.UserError("A temperature of 0 cannot be tuned. Raise --alpha, or add --no-autotune.")
         if self.batch_size < 2:

@@ -18,12 +18,17 @@ from solorl.system import cluster, machine
 # The first values are for whole numbers. Nothing lies between small and absurd, as that would train for hours.
 WHOLE = ["0", "1", "2", "3", "-1", "1e10", "1e30", "1e400", "1e999999999", "0.5", "nan", ""]
 REAL = ["0", "1", "-1", "0.5", "1e-30", "1e-320", "1e30", "1e300", "1e400", "-1e30", "nan", "inf"]
-AS_LONG_AS_ASKED = {("total_timesteps", "1e10"), ("round_rollouts", "1e10"), ("updates_per_step", "1e30")}
+AS_LONG_AS_ASKED = {
+    ("total_timesteps", "1e10"),
+    ("round_rollouts", "1e10"),
+    ("total_timesteps", "1e30"),
+    ("round_rollouts", "1e30"),
+}
 
 
 def numeric_cases(script):
     for name, hint in typing.get_type_hints(script.Args).items():
-        kinds = {hint, *typing.get_args(hint)}
+        kinds = {hint, *typing.get_args(hint)} if typing.get_origin(hint) is not tuple else set()
         values = WHOLE if int in kinds else REAL if float in kinds else []
         yield from ((name, value) for value in values if (name, value) not in AS_LONG_AS_ASKED)
 

@@ -1,6 +1,7 @@
 """The ranges that a flag's type can carry, and holding flags to them."""
 
 import math
+import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import NoneType, UnionType
@@ -18,8 +19,6 @@ class Range:
     def __str__(self) -> str:
         return f"at least {self.low}" if self.high == math.inf else f"between {self.low} and {self.high}"
 
-
-LARGEST = 10**18  # of whole numbers, which arrays hold in 64 bits
 
 Count = Annotated[int, Range(1)]
 Whole = Annotated[int, Range(0)]
@@ -47,12 +46,12 @@ def check_ranges(args: Any) -> None:
         if get_origin(hint) is Literal and value not in get_args(hint):
             raise UserError(f"{flag(name)} must be one of {', '.join(map(str, get_args(hint)))}, not {value!r}.")
         kind, *marks = get_args(hint) if get_origin(hint) is Annotated else (hint,)
-        if kind in (int, float) and (not isinstance(value, int | float) or value != value):
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            raise UserError(f"{flag(name)} is too large.")
+        if kind in (int, float) and (not isinstance(value, int | float) or math.isnan(value)):
             raise UserError(f"{flag(name)} must be a number, not {value!r}.")
         if kind is bool and isinstance(value, str):
             raise UserError(f"{flag(name)} must be True or False, not the text {value!r}.")
-        if isinstance(value, int) and kind in (int, float) and abs(value) > (LARGEST if name != "seed" else 2**128):
-            raise UserError(f"{flag(name)} is too large.")
         for allowed in (mark for mark in marks if isinstance(mark, Range)):
             if math.isinf(value) or not allowed.low <= value <= allowed.high:
                 raise UserError(f"{flag(name)} must be {'finite' if math.isinf(value) else allowed}, not {value}.")

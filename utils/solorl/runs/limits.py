@@ -11,13 +11,14 @@ from solorl.spaces.spaces import Spaces
 from solorl.system.errors import UserError
 from solorl.system.machine import memory_bytes
 
+FLOAT32_MAX = 3e38
 BYTES_PER_WEIGHT = 8  # itself, and its gradient or its noise
 # By the flag's name, in whichever script has it.
 LARGEST = {
     **dict.fromkeys(["torch_threads", "env_workers", "frame_size"], 1024),
     **dict.fromkeys(["num_layers", "frame_stack"], 256),
     **dict.fromkeys(["hidden_size", "critic_hidden_size", "lstm_size", "n_atoms", "noop_max"], 16_384),
-    **dict.fromkeys(["n_step", "update_epochs", "population_size", "num_directions"], 10_000),
+    **dict.fromkeys(["n_step", "update_epochs", "updates_per_step", "population_size", "num_directions"], 10_000),
     **dict.fromkeys(["num_envs", "gradient_steps", "eval_episodes"], 131_072),
     **dict.fromkeys(["num_steps", "batch_size"], 2**20),
 }
@@ -29,7 +30,10 @@ def check_limits(args: Args, is_new: bool) -> None:
     for name in LARGEST if is_new else ("torch_threads", "env_workers"):
         default = getattr(type(args), name, None)  # a copy may mean something else by the name
         if given.get(name, 0) > (most := max(LARGEST[name], 10 * default if type(default) is int else 0)):
-            raise UserError(f"{flag(name)} can be {most:,} at most, not {given[name]:,}.")
+            raise UserError(f"{flag(name)} can be {most:,} at most.")
+    for name in given.keys() - Args.__dataclass_fields__.keys() if is_new else ():
+        if FLOAT32_MAX < abs(given[name]) < math.inf:
+            raise UserError(f"{flag(name)} is too large for the 32-bit numbers that networks use.")
     if is_new and "buffer_size" in given:
         if given.get("tau") == 0:
             raise UserError("With --tau 0 the target network would never move, and nothing would be learned. Raise it.")

@@ -1,5 +1,6 @@
 """Finds the scripts in algos/ and runs them at a small size, so that a new script gets the tests by existing."""
 
+import ctypes
 import dataclasses
 import importlib
 import json
@@ -125,6 +126,8 @@ every_script = scripts_where(None)
 every_script_in_slow_runs = quick_where(is_sample)
 ASYNC = pytest.param("async", marks=pytest.mark.thorough)  # each worker takes seconds to start
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
+UNDER_WINE = sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version")
+needs_wandb = pytest.mark.skipif(UNDER_WINE, reason="Wine cannot load pydantic's library, which wandb imports")
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray has no wheel here")
 needs_envpool = pytest.mark.skipif(not importlib.util.find_spec("envpool"), reason="envpool has no wheel here")
 

@@ -10,6 +10,7 @@ from support import (
     charts,
     edited,
     flags,
+    needs_wandb,
     on_probe,
     python,
     sampled,
@@ -77,6 +78,7 @@ def wandb_history(run_dir):
 
 
 @pytest.mark.thorough
+@needs_wandb
 def test_wandb_gets_the_points_and_the_video_beside_the_callers_own_run():
     mine = "import wandb, solorl, algos.ppo as s; mine = wandb.init(); solorl.main(s.train, s.Args)"
     mine += "; assert wandb.run is mine and not mine.summary.keys(); mine.log({'a': 1})"
@@ -103,6 +105,7 @@ def test_wandb_gets_means_where_points_come_faster_than_it_advises(monkeypatch):
     assert [row["global_step"] for row in rows if "eval/return" in row] == [3333]
 
 
+@needs_wandb
 def test_wandb_that_cannot_start_leaves_no_folder(monkeypatch):
     import wandb
 
@@ -116,6 +119,7 @@ def test_wandb_that_cannot_start_leaves_no_folder(monkeypatch):
 
 
 @pytest.mark.thorough
+@needs_wandb
 def test_wandb_gets_histograms_and_a_phase_along_its_own_axis():
     more = "for n in run.updates('warm', 3): run.log({'mine': n})\n        run.histogram('spread', torch.arange(9))\n"
     script = edited(ppo, "obs = envs.reset()", more + "        obs = envs.reset()", "mine.py")

@@ -78,7 +78,7 @@ def test_help_describes_the_flags(script, capsys):
         ("--env-id probes:Cu-v0", "Did you mean Cue-v0"),
         ("--env-id Ant-v3", "no longer has Ant-v3"),
         ("--env-id ALE/Pong-v5", "Use ppo_atari.py, dqn_atari.py"),
-        ("--env-id Pendulum-v1", "Use ppo_continuous.py"),
+        ("--env-id Pendulum-v1", "Use flash_sac.py, ppo_continuous.py"),
         ('--env-id probes:Cue-v0 --env-kwargs {"actions":"multi_discrete"}', "Use ppo.py"),
         ('--env-id probes:Awkward-v0 --env-kwargs {"part":"actions"}', "No script acts in Text"),
         ('--env-id probes:Awkward-v0 --env-kwargs {"part":"observations"}', "no fixed size"),
@@ -187,7 +187,7 @@ def test_messages_name_every_script_that_fits(actions, script, capsys):
     assert script_command(script, *flags(script, **on_probe(script, "Cue", actions))) == 2
     named = re.findall(r"(\w+)\.py", capsys.readouterr().err.partition("Use ")[2])
     fitting = {name_of(s) for s in SCRIPTS if sees_rows(s) and not is_team(s) and actions in s.SCRIPT.actions}
-    assert set(named) == fitting and named[0] == ("ppo_continuous" if actions == "continuous" else "ppo")
+    assert set(named) == fitting and named[0] == ("flash_sac" if actions == "continuous" else "ppo")
 
 
 class Shape(enum.Enum):

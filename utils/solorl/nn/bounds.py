@@ -5,10 +5,8 @@ import math
 import torch
 from torch import Tensor, nn
 
-from solorl.spaces.spaces import Spaces
+from solorl.spaces.spaces import UNBOUNDED, Spaces
 from solorl.system.errors import UserError
-
-UNBOUNDED = 1e9  # environments often write a huge number where they mean no bound
 
 
 class ActionScaler(nn.Module):

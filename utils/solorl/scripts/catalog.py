@@ -4,11 +4,10 @@ import ast
 from collections.abc import Iterable
 from dataclasses import dataclass
 
-from solorl.nn.bounds import UNBOUNDED
 from solorl.scripts.code import shipped_scripts
 from solorl.scripts.script import Script
 from solorl.spaces.masks import WAY_OUT
-from solorl.spaces.spaces import Spaces
+from solorl.spaces.spaces import UNBOUNDED, Spaces
 from solorl.system.errors import UserError
 
 

@@ -11,6 +11,7 @@ from solorl.spaces.fields import Field
 from solorl.spaces.leaves import action_leaves, choices_of
 from solorl.system.errors import UserError
 
+UNBOUNDED = 1e9  # environments often write a huge number where they mean no bound
 ActionKind = Literal["continuous", "discrete", "multi_discrete", "mixed"]
 
 

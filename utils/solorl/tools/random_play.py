@@ -10,9 +10,8 @@ import numpy as np
 
 from solorl.envs.adapters.teams.team import ROSTER, Team
 from solorl.envs.source import EnvSource
-from solorl.nn.bounds import UNBOUNDED
 from solorl.spaces.codec import FIELDS, Codec
-from solorl.spaces.spaces import Spaces
+from solorl.spaces.spaces import UNBOUNDED, Spaces
 
 
 @dataclass

@@ -172,7 +172,7 @@ def test_any_figure_can_be_compared_and_lower_can_be_better(no_figures, capsys):
     ) < 0.7
     assert report("--metric", "eval/info/is_success") == 0 and table("improvement")[0]["X"] == "dear"
     assert [float(row["Mean"]) for row in table("scores")] == [200, 2000]
-    assert report("--metric", "info/cots") == 2 and "It has: charts/episodic_return, " in capsys.readouterr().err
+    assert report("--metric", "info/cots") == 2 and "Did you mean info/cost? It has: charts/" in capsys.readouterr().err
 
 
 @pytest.mark.parametrize(
@@ -189,6 +189,42 @@ def test_sb3_model_that_learns_again_is_one_run(first_step, first_return, steps)
     records = load_records([Path("runs")], "A-v0", notes := [])
     assert [record.steps for record in records] == steps and all(record.is_finished for record in records)
     assert sum("counted as a part" in text for text in notes) == 12 - len(steps)
+
+
+def test_sb3_seeds_that_learn_little_are_not_joined_by_their_noise():
+    generator = np.random.default_rng(0)
+    for n in range(60):
+        (folder := Path(f"runs/PPO_{n + 1}")).mkdir(parents=True)
+        returns = generator.normal(-1200, 250, 5).cumsum() / np.arange(1, 6)
+        with closing(Charts(folder, 0, None)) as writer:
+            for point, mean in enumerate(returns, 1):
+                writer.add(10 * point, {"rollout/ep_rew_mean": mean, "train/entropy_loss": -1.42 + point / 100})
+    assert len(load_records([Path("runs")], "A-v0", [])) == 60
+
+
+def test_sb3_folders_that_cannot_be_told_from_one_run_are_named():
+    for n in (1, 2):
+        (folder := Path(f"runs/PPO_{n}")).mkdir(parents=True)
+        with closing(Charts(folder, 0, None)) as writer:
+            writer.add(10, {"rollout/ep_rew_mean": n})
+    assert len(load_records([Path("runs")], "A-v0", notes := [])) == 2 and "too little to tell" in notes[0]
+
+
+@pytest.mark.parametrize("tag", ["info/is_success", "eval/info/is_success"])
+def test_figure_that_stops_early_does_not_score_a_run(tag, no_figures, capsys):
+    for seed, last in enumerate([200, 200, 150]):
+        with closing(Charts(fake_run(1, seed), 100, None)) as writer:
+            for step in (150, 200):
+                writer.add(step, {RETURN: 0, "eval/episodic_return": 0, tag: seed if step <= last else np.nan})
+    assert report("--metric", tag) == 0 and float(table("scores")[0]["Mean"]) == 0.5
+    said = capsys.readouterr().err
+    assert "1 of 3 runs are left out" in said and "no finite value after step 150 of 200" in said
+
+
+def test_empty_evaluation_is_named():
+    (fake_run(1, 1) / "eval.json").write_text("")
+    fake_run(1, 2)
+    assert len(load_records([Path("runs")], None, notes := [])) == 1 and "eval.json is damaged" in notes[0]
 
 
 @pytest.mark.parametrize("mirror", [shutil.copy, pytest.param(os.symlink, marks=posix_only)], ids=["copy", "link"])

@@ -10,6 +10,9 @@ from pathlib import Path
 import pytest
 from support import charts, command, load, needs_ray, processes_marked, steps_of, wait_for
 
+from algos import ppo
+from solorl.envs.backends.choice import Order
+from solorl.system import machine
 from solorl.system.errors import UserError
 from solorl.tools import cli, runner, sweep
 
@@ -34,7 +37,7 @@ if "--help" in sys.argv:
 given = dict(zip(sys.argv[1:], sys.argv[2:]))
 folder, case = pathlib.Path(given["--run-dir"]), given["--env-id"]
 with open(f"call-{case}-{os.urandom(8).hex()}", "w") as call:
-    print(os.environ["OMP_NUM_THREADS"], *sys.argv[1:], os.environ.get("CUDA_VISIBLE_DEVICES"), file=call)
+    print(os.environ["OMP_NUM_THREADS"], os.environ["_SOLORL_CORES"], *sys.argv[1:], os.environ.get("CUDA_VISIBLE_DEVICES"), file=call)
 if given.get("--gamma") == "2":
     sys.exit(print("Error: --gamma must be between 0 and 1, not 2.") or 2)
 if case == "mistake":
@@ -156,7 +159,16 @@ def test_cores_are_shared_out(seeds, words, each, monkeypatch):
     monkeypatch.setattr("solorl.tools.runner.usable_cores", lambda: 8)
     Path("fake.py").write_text(FAKE)
     assert run_sweep("--algos", "fake.py", "--env-ids", "fine", "--seeds", *range(seeds), *words) == 0
-    assert [line.split()[:3] for line in calls("fine")] == [[str(each), "--env-workers", str(each)]] * seeds
+    assert [line.split()[:2] for line in calls("fine")] == [[str(each)] * 2] * seeds
+
+
+@pytest.mark.parametrize(("overlaps", "workers"), [(False, 4), (True, 2)])
+def test_run_keeps_to_its_share_of_the_cores(overlaps, workers, monkeypatch):
+    monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
+    monkeypatch.setattr("os.cpu_count", lambda: 16)
+    monkeypatch.setattr(machine, "MEMBERSHIPS", Path("none"))
+    monkeypatch.setenv(machine.SHARE, "4")
+    assert Order(ppo.Args(), None, None, overlaps=overlaps).workers(32) == workers
 
 
 @pytest.fixture

@@ -143,6 +143,11 @@ def test_figure_that_is_not_charted_is_named(launched, capsys):
     assert "Did you mean eval/episodic_return?" in capsys.readouterr().err
 
 
+def test_info_that_is_not_logged_starts_no_run(launched, capsys):
+    assert tune("--metric", "info/cots", passed_on=["--total-timesteps", "100", "--log-info", "cost"]) == 2
+    assert "Did you mean cost?" in capsys.readouterr().err and not launched
+
+
 def test_trial_is_pruned_by_its_latest_score_and_not_its_best(launched):
     words = ["--seeds", 1, 2, "--confirm-seeds", 0]
     assert tune("--trials", 3, *words, search="x=0.0:9") == 0
@@ -185,6 +190,7 @@ def test_ranges():
         ({"search": "x=,"}, "at least one value"),
         ({"search": "n=1.5:9"}, "takes whole numbers"),
         ({"search": "xx=1:9"}, "has no --xx. Did you mean --x?"),
+        ({"passed_on": ["--eval-interval", "1e400"]}, "must be a whole number"),
         ({"passed_on": []}, "--total-timesteps"),
     ],
 )

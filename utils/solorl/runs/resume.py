@@ -63,7 +63,7 @@ def load_run(folder: Path, args: Args, code: Code) -> tuple[dict[str, Any], dict
     if args.total_timesteps < min(budget_before, saved.get("step", 0)):
         raise UserError(
             f"{folder} has taken {saved['step']:,} steps, so its budget cannot shrink to {args.total_timesteps:,}. "
-            "Leave --total-timesteps out, or start a new run."
+            "Give at least that many, or start a new run."
         )
     if args.total_timesteps != budget_before:
         note(

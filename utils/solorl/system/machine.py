@@ -9,6 +9,12 @@ from contextlib import suppress
 from pathlib import Path
 
 MEMBERSHIPS, GROUPS = Path("/proc/self/cgroup"), Path("/sys/fs/cgroup")
+SHARE = "_SOLORL_CORES"
+
+
+def allotted_cores() -> int | None:
+    """This run's share, if a sweep or a search has started it."""
+    return int(os.environ[SHARE]) if SHARE in os.environ else None
 
 
 def usable_cores() -> int:
@@ -16,7 +22,7 @@ def usable_cores() -> int:
     if sys.platform == "linux":
         cores = len(os.sched_getaffinity(0))  # a cluster job sees every core but may use only its own
     quotas = _limits("", "cpu.max") + _limits("cpu", "cpu.cfs_quota_us", "cpu.cfs_period_us")
-    return min([cores, *(max(1, quota // period) for quota, period in quotas)])
+    return min([cores, allotted_cores() or cores, *(max(1, quota // period) for quota, period in quotas)])
 
 
 def memory_bytes() -> float:

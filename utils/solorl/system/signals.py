@@ -19,6 +19,11 @@ if hasattr(os, "register_at_fork"):  # else a signal to a forked child would rea
     os.register_at_fork(after_in_child=lambda: signal.set_wakeup_fd(-1))
 
 
+def is_under_nohup(number: int) -> bool:
+    """Whether it is a hangup, which this process was started to ignore."""
+    return number == HANGUP and signal.getsignal(number) == signal.SIG_IGN
+
+
 class StopRequests:
     """The first signal is kept for `check` to raise. A second Ctrl-C stops at once."""
 
@@ -29,7 +34,7 @@ class StopRequests:
 
     def listen(self) -> None:
         for number in STOPS if _is_main_thread() else ():
-            if number != HANGUP or signal.getsignal(number) != signal.SIG_IGN:  # as under nohup
+            if not is_under_nohup(number):
                 before = signal.signal(number, self._receive)
                 self._cleanup.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
 

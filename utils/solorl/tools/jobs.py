@@ -111,9 +111,9 @@ class Job:
     def has_started(self) -> bool:
         return (self.folder / "config.json").exists()
 
-    def words(self, cores: int) -> list[str]:
+    def words(self) -> list[str]:
         own = ["--env-id", self.env_id, "--seed", str(self.seed), "--run-dir", str(self.folder), "--auto-resume"]
-        return [*self.algo.program, "--env-workers", str(cores), *own, *self.flags]
+        return [*self.algo.program, *own, *self.flags]
 
     def _record(self) -> dict:
         path = self.log.with_suffix(".json")

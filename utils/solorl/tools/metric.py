@@ -8,6 +8,7 @@ import numpy as np
 from solorl.system.errors import near_match
 from solorl.tools.events import tags_in
 
+RETURN, EVALUATION = "charts/episodic_return", "eval/episodic_return"
 LAST_SHARE = 0.1
 
 
@@ -27,7 +28,16 @@ def latest_value(tag: str, points: np.ndarray, step: float) -> float:
     return float(values[steps >= min(steps.max(), (1 - LAST_SHARE) * step)].mean())
 
 
+def stops_early(tag: str, points: dict[str, np.ndarray]) -> str:
+    """A sentence if the chart ends before the returns do. Its latest value would then be of an older policy."""
+    returns, share = (points[EVALUATION], 1.0) if tag.startswith("eval/") else (points[RETURN], 1 - LAST_SHARE)
+    if len(returns) and (last := points[tag][-1, 0]) < share * returns[-1, 0]:
+        return f"Its {tag} has no finite value after step {last:,.0f} of {returns[-1, 0]:,.0f}."
+    return ""
+
+
 def not_charted(tag: str, folder: Path) -> str:
     tags = tags_in(folder)
-    hint = " Charts under info/ need --log-info." if "info/" in tag else near_match(tag, tags)
+    alike = [other for other in tags if ("info/" in other) == ("info/" in tag)]
+    hint = near_match(tag, alike) or " Charts under info/ need --log-info." * ("info/" in tag)
     return f"{folder} has no chart {tag}.{hint} It has: {', '.join(tags) or 'none'}."

@@ -19,8 +19,6 @@ class Record:
     algorithm: str
     points: np.ndarray
     """Rows of step, seconds and the figure that is compared."""
-    returns: np.ndarray
-    """The same for the training return."""
     steps: int
     began: float
     ended: float
@@ -33,6 +31,8 @@ class Record:
     evaluation: float | None = None
     remarks: list[str] = field(default_factory=list)
     variant: str = ""
+    traces: dict[str, np.ndarray] = field(default_factory=dict)
+    """The values of the charts that tell whether another folder continues this one."""
 
 
 def grouped(records: Iterable[Record], key: Callable[[Record], Any]) -> dict[Any, list[Record]]:

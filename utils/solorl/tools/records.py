@@ -15,11 +15,10 @@ from solorl.scripts.code import version_of
 from solorl.system.errors import UserError
 from solorl.system.machine import usable_cores
 from solorl.tools import sb3_runs
-from solorl.tools.events import PATTERN, read_events
-from solorl.tools.metric import not_charted
+from solorl.tools.events import PATTERN, read_events, tags_in
+from solorl.tools.metric import EVALUATION, RETURN, not_charted, stops_early
 from solorl.tools.record import NEARLY_ALL, Record, grouped
 
-RETURN, SB3_RETURN = "charts/episodic_return", "rollout/ep_rew_mean"
 # Flags that do not make another variant. The last few are CleanRL's.
 INCIDENTAL = (ADJUSTABLE - BUDGET) | LOCATION | {"seed", "env_id", "exp_name", "upload_model", "hf_entity"}
 TASK_FLAGS = (
@@ -52,8 +51,14 @@ def load_records(dirs: Sequence[Path], env_id: str | None, notes: list[str], met
     notes += [result for result in results if isinstance(result, str)]
     if not (records := [result for result in results if isinstance(result, Record)]):
         wanted = metric or "an episode's return"
-        why = not_charted(metric, folders[0]) if metric and folders else " ".join(notes)
+        is_absent = metric and folders and metric not in tags_in(folders[0])
+        why = not_charted(metric, folders[0]) if is_absent else " ".join(notes)
         raise UserError(f"Found no run with {wanted} under {', '.join(map(str, dirs))}. {why}")
+    if metric and len(records) < len(results):
+        left_out = len(results) - len(records)
+        notes.insert(
+            0, f"{left_out} of {len(results)} runs are left out. If they are the worse ones, the means are too good."
+        )
     notes += [f"{record.folder}: {remark}" for record in records for remark in record.remarks]
     records = sb3_runs.settled(records, env_id, notes)
     _name_variants(records, notes)
@@ -62,19 +67,21 @@ def load_records(dirs: Sequence[Path], env_id: str | None, notes: list[str], met
 
 def _read_run(folder: Path, metric: str) -> Record | str:
     """Or why it is left out."""
-    events = read_events(folder, [RETURN, SB3_RETURN, metric or RETURN])
+    events = read_events(folder, [RETURN, *sb3_runs.TRACES, *([EVALUATION, metric] if metric else [])])
     is_sb3 = not len(events.points[RETURN]) and (
-        len(events.points[SB3_RETURN]) or not (folder / "config.json").exists()
+        len(events.points[sb3_runs.RETURN]) or not (folder / "config.json").exists()
     )
-    returns = events.points[SB3_RETURN if is_sb3 else RETURN]
-    if not len(points := events.points[metric] if metric else returns):
+    if not len(points := events.points[metric or (sb3_runs.RETURN if is_sb3 else RETURN)]):
         return f"{folder} is left out: it has charted no " + (f"{metric}." if metric else "episode's return.")
+    if why := metric and stops_early(metric, events.points):
+        return f"{folder} is left out. {why}"
     steps = max(events.last_step, int(points[:, 0].max()))
-    record = Record(folder, "", "", points, returns, steps, events.began, events.ended)
+    record = Record(folder, "", "", points, steps, events.began, events.ended)
     if events.is_damaged:
         record.remarks.append("an event file is damaged, and is read as far as the damage.")
     if is_sb3:
         record.source, record.algorithm = "Stable-Baselines3", "SB3 " + re.sub(r"_\d+$", "", folder.resolve().name)
+        record.traces = {tag: events.points[tag][:, 2] for tag in sb3_runs.TRACES}
     elif (folder / "config.json").exists():
         try:
             _fill_in_from_config(record)
@@ -102,8 +109,10 @@ def _fill_in_from_config(record: Record) -> None:
         as_text["precision"] = config.get("precision", "fp32")
     record.flags = {name: value for name, value in as_text.items() if name not in INCIDENTAL}
     record.resumes = len(config["resumes"])
-    if evaluation.exists():
-        record.evaluation = float(json.loads(evaluation.read_bytes())["mean"])
+    try:
+        record.evaluation = float(json.loads(evaluation.read_bytes())["mean"]) if evaluation.exists() else None
+    except (ValueError, KeyError, TypeError) as error:
+        raise UserError("its eval.json is damaged. Resuming the run writes it again.") from error
     has_ended = record.steps >= args["total_timesteps"] or bool(config.get("ended_early"))
     record.is_finished = evaluation.exists() or (not args["eval_episodes"] and has_ended)
     if any(record.folder.rglob(f"*-{'[0-9a-f]' * 8}.py")):

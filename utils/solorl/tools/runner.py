@@ -23,7 +23,7 @@ from solorl.flags.ranges import Count, NonNegative, Range, Whole
 from solorl.system import cluster
 from solorl.system.errors import UserError, note
 from solorl.system.files import delete
-from solorl.system.machine import usable_cores, visible_gpus
+from solorl.system.machine import SHARE, usable_cores, visible_gpus
 from solorl.system.signals import StopRequests
 from solorl.tools.jobs import Algo, Job
 from solorl.tools.tether import SECONDS_TO_SAVE
@@ -183,8 +183,8 @@ class Runner:
                 return
 
     def _launch(self, task: Task) -> int:
-        env = {"OMP_NUM_THREADS": str(self._cores)}
-        given = (task.job.words(self._cores), Path.cwd(), task.job.log.absolute(), env)
+        env = dict.fromkeys(["OMP_NUM_THREADS", SHARE], str(self._cores))
+        given = (task.job.words(), Path.cwd(), task.job.log.absolute(), env)
         if not (ray := self._ray):
             env.update(gpu := self._free_gpus.get())
             try:

@@ -1,13 +1,18 @@
 """Making runs of Stable-Baselines3's folders, which say neither the environment, the seed nor the budget."""
 
 import re
+from itertools import pairwise
 
 import numpy as np
 
 from solorl.system.errors import UserError
 from solorl.tools.record import NEARLY_ALL, Record, grouped
 
-KEPT_SHARE = 2 / 3  # of what a run had gained, which a new model would not start with
+RETURN = "rollout/ep_rew_mean"
+# A new model starts each of these afresh. The losses and the temperature are far less noisy than the return.
+TRACES = (RETURN, "train/entropy_loss", "train/ent_coef", "train/actor_loss")
+KEPT_SHARE = 2 / 3  # of how far a chart had moved
+CLEAR_MOVE = 2  # times the chart's largest step from one point to the next
 
 
 def settled(records: list[Record], env_id: str | None, notes: list[str]) -> list[Record]:
@@ -37,29 +42,43 @@ def _joined(records: list[Record], notes: list[str]) -> list[Record]:
     """Each call of `learn` makes a folder with the next number, whether its model is new or has trained before."""
     runs: list[Record] = []
     for folders in grouped(records, lambda record: (record.folder.resolve().parent, record.algorithm)).values():
-        first, *later = (own[0] for own in grouped(folders, lambda record: record.folder.resolve().name).values())
-        runs.append(first)
-        for record in later:
-            if not _continues(record, run := runs[-1]):
+        parts = [own[0] for own in grouped(folders, lambda record: record.folder.resolve().name).values()]
+        verdicts = [_continues(parts[0], *pair) for pair in pairwise(parts)]
+        is_one_run = set(verdicts) - {None} == {True}  # which settles those that cannot tell
+        runs.append(parts[0])
+        for record, verdict in zip(parts[1:], verdicts, strict=True):
+            if verdict or is_one_run:
+                _extend(runs[-1], record)
+                notes.append(
+                    f"{record.folder} starts where {runs[-1].folder} had got to, and is counted as a part of that run. "
+                    "If it is a seed of its own, move it to another folder."
+                )
+            else:
                 runs.append(record)
-                continue
-            shift = np.array([0 if record.returns[0, 0] > run.steps else run.steps, run.returns[-1, 1], 0])
-            run.points = np.concatenate([run.points, record.points + shift])
-            run.returns = np.concatenate([run.returns, record.returns + shift])
-            run.steps, run.resumes, run.ended = int(record.steps + shift[0]), run.resumes + 1, record.ended
+        if set(verdicts) == {None}:
             notes.append(
-                f"{record.folder} starts where {run.folder} had got to, and is counted as a part of that run. "
-                "If it is a seed of its own, move it to another folder."
+                f"{parts[0].folder} to {parts[-1].folder.name} are counted as seeds, but charted too little to tell. "
+                "If they are one model, keep only the last."
             )
     return runs
 
 
-def _continues(record: Record, run: Record) -> bool:
-    """Its steps go on, or they start again and its returns do not."""
-    if record.began < run.ended or not (len(record.returns) and len(run.returns) > 1):
+def _continues(first: Record, previous: Record, record: Record) -> bool | None:
+    """Whether its steps go on, or all charts that have clearly moved since `first` began do. None if none has."""
+    if record.began < previous.ended:
         return False
-    if record.returns[0, 0] > run.steps:
+    if len(previous.points) > 1 and record.points[0, 0] > previous.steps:
         return True
-    start, (untrained, *_, trained) = record.returns[0, 2], run.returns[:, 2]
-    has_learned = abs(trained - untrained) > 3 * np.median(np.abs(np.diff(run.returns[:, 2])))
-    return bool(has_learned and (start - untrained) / (trained - untrained) > KEPT_SHARE)
+    kept = []
+    for opening, before, after in ([part.traces[tag] for part in (first, previous, record)] for tag in TRACES):
+        if len(opening) > 1 and len(before) and len(after):
+            moved = before[-1] - opening[0]
+            if abs(moved) > CLEAR_MOVE * np.abs(np.diff(opening)).max():
+                kept.append((after[0] - opening[0]) / moved)
+    return bool(min(kept) > KEPT_SHARE) if kept else None
+
+
+def _extend(run: Record, record: Record) -> None:
+    shift = np.array([0 if record.points[0, 0] > run.steps else run.steps, run.points[-1, 1], 0])
+    run.points = np.concatenate([run.points, record.points + shift])
+    run.steps, run.resumes = int(record.steps + shift[0]), run.resumes + 1

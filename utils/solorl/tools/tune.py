@@ -1,8 +1,6 @@
 """solorl tune: search a script's flags with Optuna, and confirm the winner on seeds that the search never saw."""
 
-import json
 import re
-import sqlite3
 import uuid
 from collections.abc import Generator, Iterator
 from dataclasses import dataclass
@@ -11,24 +9,22 @@ from statistics import fmean, median
 from typing import Any
 
 from solorl.flags.ranges import Count, Whole
-from solorl.scripts.code import version_of
 from solorl.system import files
-from solorl.system.errors import UserError, command_line, import_extra, note
+from solorl.system.errors import UserError, command_line, import_extra, near_match, note
 from solorl.tools.events import read_events
 from solorl.tools.jobs import Algo, Job, as_words, flag_names, folder_name, spelt_out
-from solorl.tools.metric import MetricFlags, latest_value, not_charted
+from solorl.tools.metric import EVALUATION, RETURN, MetricFlags, latest_value, not_charted, stops_early
 from solorl.tools.runner import Runner, RunnerFlags
 from solorl.tools.script_flags import flags_of, lacking, no_such_flag
 from solorl.tools.search_space import ScoreRanges, as_settings, given_ranges, parse_space
+from solorl.tools.study import check_definition, open_study
 
 TAKES_SCRIPT_FLAGS = True
-FORMAT_VERSION = 1
-EVALUATION = "eval/episodic_return"
 EVALUATIONS = 5  # in a run, unless --eval-interval is passed on
 HOPELESS = 3  # failures with no success, after which the fault is not in the values tried
 TICKS_BETWEEN_READINGS = 10
 TRIALS_BEFORE_PRUNING, EVALUATIONS_BEFORE_PRUNING = 3, 2
-OLDER_STUDIES = {"metric": None, "minimize": False}  # what they meant by the flags that they lack
+DEFINING_FLAGS = ("algo", "env_ids", "search", "seeds", "score_ranges", "metric", "minimize")
 
 
 @dataclass(kw_only=True)
@@ -88,7 +84,8 @@ class Search:
             raise UserError("Give each run's budget after --, as in: -- --total-timesteps 1e5")
         if _number_after("eval-episodes", passed_on) == 0:
             raise UserError("Trials are scored by evaluation, so --eval-episodes cannot be 0.")
-        self._interval = int(interval or max(1, (budget or 0) // EVALUATIONS))
+        _check_logged(self._metric, passed_on)
+        self._interval = interval or max(1, (budget or 0) // EVALUATIONS)
         self._space = parse_space(flags.search, passed_on, flags_of(self._algo, self._algo.code.source))
         for name in lacking(self._algo, [*self._space, *flag_names(passed_on)]):
             raise no_such_flag(self._algo, name)
@@ -100,22 +97,12 @@ class Search:
         if not (mark := flags.out / "worker.txt").exists():
             files.write_bytes(mark, uuid.uuid4().hex.encode())
         self._worker = mark.read_text()
-        optuna.logging.set_verbosity(optuna.logging.ERROR)
-        direction: Any = "minimize" if flags.minimize else "maximize"
-        try:
-            where: dict[str, Any] = {"storage": flags.storage or self._own_storage(), "study_name": flags.study_name}
-            study = optuna.create_study(**where, direction=direction, load_if_exists=True)
-        except Exception as error:  # each database's driver has errors of its own
-            raise UserError(f"Cannot open the study: {str(error.__cause__ or error).splitlines()[0]}") from error
-        may_differ = study.trials or study.direction.name.lower() != direction
-        if may_differ and all(trial.user_attrs.get("has_failed") for trial in study.trials):
-            optuna.delete_study(**where)  # it holds no result, and must not stand in the way of a corrected command
-            study = optuna.create_study(**where, direction=direction)
-        self._study = study
+        self._study = study = open_study(flags.storage, flags.out, flags.study_name, flags.minimize)
         # Machines that share a study must not draw the same values, nor a resumed search those that it began with.
         machine = int(self._worker[:8], 16) if flags.storage else 0
         study.sampler = optuna.samplers.TPESampler(seed=(len(study.trials) + machine) % 2**32, constant_liar=True)
-        self._check_definition()
+        definition = {name: getattr(flags, name) for name in DEFINING_FLAGS} | {"flags": self._passed_on}
+        check_definition(study, self._algo, definition)
         for trial in study.trials:  # it goes on with the ranges as it first read them
             self._space |= trial.distributions
         for trial in study.get_trials(states=[optuna.trial.TrialState.RUNNING]):
@@ -125,32 +112,6 @@ class Search:
         if len(flags.env_ids) > 1 and not self._ranges:
             self._ranges = (study.trials and study.user_attrs.get("ranges")) or self._ranges_from_the_defaults()
             study.set_user_attr("ranges", self._ranges)
-
-    def _own_storage(self) -> Any:
-        """Not by a URL, in which ? and % have meanings."""
-        from optuna.storages import RDBStorage
-        from sqlalchemy.pool import NullPool
-
-        engine = {"creator": lambda: sqlite3.connect(self._flags.out.absolute() / "study.db"), "poolclass": NullPool}
-        return RDBStorage("sqlite://", engine_kwargs=engine)
-
-    def _check_definition(self) -> None:
-        study, names = self._study, ("algo", "env_ids", "search", "seeds", "score_ranges", *OLDER_STUDIES)
-        asked = json.loads(
-            json.dumps({name: getattr(self._flags, name) for name in names} | {"flags": self._passed_on})
-        )
-        if not study.trials:
-            version = version_of(self._algo.code.hashes())
-            study.set_user_attr("solorl", {"format_version": FORMAT_VERSION, "sha256": version, **asked})
-        stored = OLDER_STUDIES | study.user_attrs.get("solorl", {})
-        if stored.get("format_version") != FORMAT_VERSION:
-            raise UserError("This study was made by another program, or by a newer solorl.")
-        for name in (name for name in asked if asked[name] != stored[name]):
-            raise UserError(
-                f"This study has {name} {stored[name]}, not {asked[name]}. Use another --out or study name."
-            )
-        if not self._algo.code.is_version(stored["sha256"]):
-            note(f"Warning: {self._algo.given} has changed since this study began, so its trials may not compare.")
 
     def _job(self, group: str, env_id: str, seed: int, settings: dict[str, str]) -> Job:
         words = ("--eval-interval", str(self._interval), *self._passed_on, *as_words(settings))
@@ -166,6 +127,8 @@ class Search:
     def _score(self, job: Job) -> float:
         if not (evaluations := self._evaluations(job)):
             raise RunFailed(f"FAILED. {not_charted(self._metric, job.folder)}")
+        if why := stops_early(self._metric, read_events(job.folder, [EVALUATION, RETURN, self._metric]).points):
+            raise RunFailed(f"FAILED. {job.folder} has no score. {why}")
         return evaluations[-1][1]
 
     def _is_behind(self, point: int, value: float) -> bool:
@@ -288,9 +251,17 @@ class Search:
             print(f"  {command_line('python', *words)}")
 
 
-def _number_after(name: str, words: list[str]) -> float | None:
+def _check_logged(metric: str, words: list[str]) -> None:
+    """Now, and not after trials have trained to their end. A config file may ask for the chart too."""
+    if (asked := re.fullmatch(r"(?:eval/)?info/(.+)", metric)) and "--config" not in flag_names(words):
+        keys = [word.removeprefix("--log-info=").removesuffix(":any") for word in words]
+        if "--log-info" in flag_names(words) and asked[1] not in keys:
+            raise UserError(f"--metric {metric} needs {asked[1]} in --log-info.{near_match(asked[1], keys)}")
+
+
+def _number_after(name: str, words: list[str]) -> int | None:
     values = re.findall(rf"--{name.replace('-', '[-_]')}[= ](\S+)", " ".join(words))
     try:
-        return float(values[-1]) if values else None
-    except ValueError as error:
-        raise UserError(f"--{name} must be a number, not {values[-1]}.") from error
+        return int(float(values[-1])) if values else None
+    except (ValueError, OverflowError) as error:
+        raise UserError(f"--{name} must be a whole number, not {values[-1]}.") from error

@@ -14,7 +14,7 @@ from solorl.envs.backends.choice import Order
 from solorl.envs.backends.shards import MakeShard, Shard, ShardedBackend
 from solorl.envs.contract import Backend, Copy
 from solorl.system.errors import Interrupted, WorkerDied
-from solorl.system.signals import STOPS
+from solorl.system.signals import STOPS, is_under_nohup
 
 SECONDS_TO_CLOSE = 5
 HAS_WORKERS = True
@@ -87,7 +87,8 @@ def _serve(pipe: Any, recipe: bytes) -> None:
     for number in STOPS:
         # These reach the whole process group, and the run wants to save first. SIG_IGN would pass to child processes,
         # except on Windows, where a handler would break off the wait.
-        signal.signal(number, signal.SIG_IGN if os.name == "nt" else lambda *_: None)
+        if not is_under_nohup(number):
+            signal.signal(number, signal.SIG_IGN if os.name == "nt" else lambda *_: None)
     threading.Thread(target=_follow_the_run, daemon=True).start()
     with closing(Shard(recipe)) as shard, suppress(EOFError, ConnectionError):
         while True:

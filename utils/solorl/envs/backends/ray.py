@@ -12,6 +12,7 @@ from solorl.envs.contract import Backend, Copy
 from solorl.envs.lookup import module_of
 from solorl.system import cluster
 from solorl.system.errors import WorkerDied, note
+from solorl.system.machine import allotted_cores
 
 SECONDS_BETWEEN_NOTES = 60
 
@@ -26,7 +27,7 @@ def start(order: Order, copies: Sequence[Copy]) -> Backend:
         note("Note: each Ray worker steps its environments in envpool.")
     make_shard = envpool.recipe(order, threads=1) if has_envpool_inside else sync.recipe(order)
     modules = [module_of(source.env_id), *(word.partition(":")[0] for word in source.env_wrapper)]
-    return RayBackend(make_shard, copies, order.args.env_workers, order.args.ray_address, modules)
+    return RayBackend(make_shard, copies, order.args.env_workers or allotted_cores(), order.args.ray_address, modules)
 
 
 class RayBackend(ShardedBackend):

@@ -128,7 +128,7 @@ ASYNC = pytest.param("async", marks=pytest.mark.thorough)  # each worker takes s
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 UNDER_WINE = sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version")
 needs_wandb = pytest.mark.skipif(UNDER_WINE, reason="Wine cannot load pydantic's library, which wandb imports")
-needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray has no wheel here")
+needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
 needs_envpool = pytest.mark.skipif(not importlib.util.find_spec("envpool"), reason="envpool has no wheel here")
 
 

@@ -22,6 +22,7 @@ def test_printed_command_gives_its_words_back():
         '{"a": "x&y|z", "b": [1]}',
         "%PATH%",
         "100%",
+        '%%"%',
         "a^b<c>(d)",
         "C:\\my runs\\",
         'x\\"y',
@@ -32,7 +33,7 @@ def test_printed_command_gives_its_words_back():
 
 @pytest.mark.parametrize(
     ("word", "quoted"),
-    [("runs\\a", "runs\\a"), ("a&b", '"a&b"'), ('{"a":1}', '"{""a"":1}"'), ("a b\\", '"a b\\\\"'), ("5%x", '"5"^%"x"')],
+    [("runs\\a", "runs\\a"), ("a&b", '"a&b"'), ('{"a":1}', '"{""a"":1}"'), ("a b\\", '"a b\\\\"'), ("5%x", '"5"%"x"')],
 )
 def test_quoting_for_the_command_prompt(word, quoted):
     assert quote_for_cmd(word) == quoted

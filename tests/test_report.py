@@ -12,7 +12,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy import stats
-from support import charts, command, on_probe, posix_only, train
+from support import charts, command, on_probe, train
 from torch.utils.tensorboard import SummaryWriter
 
 import solorl
@@ -24,6 +24,7 @@ from solorl.tools.events import read_events
 from solorl.tools.records import RETURN, load_records
 
 NUMBERS = itertools.count()
+needs_symlinks = pytest.mark.skipif(os.name == "nt", reason="Windows lets only administrators make links")
 
 
 def fake_run(score, seed, env_id="A-v0", algorithm="ppo", sha256="a" * 64, steps=100, **flags):
@@ -107,7 +108,9 @@ def test_scores_aggregates_and_verdicts(no_figures):
     assert (pair["X"], float(pair["P(X > Y)"]), pair["Verdict"]) == ("high", pytest.approx(24.5 / 25), "X is better")
     assert [float(row["Mean"]) for row in table("curves") if row["Axis"] == "steps"][-1] == 100
     text = Path("out/report.md").read_text()
-    assert "A-v0: 0 to 8; B-v0: 0 to 800" in text and f"{unfinished} is unfinished" in text and "too few" not in text
+    assert (
+        "A-v0: 0 to 8; B-v0: 0 to 800" in text and f"{unfinished.name} is unfinished" in text and "too few" not in text
+    )
 
     assert report("--score", "train", "--score-ranges", "A-v0", -1, 9, "B-v0", -100, 900) == 0
     assert [float(row["Interquartile mean"]) for row in table("iqm")] == pytest.approx([0.4, 0.2])
@@ -227,7 +230,7 @@ def test_empty_evaluation_is_named():
     assert len(load_records([Path("runs")], None, notes := [])) == 1 and "eval.json is damaged" in notes[0]
 
 
-@pytest.mark.parametrize("mirror", [shutil.copy, pytest.param(os.symlink, marks=posix_only)], ids=["copy", "link"])
+@pytest.mark.parametrize("mirror", [shutil.copy, pytest.param(os.symlink, marks=needs_symlinks)], ids=["copy", "link"])
 def test_cleanrl_run_that_wandb_mirrors_counts_once(mirror):
     with SummaryWriter(folder := Path("runs/A-v0__ppo__1__17000")) as writer:
         writer.add_scalar(RETURN, 5, 1)

@@ -37,7 +37,8 @@ if "--help" in sys.argv:
 given = dict(zip(sys.argv[1:], sys.argv[2:]))
 folder, case = pathlib.Path(given["--run-dir"]), given["--env-id"]
 with open(f"call-{case}-{os.urandom(8).hex()}", "w") as call:
-    print(os.environ["OMP_NUM_THREADS"], os.environ["_SOLORL_CORES"], *sys.argv[1:], os.environ.get("CUDA_VISIBLE_DEVICES"), file=call)
+    cores = os.environ["OMP_NUM_THREADS"], os.environ["_SOLORL_CORES"]
+    print(*cores, *sys.argv[1:], os.environ.get("CUDA_VISIBLE_DEVICES"), file=call)
 if given.get("--gamma") == "2":
     sys.exit(print("Error: --gamma must be between 0 and 1, not 2.") or 2)
 if case == "mistake":

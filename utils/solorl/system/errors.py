@@ -58,7 +58,8 @@ def quote_for_cmd(word: str) -> str:
     if re.fullmatch(r"[\w.:/\\=+@-]+", word):
         return word
     doubled = re.sub(r'(\\+)(?="|%|\Z)', r"\1\1", word)
-    return '"' + doubled.replace('"', '""').replace("%", '"^%"') + '"'
+    # A quote on each side of a % makes a name that no variable has.
+    return '"' + doubled.replace('"', '""').replace("%", '"%"') + '"'
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:

@@ -55,10 +55,8 @@ def load_records(dirs: Sequence[Path], env_id: str | None, notes: list[str], met
         why = not_charted(metric, folders[0]) if is_absent else " ".join(notes)
         raise UserError(f"Found no run with {wanted} under {', '.join(map(str, dirs))}. {why}")
     if metric and len(records) < len(results):
-        left_out = len(results) - len(records)
-        notes.insert(
-            0, f"{left_out} of {len(results)} runs are left out. If they are the worse ones, the means are too good."
-        )
+        count = f"{len(results) - len(records)} of {len(results)}"
+        notes.insert(0, f"{count} runs are left out. If they are the worse ones, the means are too good.")
     notes += [f"{record.folder}: {remark}" for record in records for remark in record.remarks]
     records = sb3_runs.settled(records, env_id, notes)
     _name_variants(records, notes)

@@ -14,6 +14,7 @@ from support import (
     charts,
     flags,
     load,
+    needs_wandb,
     on_probe,
     posix_only,
     processes_marked,
@@ -114,6 +115,7 @@ def test_environment_that_breaks_at_step_10_000(backend, trouble, message, saved
     assert_whole_chart("run", load("run/checkpoint.pt")["step"])
 
 
+@needs_wandb
 def test_wandb_failing_mid_run_and_at_the_end_does_not_stop_training(monkeypatch, capsys):
     sent = []
 

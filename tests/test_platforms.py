@@ -50,6 +50,8 @@ def test_any_allowed_is_uniform_over_what_is_allowed():
     draws = solorl.any_allowed(torch.tensor([False, True, False, True, True]).expand(9000, -1))
     assert draws.shape == (9000, 1)
     assert draws.flatten().bincount().tolist() == pytest.approx([0, 3000, 0, 3000, 3000], rel=0.05)
+    torch.manual_seed(0)
+    assert draws.equal(torch.tensor([0.0, 1, 0, 1, 1]).repeat(9000, 1).multinomial(1))
 
 
 @pytest.mark.parametrize(

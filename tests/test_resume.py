@@ -41,10 +41,18 @@ def assert_whole_chart(run_dir, total):
         assert steps_of(series) == sorted(set(steps_of(series))), tag
 
 
+def without_lag(script):
+    """The action in flight is chosen again on a resume, by a policy that has had one more round of updates."""
+    script = edited(script, "action = explore(obs := envs.reset())", "obs = envs.reset()", "no_lag.py")
+    script = edited(script, "action = explore(obs := step.obs)", "obs = step.obs", "no_lag.py")
+    return edited(script, "step = envs.receive()", "action, step = explore(obs), envs.receive()", "no_lag.py")
+
+
 @pytest.mark.thorough
 @every_script
 @posix_only
 def test_killed_run_resumes_to_the_weights_of_an_unbroken_one(script, tripwire):
+    script = without_lag(script) if script.SCRIPT.overlaps else script
     settings = on_probe(script, "Tripwire") | {"checkpoint_seconds": 0}
     train(script, **settings, run_dir="unbroken")
     tripwire(150, "SIGKILL")
@@ -104,7 +112,7 @@ def test_points_after_the_last_checkpoint_are_replaced(checkpoint_seconds, tripw
 
 @sampled()
 def test_larger_budget_extends_the_run(script, capsys):
-    train(script, **on_probe(script, "Clock", length=4), run_dir="run")
+    train(script, **on_probe(script, "Clock", length=4), anneal_steps=1, run_dir="run")
     assert script_command(script, "--resume", "run", "--total-timesteps", "512") == 0
     assert "from 256 to 512 steps. Schedules are recomputed" in capsys.readouterr().err
     assert (

@@ -83,4 +83,5 @@ def _unchanged(action: Tensor) -> Tensor:
 
 def any_allowed(mask: Tensor) -> Tensor:
     """A uniform draw among the choices that each row allows, as [..., 1]. On MPS, `multinomial` can take another."""
-    return (mask + torch.rand(mask.shape, device=mask.device)).argmax(-1, keepdim=True)
+    waits = torch.empty(mask.shape, device=mask.device).exponential_()  # its draws, so that stored runs go on alike
+    return (mask / waits.clamp_(min=1e-30)).argmax(-1, keepdim=True)

@@ -8,7 +8,7 @@ and Adam's epsilon is 1e-5. Advantages are standardised, the gradient is clipped
 these has a flag.
 
 The learning rate and the clip range fall over the paper's 10 million steps even if the budget is smaller, so a short
-run is the start of a long one. Shrinking both sooner stops the policy before it has learned to see.
+run is the start of a long one.
 
 Under torchrun, the processes share out the environments and each minibatch, so the hyperparameters mean the same.
 

@@ -8,9 +8,8 @@ network (128 wide in the actor, 256 in the critics), a far larger replay, far fe
 This keeps the paper's reward scaling, entropy target, low starting temperature and n-step returns. Departures: the
 networks are MLPs with layer normalisation, not residual blocks with batch and RMS normalisation; the critics give a
 value, not a distribution; and weights are not projected to unit length. The learning rate falls linearly, and further.
-Exploration noise is held only while positive rewards are rare. Observations are standardised and clipped at 10
-deviations. Actions and their densities are in units where each dimension's bounds are -1 and 1. Each
-action is chosen one step ahead of the updates, so that the environments can take it meanwhile.
+Exploration noise is held only while positive rewards are rare. Observations are standardised and clipped to +-10.
+Actions are in units where the bounds are -1 and 1. Each is chosen before a round of updates, and taken during it.
 
     python algos/flash_sac.py --env-id Walker2d-v5
 """

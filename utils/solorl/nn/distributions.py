@@ -83,5 +83,6 @@ def _unchanged(action: Tensor) -> Tensor:
 
 def any_allowed(mask: Tensor) -> Tensor:
     """A uniform draw among the choices that each row allows, as [..., 1]. On MPS, `multinomial` can take another."""
-    waits = torch.empty(mask.shape, device=mask.device).exponential_()  # its draws, so that stored runs go on alike
+    # The same random numbers as `multinomial` takes, so that a stored run resumes as it would have.
+    waits = torch.empty(mask.shape, device=mask.device).exponential_()
     return (mask / waits.clamp_(min=1e-30)).argmax(-1, keepdim=True)

@@ -58,9 +58,9 @@ class Args(solorl.GameArgs):
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to zero"""
-    gamma: Fraction = 0.9
-    """the discount factor per move of the learner; raise it for games in which it moves over 20 times"""
-    gae_lambda: Fraction = 0.95
+    gamma: Fraction = 0.8
+    """the discount factor per move of the learner; raise it for games that usually take it over 10 moves"""
+    gae_lambda: Fraction = 0.8
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     clip_coef: NonNegative = 0.2
     """the clip range: how far from 1 a probability ratio may go and still improve the objective"""

@@ -20,7 +20,7 @@ import evals
 import solorl
 from algos import ppo_continuous
 
-HALF_TRAINED = {"Hopper-v5": 1500, "HalfCheetah-v5": 2500}  # under half of the final returns; it is recorded with noise
+HALF_TRAINED = {"Hopper-v5": 1500, "HalfCheetah-v5": 2500}  # training stops at the first evaluation above these
 
 
 def dataset_id(env_id: str) -> str:

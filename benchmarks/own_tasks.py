@@ -1,4 +1,4 @@
-"""Two small tasks with cameras, which two cores can afford. Each step near a red target pays 1, for 20 steps."""
+"""Small tasks with cameras, which two cores can afford."""
 
 from typing import Any
 
@@ -11,7 +11,7 @@ GRID = np.stack(np.meshgrid(*[np.linspace(-1, 1, 16)] * 2), -1)
 
 
 class Chase(gym.Env):
-    """Steer a green hand onto the target, from 16 x 16 pixels alone."""
+    """Steer a green hand onto a red target, from 16 x 16 pixels alone. Each step near the target pays 1."""
 
     observation_space: gym.Space = Box(0, 255, (16, 16, 3), np.uint8)
     action_space: gym.Space = Box(-1, 1, (2,))
@@ -57,6 +57,38 @@ class Reach(Chase):
         return super().step(MOVES[action])
 
 
+class Seek(Chase):
+    """The hand moves along one axis a step."""
+
+    action_space = Discrete(len(MOVES))
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        return super().step(MOVES[action])
+
+
+class Catch(gym.Env):
+    """Move a paddle under a ball that falls down 9 x 9 pixels. A catch pays 1, and a miss costs 1."""
+
+    observation_space, action_space = Box(0, 255, (9, 9, 1), np.uint8), Discrete(3)
+
+    def view(self) -> np.ndarray:
+        image = np.zeros((9, 9, 1), np.uint8)
+        image[self.row, self.column] = image[8, self.paddle] = 255
+        return image
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        super().reset(seed=seed)
+        self.row, self.column, self.paddle = 0, int(self.np_random.integers(9)), 4
+        return self.view(), {}
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        self.row, self.paddle = self.row + 1, min(max(self.paddle + int(action) - 1, 0), 8)
+        has_landed = self.row == 8
+        return self.view(), has_landed * (1.0 if self.paddle == self.column else -1.0), has_landed, False, {}
+
+
+gym.register("Catch-v0", "own_tasks:Catch")
+gym.register("Seek-v0", "own_tasks:Seek", max_episode_steps=20)
 gym.register("Chase-v0", "own_tasks:Chase", max_episode_steps=20)
 gym.register("Reach-v0", "own_tasks:Reach", max_episode_steps=20)
 gym.register("LargeReach-v0", "own_tasks:Reach", max_episode_steps=20, kwargs={"zoom": 5})

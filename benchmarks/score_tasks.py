@@ -97,6 +97,14 @@ TABLES = {
         *(Task(name, ROOMS, 300_000, flags=AS_VECTOR) for name in ("ppo_rnd", "ppo_icm", "ppo")),
         *(held_out(name, "FrozenLake8x8-v1", 300_000, flags=HUNDRED) for name in ("ppo_rnd", "ppo_icm")),
     ],
+    "Stacks of frames": [
+        Task("ppo_atari", "BreakoutNoFrameskip-v4", 500_000, 15),
+        *(
+            held_out(f"{name}_atari", f"own_tasks:{game}-v0", budget, flags=f"--frame-size 36 {HUNDRED}")
+            for game in ("Catch", "Seek")
+            for name, budget in {"ppo": 100_000, "pqn": 200_000, "dqn": 200_000, "rainbow": 80_000}.items()
+        ),
+    ],
     "Several agents": [
         Task("mappo", "mpe2.simple_spread_v4", 1_000_000, -18, flags="--eval-episodes 200"),
         held_out("mappo", "mpe2.simple_speaker_listener_v4", 300_000, flags="--eval-episodes 200"),

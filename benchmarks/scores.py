@@ -12,7 +12,9 @@ import os
 import re
 import subprocess
 import sys
+import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from dataclasses import replace
 from pathlib import Path
 from statistics import fmean
 
@@ -81,7 +83,9 @@ def main(
 
     def run(task: Task, seed: int) -> Score:
         folder = out / re.sub(r"\W+", "_", f"{task.name} {seed} {code_of(task.script)}")
-        return (train_peer if task.script.startswith(ZOO) else train)(task, seed, folder)
+        began = time.monotonic()
+        score = (train_peer if task.script.startswith(ZOO) else train)(task, seed, folder)
+        return replace(score, seconds=round(time.monotonic() - began))
 
     pool, has_failed = ThreadPoolExecutor(usable_cores()), False
     try:

@@ -1,22 +1,22 @@
-"""A2C, TRPO, QR-DQN and TQC: one update of Stable-Baselines3's or sb3-contrib's, on the same batch and weights."""
+"""One update of Stable-Baselines3's or sb3-contrib's, on the same batch and weights."""
 
 import gymnasium as gym
 import pytest
 import torch
 from sb3_contrib import QRDQN, TQC, TRPO
-from stable_baselines3 import A2C
+from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.logger import Logger
 from torch import nn
 
 import solorl
-from algos import a2c, qrdqn, tqc, trpo
+from algos import a2c, ppo_atari, qrdqn, tqc, trpo
 
 SIZES = {"hidden_size": 64, "norm_obs": False}
 
 
-def peer_of(kind, env_id, steps, **settings):
+def peer_of(kind, env_id, steps, policy="MlpPolicy", **settings):
     """It has collected `steps`, and its update is left to the test."""
-    peer = kind("MlpPolicy", env_id, seed=0, device="cpu", **settings)
+    peer = kind(policy, env_id, seed=0, device="cpu", **settings)
     peer.train = lambda *_, **__: None
     peer.learn(steps)
     del peer.train
@@ -25,7 +25,7 @@ def peer_of(kind, env_id, steps, **settings):
 
 
 def linears(*modules):
-    return [layer for module in modules for layer in module.modules() if isinstance(layer, nn.Linear)]
+    return [layer for module in modules for layer in module.modules() if isinstance(layer, nn.Linear | nn.Conv2d)]
 
 
 def copy_weights(ours, *theirs):
@@ -76,6 +76,29 @@ def test_trpo(make):
     # It takes the KL the other way round from the paper, which has the same Hessian.
     assert ours["losses/kl"].item() == pytest.approx(theirs["train/kl_divergence_loss"], rel=0.15)
     torch.testing.assert_close(policy.actor[-1].weight, peer.policy.action_net.weight, atol=1e-4, rtol=0)
+
+
+def test_ppo_atari():
+    """Three epochs, with a learning rate at which the clipping comes into play."""
+    frames = gym.spaces.Box(0, 255, (4, 36, 36), "uint8", seed=0)
+    env = gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda _: frames.sample(), frames)
+    sizes = {"n_steps": 60, "batch_size": 60, "n_epochs": 3, "learning_rate": 2e-3}
+    peer, _ = peer_of(PPO, env, 60, "CnnPolicy", **sizes, clip_range=0.1, vf_coef=1, ent_coef=0.01)
+    args, theirs, buffer = ppo_atari.Args(), peer.policy, peer.rollout_buffer
+    spaces = solorl.Spaces(1, "", "discrete", 1, "", action_choices=(2,), frame_stack=4, frame_shape=(1, 36, 36))
+    policy = ppo_atari.Policy(spaces, args)
+    copy_weights(policy, theirs.features_extractor, theirs.action_net, theirs.value_net)
+    rows = (buffer.observations, buffer.actions, buffer.log_probs, buffer.advantages, buffer.returns)
+    batch = ppo_atari.Batch(*(torch.tensor(column[:, 0]) for column in rows))
+    batch.advantage = (batch.advantage - batch.advantage.mean()) / batch.advantage.std()
+    optimizer = solorl.Adam(policy, lr=2e-3, eps=1e-5)
+    for _ in range(args.update_epochs):
+        loss, charts = ppo_atari.ppo_loss(policy, batch, torch.tensor(args.clip_coef), args)
+        solorl.minimize(loss, optimizer, args.max_grad_norm)
+    peer.train()
+    assert charts["losses/clipfrac"] > 0
+    for own, other in zip(linears(policy), linears(theirs), strict=True):
+        torch.testing.assert_close(own.weight, other.weight, atol=1e-4, rtol=0)
 
 
 def one_batch(peer):

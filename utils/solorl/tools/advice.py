@@ -4,7 +4,7 @@ import textwrap
 import time
 from contextlib import closing
 from dataclasses import dataclass, field
-from typing import Any
+from typing import Any, get_args, get_type_hints
 
 import numpy as np
 
@@ -31,6 +31,8 @@ from solorl.tools.findings import LEVELS, Findings, examine
 from solorl.tools.random_play import random_actions
 
 KINDS = Args, TeamArgs, GameArgs, PixelArgs
+# Ray is left out, since it would start a cluster.
+BACKENDS = [name for name in get_args(get_type_hints(Args)["env_backend"]) if name not in ("auto", "ray")]
 COPIES, SECONDS = 16, 1.0
 WORTH_WORKERS = 1.3  # learning shares the cores with them, so a small lead would not last
 
@@ -98,7 +100,7 @@ def _advise(words: list[str], flags: dict[str, list[str]], args: Args, source: E
     order = Order(Args(num_envs=copies, env_workers=args.env_workers), source, example := source.example())
     spaces, has_masks, speeds = example.spaces, example.masks == "given", {}
     print(f"\nSteps per second, with {copies} environments and random actions:")
-    for name in ("sync", "async", "envpool", "native", "jax"):
+    for name in BACKENDS:
         try:
             if obstacle := backend(name).obstacle(order):
                 raise UserError(obstacle)

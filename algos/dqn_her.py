@@ -32,7 +32,7 @@ class Args(solorl.Args):
     """DQN with hindsight replay."""
 
     env_id: str = "benchmarks.sparse_tasks:BitFlip-v0"
-    """a gymnasium id, module:Class, or module:Name-v0 to import the module that registers it"""
+    """a gymnasium id, module:Class or module:Name-v0 with goals; the default task comes only with a checkout"""
     log_info: tuple[str, ...] = ("is_success",)
     """entries of an episode's last info to chart and evaluate; KEY:any is 1 if it was ever true"""
     num_envs: Count = 8

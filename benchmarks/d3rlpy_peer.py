@@ -11,7 +11,9 @@ from statistics import fmean
 from typing import Any
 
 import d3rlpy
+import minari
 import torch
+from d3rlpy.dataset import Episode, create_infinite_replay_buffer
 from d3rlpy.preprocessing import ReturnBasedRewardScaler, StandardObservationScaler
 
 
@@ -23,6 +25,13 @@ def config(script: str, updates: int) -> Any:
     return d3rlpy.algos.IQLConfig(
         actor_optim_factory=cosine, reward_scaler=ReturnBasedRewardScaler(multiplier=1000), **shared
     )
+
+
+def load(dataset: str) -> tuple[Any, Any]:
+    """d3rlpy's get_minari keeps each episode's last observation, which puts later actions beside the wrong ones."""
+    data = minari.load_dataset(dataset)
+    episodes = [Episode(e.observations[:-1], e.actions, e.rewards[:, None], bool(e.terminations[-1])) for e in data]
+    return create_infinite_replay_buffer(episodes), data.recover_environment()
 
 
 def mark(_: object, __: int, update: int) -> None:
@@ -42,7 +51,7 @@ def main(script: str, dataset: str, updates: str, seed: str, threads: str) -> No
     sys.stdout = sys.stderr  # d3rlpy logs there
     torch.set_num_threads(int(threads))
     d3rlpy.seed(int(seed))
-    data, env = d3rlpy.datasets.get_minari(dataset)
+    data, env = load(dataset)
     learner = config(script, int(updates)).create(device="cpu:0")
     quiet = {"logger_adapter": d3rlpy.logging.NoopAdapterFactory(), "show_progress": False}
     learner.fit(data, int(updates), int(updates), callback=mark, **quiet)

@@ -2,13 +2,14 @@
 
 import math
 import zlib
+from collections.abc import Iterator
 from typing import Any
 
 import gymnasium as gym
 import numpy as np
 import torch
 
-from solorl.data.dataset import Dataset
+from solorl.data.dataset import CHUNK, Dataset
 from solorl.data.opening import damage_named
 from solorl.data.rows import EpisodeReader, Flaw, finite
 from solorl.nn.bounds import ActionScaler
@@ -27,7 +28,7 @@ def load(recorded: Any, name: str, env: gym.Env | Pair, takes_masks: bool, devic
             raise UserError(f"The dataset {name} is empty.")
         count, lengths, returns, at = recorded.total_steps + recorded.total_episodes, [], [], 0
         rows: Fields = {}
-        for episode in recorded.iterate_episodes():
+        for episode in _episodes(recorded):
             try:
                 fields = _fields_of(episode, reader, takes_masks)
                 rows = rows or _allocated(fields, count)
@@ -53,6 +54,12 @@ def load(recorded: Any, name: str, env: gym.Env | Pair, takes_masks: bool, devic
         _to_unit_bounds(tensors["action"], torch.from_numpy(is_step), reader.spaces)
     tensors = map_fields(lambda field: field.to(device), tensors)
     return Dataset(reader.spaces, torch.tensor(returns), torch.tensor(lengths), tensors, steps.to(device)), checksum
+
+
+def _episodes(recorded: Any, per_opening: int = 64) -> Iterator[Any]:
+    """HDF5 keeps tens of kilobytes for each episode that it has read, until the file is closed."""
+    for start in range(0, recorded.total_episodes, per_opening):
+        yield from recorded.iterate_episodes(recorded.episode_indices[start : start + per_opening])
 
 
 def _fields_of(episode: Any, reader: EpisodeReader, takes_masks: bool) -> Fields:
@@ -84,6 +91,7 @@ def _allocated(fields: Fields, count: int) -> Fields:
 
 def _to_unit_bounds(actions: torch.Tensor, is_step: torch.Tensor, spaces: Spaces) -> None:
     scaler = ActionScaler(spaces)
-    if outside := int((((actions < scaler.low) | (actions > scaler.high)).any(1) & is_step).sum()):
+    chunks = zip(actions.split(CHUNK), is_step.split(CHUNK), strict=True)  # so that no copy of all actions is made
+    if outside := sum(int(((x < scaler.low) | (x > scaler.high))[counted].any(1).sum()) for x, counted in chunks):
         note(f"Warning: {outside:,} of the dataset's actions lie outside their bounds, and are clipped to them.")
     actions.clamp_(scaler.low, scaler.high).sub_(scaler.centre).div_(scaler.radius.clamp(min=1e-30))

@@ -5,11 +5,12 @@ expectation over actions is an exact sum.
 
 Departures from the paper: the entropy target is a share of the most that the allowed actions can have, and it falls
 during training, as in Xu et al., 2021 (arXiv:2112.02852) but linearly. The paper's --target-entropy-scale 0.98
---no-anneal-entropy keeps the policy all but uniform. The temperature is learned through its log. The target critics
-follow by Polyak averaging, and not by copies. Actor and critics step together, so the actor sees the values from before
-that step. Rewards are not clipped. Observations are standardised by the statistics of the replay batches and clipped to
-+-10, and the learning rate falls to zero; both have a flag. The networks are small MLPs on one encoder for any
-images, which the critics' loss alone trains and which has no target copy. The defaults are retuned for small tasks.
+--no-anneal-entropy keeps the policy all but uniform. The temperature is learned through its log, and while it is, the
+critics count only the entropy beyond the target. The target critics follow by Polyak averaging, and not by copies.
+Actor and critics step together, so the actor sees the values from before that step. Rewards are not clipped.
+Observations are standardised by the statistics of the replay batches and clipped to +-10, and the learning rate falls
+to zero; both have a flag. The networks are small MLPs on one encoder for any images, which the critics' loss alone
+trains and which has no target copy. The defaults are retuned for small tasks.
 
     python algos/sac_discrete.py --env-id CartPole-v1
 """
@@ -146,9 +147,13 @@ def sac_loss(
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The sum of the critics', the actor's and the temperature's losses, none of which moves another's weights."""
     alpha = temperature()
+    choices = torch.full_like(batch.reward, policy.distribution.size) if batch.mask is None else batch.mask.sum(-1)
+    target_entropy = args.target_entropy_scale * temperature.annealing * choices.log().mean()
     with torch.no_grad():
         next_features = policy.features(batch.next_obs)
         next_value, _ = soft_value(policy, next_features, batch.next_mask, target(next_features), alpha)
+        if args.autotune:  # or entropy would pay for staying alive, and outweigh a goal that ends the episode
+            next_value -= alpha * target_entropy
         q_target = batch.reward + args.gamma * next_value * ~batch.terminated
     features = policy.features(batch.obs)
     q_values = critic(features)
@@ -157,8 +162,6 @@ def sac_loss(
 
     value, entropy = soft_value(policy, features.detach(), batch.mask, q_values.detach(), alpha)
     actor_loss = -value.mean()  # equation 12
-    choices = torch.full_like(value, q_values.shape[-1]) if batch.mask is None else batch.mask.sum(-1)
-    target_entropy = args.target_entropy_scale * temperature.annealing * choices.log().mean()
     alpha_loss = temperature.loss(entropy.mean(), target_entropy) if args.autotune else 0
     return critic_loss + actor_loss + alpha_loss, {
         "losses/qf_loss": critic_loss,

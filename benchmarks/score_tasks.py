@@ -70,7 +70,9 @@ TABLES = {
         Task("pqn", "MountainCar-v0", 500_000, None, "CleanRL -200"),
         Task("sac_discrete", "CartPole-v1", 150_000, 475),
         Task("sac_discrete", "LunarLander-v3", 500_000, 200, flags="--eval-episodes 50"),
-        *(held_out(name, "FrozenLake-v1", 100_000, flags=HUNDRED) for name in ("dqn", "qrdqn", "pqn", "sac_discrete")),
+        Task("sac_discrete", "FrozenLake-v1", 100_000, flags=HUNDRED),
+        held_out("sac_discrete", "Acrobot-v1", 100_000),
+        *(held_out(name, "FrozenLake-v1", 100_000, flags=HUNDRED) for name in ("dqn", "qrdqn", "pqn")),
     ],
     "Actor-critics with replay": [
         Task("flash_sac", "Hopper-v5", 300_000, None, "SAC 2,787 at 1M"),

@@ -112,7 +112,7 @@ TABLES = {
         held_out("mappo", "mpe2.simple_speaker_listener_v4", 300_000, flags="--eval-episodes 200"),
         Task("ppo_selfplay", "tictactoe_v3", 1_000_000, flags="--eval-episodes 2000"),
         Task("ppo_selfplay", "connect_four_v3", 1_000_000, flags="--eval-episodes 2000"),
-        held_out("ppo_selfplay", "go_v5", 200_000, flags='--eval-episodes 200 --env-kwargs {"board_size":5}'),
+        held_out("ppo_selfplay", "go_v6", 200_000, flags='--eval-episodes 200 --env-kwargs {"board_size":5}'),
     ],
     "Recorded data": [
         Task(name, env_id, 20_000, is_held_out=True, has_data=True)

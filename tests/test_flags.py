@@ -91,7 +91,10 @@ def test_help_describes_the_flags(script, capsys):
         ('--env-kwargs {"gravity":1}', "takes no argument 'gravity'"),
         ("--env-kwargs {gravity:1}", "expected a JSON object"),
         ("--env-kwargs [1]", "expected a JSON object"),
-        ("--env-id Taxi-v4 --env-backend envpool", "not known to match gymnasium"),
+        (
+            '--env-id probes:Cue-v0 --env-kwargs {"actions":"discrete"} --env-backend envpool',
+            "not known to match gymnasium",
+        ),
         ('--reset-options {"low":0} --env-backend envpool', "--reset-options needs gymnasium"),
         ("--gamma 1.5", "--gamma must be between 0 and 1"),
         ("--learning-rate nan", "--learning-rate must be a number"),

@@ -76,6 +76,8 @@ class Args(solorl.Args):
     """the width of each hidden layer"""
     num_layers: Count = 2
     """hidden layers in each network"""
+    activation: Literal["relu", "tanh"] = "relu"
+    """the activation function of the hidden layers"""
     init_log_std: float = -0.5
     """for continuous actions, the initial log of the policy's standard deviation"""
 
@@ -93,7 +95,7 @@ class Args(solorl.Args):
 def network(inputs: int, outputs: int, args: Args, output_gain: float) -> nn.Sequential:
     layers: list[nn.Module] = []
     for _ in range(args.num_layers):
-        layers += [nn.Linear(inputs, args.hidden_size), nn.ReLU()]
+        layers += [nn.Linear(inputs, args.hidden_size), {"relu": nn.ReLU, "tanh": nn.Tanh}[args.activation]()]
         inputs = args.hidden_size
     layers.append(last := nn.Linear(inputs, outputs))
     for layer in layers:

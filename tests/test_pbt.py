@@ -24,11 +24,13 @@ def copy_member(stacked, member, alone):
         own.load_state_dict({"weight": layer.weight[member].T, "bias": layer.bias[member, 0]})
 
 
+@pytest.mark.parametrize("activation", ["relu", "tanh"])
 @pytest.mark.parametrize("kind", SPACES)
-def test_a_members_batched_update_equals_the_plain_scripts_done_alone(kind):
+def test_a_members_batched_update_equals_the_plain_scripts_done_alone(kind, activation):
     """Members differ a thousandfold in their rewards, so that a shared scale or gradient norm would show."""
     torch.manual_seed(0)
-    spaces, args, scales = SPACES[kind], pbt_ppo.Args(population_size=3, hidden_size=8), torch.tensor([1, 1000, 0.01])
+    sizes = {"hidden_size": 8, "activation": activation}
+    spaces, args, scales = SPACES[kind], pbt_ppo.Args(population_size=3, **sizes), torch.tensor([1, 1000, 0.01])
     script = ppo if kind == "discrete" else ppo_continuous
     population, critic = Policy(spaces, args, 3), Networks(3, 3, 1, args, 1.0)
     hyper = dict(zip(NAMES, Swarm(args).values(), strict=True))
@@ -37,7 +39,7 @@ def test_a_members_batched_update_equals_the_plain_scripts_done_alone(kind):
 
     loners = []
     for member in range(3):
-        own = script.Args(hidden_size=8, activation="relu", **{name: hyper[name][member].item() for name in NAMES})
+        own = script.Args(**sizes, **{name: hyper[name][member].item() for name in NAMES})
         policy, own_critic = script.Policy(spaces, own), script.network(3, 1, own, 1.0)
         copy_member(population.actor, member, policy.actor)
         copy_member(critic, member, own_critic)

@@ -8,7 +8,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
-from score_results import Score, read_scores
+from score_results import Score, is_current, read_scores
 from score_tasks import SEEDS, TABLES, TASKS, ZOO, Task
 
 from solorl.tools.figures import COLOURS, STYLE
@@ -41,7 +41,7 @@ def row(task: Task, scores: list[Score]) -> str:
         title(task) + " †" * task.is_held_out,
         EngFormatter(sep="")(task.budget),
         f"**{rounded(mean)}**" + f" ({shares})" * bool(shares),
-        " / ".join(rounded(score.mean) + "°" * (not score.code) for score in scores),
+        " / ".join(rounded(score.mean) + "°" * (not is_current(task.script, score)) for score in scores),
         "" if task.floor is None else f"{task.floor:,}" + ", **missed**" * is_missed,
         task.published,
     ]

@@ -41,7 +41,12 @@ def code_of(script: str) -> str:
     for node in ast.walk(tree):
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
             node.value.value = None
-    return hashlib.sha256(ast.unparse(tree).encode()).hexdigest()[:8]
+    # Python 3.12 chooses other quotes around f-strings than 3.11 does.
+    return hashlib.sha256(ast.unparse(tree).replace('"', "'").encode()).hexdigest()[:8]
+
+
+def is_current(script: str, score: Score | None) -> bool:
+    return score is not None and (script.startswith(ZOO) or score.code == code_of(script))
 
 
 def read_scores(path: Path = RESULTS) -> dict[tuple[str, int], Score]:

@@ -4,6 +4,7 @@ from typing import NamedTuple
 
 SEEDS = (1, 2, 3)
 ZOO = "SB3 "  # before an algorithm's name: Stable-Baselines3, with RL Zoo's hyperparameters for the task
+LONG_ENV_IDS = ("HalfCheetah-v5", "Walker2d-v5", "Ant-v5", "BipedalWalker-v3")
 
 
 class Task(NamedTuple):
@@ -18,6 +19,10 @@ class Task(NamedTuple):
     flags: str = ""
     has_data: bool = False
     """Whether it learns from mixed_data.py's dataset of the environment, and so counts updates."""
+
+    @property
+    def is_long(self) -> bool:
+        return self.env_id in LONG_ENV_IDS and not self.has_data
 
     @property
     def name(self) -> str:
@@ -100,12 +105,9 @@ TABLES = {
         *(held_out(name, "FrozenLake8x8-v1", 300_000, flags=HUNDRED) for name in ("ppo_rnd", "ppo_icm")),
     ],
     "Stacks of frames": [
-        Task("ppo_atari", "BreakoutNoFrameskip-v4", 500_000, 15),
-        *(
-            held_out(f"{name}_atari", f"own_tasks:{game}-v0", budget, flags=f"--frame-size 36 {HUNDRED}")
-            for game in ("Catch", "Seek")
-            for name, budget in {"ppo": 100_000, "pqn": 200_000, "dqn": 200_000, "rainbow": 80_000}.items()
-        ),
+        held_out(f"{name}_atari", f"own_tasks:{game}-v0", budget, flags=f"--frame-size 36 {HUNDRED}")
+        for game in ("Catch", "Seek")
+        for name, budget in {"ppo": 100_000, "pqn": 200_000, "dqn": 200_000, "rainbow": 80_000}.items()
     ],
     "Several agents": [
         Task("mappo", "mpe2.simple_spread_v4", 1_000_000, -18, flags="--eval-episodes 200"),

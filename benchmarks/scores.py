@@ -21,7 +21,7 @@ from statistics import fmean
 import mixed_data
 import numpy as np
 import tyro
-from score_results import RESULTS, ROOT, Score, add_score, code_of, read_scores
+from score_results import RESULTS, ROOT, Score, add_score, code_of, is_current, read_scores
 from score_tasks import SEEDS, TASKS, ZOO, Task
 
 from solorl.system.machine import usable_cores
@@ -69,15 +69,22 @@ def main(
     scripts: tuple[str, ...] = (),
     env_ids: tuple[str, ...] = (),
     seeds: tuple[int, ...] = SEEDS,
+    long: bool = False,
     out: Path = Path("runs/scores"),
     results: Path = RESULTS,
 ) -> None:
-    """All tasks, or those of some scripts and environments. A run that fails is reported, and the rest go on."""
+    """All tasks, or those of some scripts and environments. The longest are left out without --long.
+
+    A run that fails is reported, and the rest go on.
+    """
     tasks = [task for task in TASKS if task.script in (scripts or task) and task.env_id in (env_ids or task)]
     if not tasks:
         sys.exit("benchmarks/score_tasks.py has no such task.")
-    known = {key: score.code for key, score in read_scores(results).items()}
-    due = [(task, seed) for seed in seeds for task in tasks if known.get((task.name, seed)) != code_of(task.script)]
+    if not (tasks := [task for task in tasks if long or not task.is_long]):
+        sys.exit("These tasks are all long ones. Add --long to run them.")
+    known = read_scores(results)
+    due = [(task, seed) for seed in seeds for task in tasks]
+    due = [(task, seed) for task, seed in due if not is_current(task.script, known.get((task.name, seed)))]
     for env_id in {task.env_id for task, _ in due if task.has_data}:
         mixed_data.record(env_id, out)
 

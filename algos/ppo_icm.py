@@ -5,8 +5,9 @@ forward model's error, in features that an inverse model learns by telling the a
 
 Departures from the paper: the learner is PPO and not A3C, and has no memory. As in Burda et al., 2019
 (arXiv:1808.04355), the bonus is scaled by the deviation of its return, and the forward loss does not train the
-features, which it would shrink. So the two losses share no weights, and need no beta. The networks are small MLPs after
-any images' encoder. The module standardises its observations whatever --norm-obs says, and sees continuous actions as
+features, which it would shrink. So the two losses share no weights, and need no beta. The features are normalised, so
+that their growth is no surprise, and the forward model predicts their change. The networks are small MLPs after any
+images' encoder. The module standardises its observations whatever --norm-obs says, and sees continuous actions as
 drawn, before they are clipped. The rest are those of ppo.py.
 
     python algos/ppo_icm.py --env-id benchmarks.sparse_tasks:Lock-v0
@@ -55,8 +56,8 @@ class Args(solorl.Args):
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     clip_coef: NonNegative = 0.2
     """the clip range: how far from 1 a probability ratio may go and still improve the objective"""
-    ent_coef: NonNegative = 0.01
-    """the weight of the entropy bonus"""
+    ent_coef: NonNegative = 0.05
+    """the weight of the entropy bonus, which keeps the policy trying new actions once curiosity has faded"""
     vf_coef: NonNegative = 0.5
     """the weight of the value loss"""
     max_grad_norm: NonNegative = 0.5
@@ -124,7 +125,8 @@ class Curiosity(nn.Module):
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
         self.normalizer, encoder, size = solorl.ObsNormalizer(spaces), solorl.Encoder(spaces), args.hidden_size
-        self.embed = nn.Sequential(encoder, network(encoder.size, size, args, output_gain=1.0))
+        layers = network(encoder.size, size, args, output_gain=1.0)
+        self.embed = nn.Sequential(encoder, layers, nn.LayerNorm(size, elementwise_affine=False))
         self.distribution = solorl.ActionDistribution(spaces).requires_grad_(False)  # continuous: a squared error
         self.inverse_model = network(2 * size, self.distribution.size, args, output_gain=1.0)
         self.forward_model = network(size + self.distribution.size, size, args, output_gain=1.0)
@@ -138,8 +140,8 @@ class Curiosity(nn.Module):
         one_hots = [
             action[..., i, None] == torch.arange(count, device=action.device) for i, count in enumerate(choices)
         ]
-        predicted = self.forward_model(torch.cat([features.detach(), *one_hots, action[..., len(choices) :]], -1))
-        return 0.5 * (predicted - next_features.detach()).square().mean(-1), -log_prob
+        change = self.forward_model(torch.cat([features.detach(), *one_hots, action[..., len(choices) :]], -1))
+        return 0.5 * (change + features.detach() - next_features.detach()).square().mean(-1), -log_prob
 
 
 @dataclass

@@ -71,3 +71,13 @@ def test_icm_tells_the_action_and_its_forward_loss_leaves_the_features_alone():
         solorl.minimize(sum(curiosity(*steps)).mean(), optimizer)
     (bonus, inverse), (surprise, _) = curiosity(*steps), curiosity(*steps[:2], steps[2].roll(1, 1))
     assert inverse.max() < 0.01 and surprise.min() > 100 * bonus.max()
+
+
+def test_icm_bonus_is_the_unpredicted_change_in_features_whatever_their_scale():
+    torch.manual_seed(0)
+    curiosity, obs, action = ppo_icm.Curiosity(SPACES, ppo_icm.Args()), torch.eye(3), torch.zeros(3, 1)
+    torch.nn.init.zeros_(curiosity.forward_model[-1].weight)
+    (staying, _), (moving, _) = curiosity(obs, action, obs), curiosity(obs, action, obs.roll(1, 0))
+    assert staying.max() == 0 and moving.min() > 0.1
+    curiosity.embed[1][-1].weight.data *= 100
+    torch.testing.assert_close(curiosity(obs, action, obs.roll(1, 0))[0], moving, rtol=1e-2, atol=0)

@@ -57,7 +57,7 @@ class Args(solorl.Args):
     clip_coef: NonNegative = 0.2
     """the clip range: how far from 1 a probability ratio may go and still improve the objective"""
     ent_coef: NonNegative = 0.05
-    """the weight of the entropy bonus, which keeps the policy trying new actions once curiosity has faded"""
+    """the weight of the entropy bonus"""
     vf_coef: NonNegative = 0.5
     """the weight of the value loss"""
     max_grad_norm: NonNegative = 0.5

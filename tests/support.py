@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import importlib
 import json
+import os
 import pkgutil
 import shlex
 import subprocess
@@ -33,9 +34,10 @@ ALL_SCRIPTS = [importlib.import_module(f"algos.{module.name}") for module in pkg
 OFFLINE_SCRIPTS = [script for script in ALL_SCRIPTS if issubclass(script.Args, solorl.OfflineArgs)]
 SCRIPTS = [script for script in ALL_SCRIPTS if script not in OFFLINE_SCRIPTS]
 
+DEVICE = os.environ.get("SOLORL_TEST_DEVICE", "cpu")
 # A script takes those of these that it has a flag for.
 SMALL = {
-    "device": "cpu",
+    "device": DEVICE,
     "total_timesteps": 256,
     "num_envs": 4,
     "num_steps": 16,
@@ -58,6 +60,8 @@ SMALL = {
     "hindsight_share": 0,  # the probes have no goals, and test_hindsight.py has its own
     "log_info": (),
 }
+# CEM-RL starts Adam afresh in each generation, and its first steps blow up the rounding of a tiny gradient.
+BRIEF = {"updates_per_step": 0.05}
 
 
 def name_of(script):
@@ -147,6 +151,7 @@ ASYNC = pytest.param("async", marks=pytest.mark.thorough)  # each worker takes s
 posix_only = pytest.mark.skipif(sys.platform == "win32", reason="needs POSIX signals")
 UNDER_WINE = sys.platform == "win32" and hasattr(ctypes.windll.ntdll, "wine_get_version")
 needs_wandb = pytest.mark.skipif(UNDER_WINE, reason="Wine cannot load pydantic's library, which wandb imports")
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA and SOLORL_TEST_DEVICE=cuda")
 needs_ray = pytest.mark.skipif(not importlib.util.find_spec("ray"), reason="Ray is not installed")
 needs_envpool = pytest.mark.skipif(not importlib.util.find_spec("envpool"), reason="envpool has no wheel here")
 

@@ -17,7 +17,7 @@ class Insulation:
     def __init__(self, seed: int) -> None:
         self._python, self._numpy = random.Random(seed).getstate(), np.random.MT19937(seed)
         self._torch = torch.Generator().manual_seed(seed).get_state()
-        self._cuda: torch.Tensor | None = None
+        self._cuda = torch.Generator("cuda").manual_seed(seed).get_state() if torch.cuda.is_initialized() else None
 
     def __enter__(self) -> None:
         self._exchange()
@@ -36,10 +36,9 @@ class Insulation:
         np.random.mtrand.set_bit_generator(self._numpy)
         torch.set_rng_state(self._torch)
         self._python, self._numpy, self._torch = outgoing
-        if torch.cuda.is_initialized():
+        if self._cuda is not None:
             self._cuda, incoming = torch.cuda.get_rng_state(), self._cuda
-            if incoming is not None:
-                torch.cuda.set_rng_state(incoming)
+            torch.cuda.set_rng_state(incoming)
 
 
 def exited(error: SystemExit) -> WorkerDied:

@@ -26,6 +26,8 @@ def pick_device(name: str, cuda: bool, compiles: bool) -> torch.device:
         raise UserError(f"--device {name}: torch {torch.__version__} finds no such device here. Use --device cpu.")
     if compiles and (lacking := _what_compiling_lacks(name)):
         raise UserError(f"--compile needs {lacking}, or drop the flag.")
+    if name == "cuda":
+        torch.cuda.init()  # before the environments start, so that they get a CUDA generator apart from the learner's
     return torch.device(name)
 
 

@@ -13,6 +13,8 @@ from hypothesis import settings
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+if os.environ.get("SOLORL_TEST_DEVICE") != "cuda":
+    os.environ["CUDA_VISIBLE_DEVICES"] = "-1"  # else --device auto would move tests that read tensors off the CPU
 
 
 @pytest.fixture(autouse=True)

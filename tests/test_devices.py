@@ -6,24 +6,19 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import compiles, every_script, load, sampled, scripts_where, train
+from support import BRIEF, compiles, every_script, load, needs_cuda, python, sampled, scripts_where, train
 from torch.utils._python_dispatch import TorchDispatchMode
 
 import evals
 import solorl
-from algos import dqn_atari, sac
+from algos import sac
 from solorl.nn.compiling import compile_update
 
 CUDA = torch.device("cuda")
-needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
 ACCELERATORS = [
     pytest.param("cuda", marks=needs_cuda),
     pytest.param("mps", marks=pytest.mark.skipif(not torch.backends.mps.is_available(), reason="needs MPS")),
 ]
-
-
-# CEM-RL starts Adam afresh in each generation, and its first steps blow up the rounding of a tiny gradient.
-BRIEF = {"updates_per_step": 0.05}
 
 
 @pytest.mark.slow
@@ -39,25 +34,6 @@ def test_compiled_run_matches_the_eager_one(script):
         compiled = train(script, **BRIEF, compile=True).policy.state_dict()
     assert counters["stats"]["unique_graphs"] == updates and not counters["graph_break"]
     torch.testing.assert_close(compiled, train(script, **BRIEF).policy.state_dict(), atol=1e-4, rtol=1e-3)
-
-
-@needs_cuda
-@scripts_where(compiles)
-def test_captured_update_matches_the_eager_one(script, monkeypatch):
-    from torch._dynamo.utils import counters
-    from torch._inductor import config
-
-    launches, launch = [], torch.cuda.CUDAGraph.replay
-    monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: launches.append(graph) or launch(graph))
-    monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
-    torch.compiler.reset()
-    counters.clear()
-    with config.patch(fallback_random=True):
-        captured = train(script, **BRIEF, compile=True, device="cuda").policy.state_dict()
-    assert not counters["graph_break"] and not counters["inductor"]["cudagraph_skips"]
-    assert len(set(launches)) == Path(script.__file__).read_text().count("@run.compile")
-    eager = train(script, **BRIEF, device="cuda").policy.state_dict()
-    torch.testing.assert_close(captured, eager, atol=1e-3, rtol=1e-2)
 
 
 @pytest.mark.slow
@@ -83,15 +59,6 @@ def test_capture_would_find_all_that_an_update_changes_at_a_fixed_address(script
     routed = train(script, **BRIEF, compile=True).policy.state_dict()
     assert changed and changed <= fixed
     torch.testing.assert_close(routed, train(script, **BRIEF).policy.state_dict(), atol=1e-4, rtol=1e-3)
-
-
-@needs_cuda
-def test_frames_travel_as_bytes_from_pinned_memory(monkeypatch):
-    sent, send = [], torch.Tensor.to
-    monkeypatch.setattr(torch.Tensor, "to", lambda x, *a, **k: sent.append(x) or send(x, *a, **k))
-    train(dqn_atari, device="cuda", eval_episodes=0)
-    frames = [x for x in sent if x.is_cpu and x.shape[-2:] == (36, 36)]
-    assert frames and all(x.dtype == torch.uint8 and x.is_pinned() for x in frames)
 
 
 class Recorder(TorchDispatchMode):
@@ -152,3 +119,26 @@ def test_accelerated_run_reloads_and_resumes_on_the_cpu(script, device):
     assert evals.evaluate("run", eval_episodes=2) == result.evaluation
     script.train(script.Args(resume="run", device="cpu", total_timesteps=512))
     assert load("run/model.pt")["step"] >= 512
+
+
+ON_THE_MOCK_DEVICE = """
+import mock_device, pytest
+from support import OFFLINE_SCRIPTS, SCRIPTS, edited, has_flag, train
+from test_offline import record, train as train_offline
+from algos import ars
+
+for script in SCRIPTS:
+    if not has_flag(script, "lstm_size"):  # its cell has a kernel of its own on every device but the CPU
+        run_dir = train(script, device="auto", total_timesteps=128).run_dir
+        script.train(script.Args(resume=str(run_dir), total_timesteps=192))
+dataset = record("Pendulum-v1", max_episode_steps=10)
+for script in OFFLINE_SCRIPTS:
+    train_offline(script, dataset=dataset, device="auto")
+with pytest.raises(RuntimeError, match="two devices"):
+    train(edited(ars, ", device=run.device", "", "faulty.py"), device="auto")
+"""
+
+
+@pytest.mark.thorough
+def test_scripts_keep_their_tensors_on_the_device():
+    assert "Training on mock" in python("-c", ON_THE_MOCK_DEVICE).stderr

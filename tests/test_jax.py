@@ -18,6 +18,7 @@ from support import (
     is_sample,
     make_envs,
     name_of,
+    needs_cuda,
     plays_episodes,
     python,
     same_weights,
@@ -236,7 +237,7 @@ def test_jax_is_told_to_leave_gpu_memory_to_torch(monkeypatch):
     assert {"false"} == {line for line in python("-c", code).stdout.splitlines() if " " not in line}
 
 
-@pytest.mark.skipif(not torch.cuda.is_available(), reason="needs CUDA")
+@needs_cuda
 def test_tensors_are_on_the_gpu():
     with make_envs(**CLOCK, num_envs=4, device="cuda") as envs:
         assert envs.reset().is_cuda and envs.step(zeros(envs).cuda()).reward.is_cuda

@@ -12,6 +12,7 @@ import torch
 from data_probes import record
 from probes import Fork
 from support import (
+    DEVICE,
     OFFLINE_SCRIPTS,
     ROOT,
     charts,
@@ -33,7 +34,7 @@ from evals import onnx_files
 from solorl.tools import cli
 
 every_script = pytest.mark.parametrize("script", OFFLINE_SCRIPTS, ids=name_of)
-SMALL = {"total_updates": 40, "hidden_size": 16, "batch_size": 32, "eval_episodes": 1, "device": "cpu"}
+SMALL = {"total_updates": 40, "hidden_size": 16, "batch_size": 32, "eval_episodes": 1, "device": DEVICE}
 
 
 @pytest.fixture

@@ -27,7 +27,7 @@ class Score:
     curve: list[float | None] = field(default_factory=list)
     """The mean return in each twentieth of the budget: of training, or of evaluations if it learns from data."""
     code: str = ""
-    """What `code_of` gave when it ran. Empty for a score that was copied from a run outside scores.py."""
+    """What `code_of` gave when it ran."""
     seconds: int | None = None
     """How long it took on whichever machine ran it, as a guide for sizing budgets."""
 

@@ -26,8 +26,8 @@ from solorl import Count, Fraction, NonNegative, Whole
 
 SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], masks=True, images=True)
 OUTSIDE_SUPPORT = (
-    "returns leave the support, {:g} to {:g}, and are clipped to it, which can change the best action. "
-    "Widen --v-min and --v-max in a new run."
+    "returns leave the support and are clipped to it, which can change the best action. In a new run, give a --v-min "
+    "and a --v-max that hold every discounted return."
 )
 
 
@@ -39,10 +39,10 @@ class Args(solorl.Args):
     """parallel environments"""
     buffer_size: Count = 100_000
     """transitions kept for replay"""
-    learning_starts: Whole = 5_000
-    """steps of random play before the first update"""
-    train_frequency: Count = 16
-    """steps between updates"""
+    learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
+    """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
+    train_frequency: Count = solorl.by_budget(16, under=100_000, towards=1)
+    """steps between updates; goes linearly to 1 for budgets under 100,000"""
     batch_size: Count = 64
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
@@ -56,11 +56,11 @@ class Args(solorl.Args):
     n_atoms: Count = 101
     """the number of atoms, which are the values that a return can take"""
     v_min: float = -100.0
-    """the lowest atom; discounted returns must not fall below it"""
+    """the lowest atom; a support of your own is in the environment's units, and turns --norm-reward off"""
     v_max: float = 100.0
-    """the highest atom; discounted returns must not exceed it"""
-    target_network_frequency: Count = 1_000
-    """steps between updates of the target network"""
+    """the highest atom"""
+    target_network_frequency: Count = solorl.by_budget(1_000, under=100_000, towards=1)
+    """steps between updates of the target network; goes linearly to 1 for budgets under 100,000"""
     tau: Fraction = 1.0
     """how far each update of the target network moves it towards the online one; 1 is a hard update"""
     start_e: Fraction = 1.0
@@ -71,6 +71,8 @@ class Args(solorl.Args):
     """the share of the budget over which epsilon falls from --start-e to --end-e"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 128
     """the width of each hidden layer"""
     num_layers: Count = 2
@@ -80,6 +82,8 @@ class Args(solorl.Args):
         super().__post_init__()
         if self.n_atoms < 2 or not -math.inf < self.v_min < self.v_max < math.inf:
             raise solorl.UserError("The support needs --n-atoms of at least 2, and a finite --v-min below --v-max.")
+        if (self.v_min, self.v_max) != (Args.v_min, Args.v_max):
+            self.norm_reward = False
 
 
 def network(inputs: int, outputs: int, args: Args) -> nn.Sequential:
@@ -103,6 +107,7 @@ class Policy(nn.Module):
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
         self.normalizer = solorl.ObsNormalizer(spaces, enabled=args.norm_obs)
+        self.reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=5)
         self.encoder = solorl.Encoder(spaces)
         self.network = network(self.encoder.size, spaces.action_choices[0] * args.n_atoms, args)
         self.register_buffer("atoms", torch.linspace(args.v_min, args.v_max, args.n_atoms))
@@ -213,10 +218,12 @@ def train(args: Args) -> solorl.Result:
         @run.compile
         def update(window: solorl.Transition) -> dict[str, Tensor]:
             policy.normalizer.update(first_obs(window))  # the scale follows what is learned from
+            window.reward = policy.reward_normalizer(window)
             loss, charts = c51_loss(policy, target, window, args)
             solorl.minimize(loss, optimizer)
             recently_clipped.lerp_(charts["losses/clipped_return"], 0.01)
-            return charts
+            charts["losses/clipped_return"] = charts["losses/clipped_return"] * policy.reward_normalizer.scale
+            return charts | {"losses/q_values": policy.reward_normalizer.denormalize(charts["losses/q_values"])}
 
         obs = envs.reset()
         while run.unfinished():
@@ -237,7 +244,7 @@ def train(args: Args) -> solorl.Result:
                 # Seldom, as it makes a GPU wait, and not at first, when the outermost atoms still hold probability.
                 is_due = t == args.total_timesteps or (t % 1000 == 0 and run.progress > 0.2)
                 if is_due and recently_clipped > 1e-3 * (args.v_max - args.v_min):
-                    run.warn(OUTSIDE_SUPPORT.format(args.v_min, args.v_max))
+                    run.warn(OUTSIDE_SUPPORT)
             run.log({"charts/epsilon": epsilon, "charts/learning_rate": optimizer.param_groups[0]["lr"]})
     return run.result
 

@@ -32,8 +32,8 @@ class Args(solorl.Args):
     """the budget, in steps summed over environments"""
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
-    learning_starts: Whole = 10_000
-    """steps of plain CEM before the first gradient step"""
+    learning_starts: Whole = solorl.by_budget(10_000, under=100_000, towards=0)
+    """steps of plain CEM before the first gradient step; goes linearly to 0 for budgets under 100,000"""
     num_envs: Count = 10
     """parallel environments; with fewer than the population, members take turns"""
     population_size: Count = 10
@@ -52,14 +52,16 @@ class Args(solorl.Args):
     """Adam's learning rate"""
     gamma: Fraction = 0.99
     """the discount factor"""
-    tau: Fraction = 0.005
-    """how far each update moves the target critics towards the online ones"""
+    tau: Fraction = solorl.by_budget(0.005, under=100_000, towards=0.03)
+    """how far each update moves the target critics; goes linearly to 0.03 for budgets under 100,000"""
     policy_noise: NonNegative = 0.2
     """the standard deviation of the noise that smooths the target's action"""
     noise_clip: NonNegative = 0.5
     """the limit on the size of --policy-noise's draws"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 256
     """the width of each hidden layer"""
     num_layers: Count = 2
@@ -170,15 +172,18 @@ def train(args: Args) -> solorl.Result:
         unused_optimizer = copy.deepcopy(actor_optimizer.state_dict())
         critic_optimizer = solorl.Adam(critic, lr=args.learning_rate)
         replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, ordered=False)
+        reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=10).to(run.device)
         run.keep(policy, variance=variance, extra_variance=extra_variance, updates_due=updates_due, replay=replay)
         run.keep(critic=critic, target=target, actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer)
+        run.keep(reward_normalizer=reward_normalizer)
 
         @run.compile
         def update_critic(batch: solorl.Transition) -> dict[str, Tensor]:
+            batch.reward = reward_normalizer(batch)
             loss, q_values = critic_loss(target_policy, critic, target, batch, args)
             solorl.minimize(loss, critic_optimizer)
             polyak_average(list(target.parameters()), list(critic.parameters()), args.tau)
-            return {"losses/qf_loss": loss, "losses/q_values": q_values.mean()}
+            return {"losses/qf_loss": loss, "losses/q_values": reward_normalizer.denormalize(q_values.mean())}
 
         @run.compile
         def update_learners(obs: Tensor) -> dict[str, Tensor]:

@@ -41,8 +41,8 @@ class Args(solorl.Args):
     """the budget, in steps summed over environments"""
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
-    learning_starts: Whole = 5_000
-    """steps of random play before the first update"""
+    learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
+    """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = 1
     """steps between rounds of updates"""
     gradient_steps: Count = 1
@@ -67,6 +67,8 @@ class Args(solorl.Args):
     """batches that a layer normalises plainly, before it corrects them towards its running statistics"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 128
     """the width of the actor's hidden layers"""
     critic_hidden_size: Count = 256
@@ -222,15 +224,19 @@ def train(args: Args) -> solorl.Result:
         actor_optimizer = solorl.Adam(policy, temperature, lr=args.learning_rate, betas=(args.adam_beta1, 0.999))
         critic_optimizer = solorl.Adam(critic, lr=args.learning_rate, betas=(args.adam_beta1, 0.999))
         replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
+        reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=10).to(run.device)
         run.keep(policy, critic=critic, temperature=temperature, replay=replay)
-        run.keep(actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer)
+        run.keep(
+            actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer, reward_normalizer=reward_normalizer
+        )
 
         @run.compile
         def update_critic(batch: solorl.Transition) -> dict[str, Tensor]:
             policy.normalizer.update(batch.obs)  # the scale follows what is learned from
+            batch.reward = reward_normalizer(batch)
             loss, q_values = critic_loss(policy, critic, batch, temperature(), args.gamma)
             solorl.minimize(loss, critic_optimizer)
-            return {"losses/qf_loss": loss, "losses/q_values": q_values.mean()}
+            return {"losses/qf_loss": loss, "losses/q_values": reward_normalizer.denormalize(q_values.mean())}
 
         @run.compile
         def update_actor(obs: Tensor) -> dict[str, Tensor]:
@@ -244,7 +250,7 @@ def train(args: Args) -> solorl.Result:
         while run.unfinished():
             with torch.inference_mode():
                 if run.step < args.learning_starts:
-                    action = obs.new_empty(envs.num_envs, envs.spaces.action_size).uniform_(-1, 1)
+                    action = torch.empty(envs.num_envs, envs.spaces.action_size, device=run.device).uniform_(-1, 1)
                 else:
                     action, _ = policy.sample(obs)
                 step = envs.step(policy.to_bounds(action))

@@ -34,8 +34,8 @@ class Args(solorl.Args):
     """the budget, in steps summed over environments"""
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
-    learning_starts: Whole = 10_000
-    """steps of random play before the first update"""
+    learning_starts: Whole = solorl.by_budget(10_000, under=100_000, towards=0)
+    """steps of random play before the first update; goes linearly to 0 for budgets under 100,000"""
     train_frequency: Count = 1
     """steps between rounds of updates"""
     gradient_steps: Count = 1
@@ -46,24 +46,31 @@ class Args(solorl.Args):
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
     """Adam's learning rate"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to zero"""
     gamma: Fraction = 0.99
     """the discount factor"""
-    tau: Fraction = 0.005
-    """how far the target networks move towards the online ones after each update of the actor"""
+    tau: Fraction = solorl.by_budget(0.005, under=100_000, towards=0.03)
+    """how far each update moves the target networks; goes linearly to 0.03 for budgets under 100,000"""
     exploration_noise: NonNegative = 0.1
     """the standard deviation of the exploration noise, where the action bounds are -1 and 1"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
+    layer_norm: bool = True
+    """normalise the critic's hidden layers, which bounds the value of actions that it has not seen"""
     hidden_size: Count = 256
     """the width of each hidden layer"""
     num_layers: Count = 2
     """hidden layers in each network"""
 
 
-def network(inputs: int, outputs: int, args: Args) -> nn.Sequential:
+def network(inputs: int, outputs: int, args: Args, layer_norm: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
     for _ in range(args.num_layers):
-        layers += [nn.Linear(inputs, args.hidden_size), nn.ReLU()]
+        norm = [nn.LayerNorm(args.hidden_size, elementwise_affine=False)] if layer_norm else []
+        layers += [nn.Linear(inputs, args.hidden_size), *norm, nn.ReLU()]
         inputs = args.hidden_size
     return nn.Sequential(*layers, nn.Linear(inputs, outputs))
 
@@ -97,7 +104,7 @@ class Critic(nn.Module):
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
-        self.layers = network(spaces.obs_size + spaces.action_size, 1, args)
+        self.layers = network(spaces.obs_size + spaces.action_size, 1, args, args.layer_norm)
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.layers(torch.cat([obs, action], -1)).squeeze(-1)
@@ -139,15 +146,19 @@ def train(args: Args) -> solorl.Result:
         actor_optimizer = solorl.Adam(policy, lr=args.learning_rate)
         critic_optimizer = solorl.Adam(critic, lr=args.learning_rate)
         replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
+        reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=10).to(run.device)
         run.keep(policy, critic=critic, target_policy=target_policy, target=target, replay=replay)
-        run.keep(actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer)
+        run.keep(
+            actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer, reward_normalizer=reward_normalizer
+        )
 
         @run.compile
         def update_critic(batch: solorl.Transition) -> dict[str, Tensor]:
             policy.normalizer.update(batch.obs)  # the scale follows what is learned from
+            batch.reward = reward_normalizer(batch)
             loss, q_values = critic_loss(target_policy, critic, target, batch, args)
             solorl.minimize(loss, critic_optimizer)
-            return {"losses/qf_loss": loss, "losses/q_values": q_values.mean()}
+            return {"losses/qf_loss": loss, "losses/q_values": reward_normalizer.denormalize(q_values.mean())}
 
         @run.compile
         def update_actor_and_targets(obs: Tensor) -> dict[str, Tensor]:
@@ -158,9 +169,11 @@ def train(args: Args) -> solorl.Result:
 
         obs = envs.reset()
         while run.unfinished():
+            for optimizer in (actor_optimizer, critic_optimizer) if args.anneal_lr else ():
+                solorl.scale_lr(optimizer, 1 - run.progress)
             with torch.inference_mode():
                 if run.step < args.learning_starts:
-                    action = obs.new_empty(envs.num_envs, envs.spaces.action_size).uniform_(-1, 1)
+                    action = torch.empty(envs.num_envs, envs.spaces.action_size, device=run.device).uniform_(-1, 1)
                 else:
                     action = policy.explore(obs)
                 step = envs.step(policy.to_bounds(action))

@@ -19,10 +19,10 @@ import copy
 import math
 import random
 from dataclasses import dataclass
+from itertools import accumulate
 from operator import itemgetter
 from typing import Literal
 
-import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -42,10 +42,10 @@ class Args(solorl.Args):
     """transitions kept for replay"""
     dataset: str | None = None
     """a Minari id or folder, whose steps go into replay before the first step"""
-    learning_starts: Whole = 5_000
-    """steps of random play before the first update"""
-    train_frequency: Count = 8
-    """steps between updates"""
+    learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
+    """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
+    train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
+    """steps between updates; goes linearly to 1 for budgets under 100,000"""
     batch_size: Count = 128
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
@@ -58,22 +58,24 @@ class Args(solorl.Args):
     """rewards summed before the target bootstraps"""
     double_q: bool = True
     """let the online network choose the action that the target network values"""
-    target_network_frequency: Count = 1_000
-    """steps between updates of the target network"""
+    target_network_frequency: Count = solorl.by_budget(1_000, under=100_000, towards=1)
+    """steps between updates of the target network; goes linearly to 1 for budgets under 100,000"""
     tau: Fraction = 1.0
     """how far each update of the target network moves it towards the online one; 1 is a hard update"""
     start_e: Fraction = 1.0
-    """the initial epsilon, which is the probability of starting a random action"""
+    """the initial epsilon, which is the share of actions that are random"""
     end_e: Fraction = 0.05
     """the final epsilon"""
     exploration_fraction: Fraction = 0.2
     """the share of the budget over which epsilon falls from --start-e to --end-e"""
-    max_hold: Count = 10_000
-    """the most steps that a random action is repeated for, while epsilon falls; 1 is plain epsilon-greedy"""
+    max_hold: Count = 100
+    """the most steps that a random action is repeated for; 1 is plain epsilon-greedy"""
     max_grad_norm: NonNegative = 10.0
     """clip the norm of the gradient to this; 0 turns clipping off"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 128
     """the width of each hidden layer"""
     num_layers: Count = 2
@@ -101,6 +103,7 @@ class Policy(nn.Module):
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
         self.normalizer = solorl.ObsNormalizer(spaces, enabled=args.norm_obs)
+        self.reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward)
         self.encoder = solorl.Encoder(spaces)
         self.q_network = network(self.encoder.size, spaces.action_choices[0], args)
 
@@ -125,26 +128,28 @@ def exploration_rate(step: int, args: Args) -> float:
 
 
 class Explorer:
-    """Epsilon-greedy, but each random action is held for n steps, with chances in proportion to 1 / n^2."""
+    """Epsilon-greedy, but a random action lasts for n steps of its episode, with chances in proportion to 1 / n^2."""
 
-    def __init__(self, num_actions: int) -> None:
-        self.num_actions = num_actions
+    def __init__(self, num_actions: int, max_hold: int) -> None:
+        self.num_actions, self.lengths = num_actions, range(1, max_hold + 1)
+        self.chances = [*accumulate(1 / n**2 for n in self.lengths)]
+        self.mean_length = sum(1 / n for n in self.lengths) / self.chances[-1]
         self.holds: dict[int, tuple[int, int]] = {}  # for an environment, its action and the steps that are left
 
-    def __call__(self, action: Tensor, mask: Tensor | None, epsilon: float, max_hold: int) -> Tensor:
+    def __call__(self, action: Tensor, mask: Tensor | None, epsilon: float) -> Tensor:
+        start_chance = epsilon / (epsilon + self.mean_length * (1 - epsilon))  # so that epsilon of all steps are held
         for i in range(len(action)):
             held, left = self.holds.pop(i, (0, 0))
-            if not left or max_hold == 1 or (mask is not None and not mask[i, held]):
-                if random.random() >= epsilon:
+            if not left or (mask is not None and not mask[i, held]):
+                if random.random() >= start_chance:
                     continue
                 held = random.randrange(self.num_actions) if mask is None else int(solorl.any_allowed(mask[i]))
-                left = min(np.random.zipf(2), max_hold)
+                (left,) = random.choices(self.lengths, cum_weights=self.chances)
             action[i], self.holds[i] = held, (held, left - 1)
         return action
 
     def let_go(self, step: solorl.Step) -> None:
-        """A hold is a search for reward, so it ends at a positive one, and with its episode."""
-        self.holds = {i: hold for i, hold in self.holds.items() if step.reset_info[i] is None and step.reward[i] <= 0}
+        self.holds = {i: hold for i, hold in self.holds.items() if step.reset_info[i] is None}
 
 
 def first_obs(window: solorl.Transition) -> Tensor:
@@ -203,18 +208,18 @@ def train(args: Args) -> solorl.Result:
         @run.compile
         def update(window: solorl.Transition) -> dict[str, Tensor]:
             policy.normalizer.update(first_obs(window))  # the scale follows what is learned from
+            window.reward = policy.reward_normalizer(window)
             loss, charts = dqn_loss(policy, target, window, args)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
-            return charts
+            return charts | {"losses/q_values": policy.reward_normalizer.denormalize(charts["losses/q_values"])}
 
-        obs, explore = envs.reset(), Explorer(envs.spaces.action_choices[0])
+        obs, explore = envs.reset(), Explorer(envs.spaces.action_choices[0], args.max_hold)
         while run.unfinished():
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, 1 - run.progress)
             epsilon = exploration_rate(run.step, args)
-            max_hold = args.max_hold if run.progress < args.exploration_fraction else 1
             with torch.inference_mode():
-                action = explore(policy.act(obs, mask=envs.mask)[0], envs.mask, epsilon, max_hold)
+                action = explore(policy.act(obs, mask=envs.mask)[0], envs.mask, epsilon)
             step = envs.step(action)
             explore.let_go(step)
             replay.add(step.transition(obs, action))

@@ -34,8 +34,8 @@ class Args(solorl.PixelArgs):
     """seconds between checkpoints, each of which writes the whole replay buffer"""
     buffer_size: Count = 1_000_000
     """transitions kept for replay, at 7 kB each for Atari"""
-    learning_starts: Whole = 50_000
-    """steps of random play before the first update"""
+    learning_starts: Whole = solorl.by_budget(50_000, under=500_000, towards=0)
+    """steps of random play before the first update; goes linearly to 0 for budgets under 500,000"""
     train_frequency: Count = 4
     """steps between updates"""
     batch_size: Count = 32
@@ -46,8 +46,8 @@ class Args(solorl.PixelArgs):
     """the optimiser's learning rate"""
     gamma: Fraction = 0.99
     """the discount factor"""
-    target_network_frequency: Count = 10_000
-    """steps between updates of the target network"""
+    target_network_frequency: Count = solorl.by_budget(10_000, under=1_000_000, towards=1)
+    """steps between updates of the target network; goes linearly to 1 for budgets under 1,000,000"""
     tau: Fraction = 1.0
     """how far each update of the target network moves it towards the online one; 1 is a hard update"""
     start_e: Fraction = 1.0
@@ -58,6 +58,8 @@ class Args(solorl.PixelArgs):
     """the share of the budget over which epsilon falls from --start-e to --end-e"""
     max_grad_norm: NonNegative = 0.0
     """clip the norm of the gradient to this; 0 turns clipping off"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 512
     """the width of each hidden layer after the convolutions"""
     num_layers: Count = 1
@@ -75,6 +77,10 @@ def convolutions(spaces: solorl.Spaces) -> tuple[nn.Sequential, int]:
         nn.ReLU(),
         nn.Flatten(),
     )
+    for layer in layers:
+        if isinstance(layer, nn.Conv2d) and layer.bias is not None:
+            nn.init.kaiming_normal_(layer.weight)  # under torch's default, the features hardly depend on the image
+            nn.init.zeros_(layer.bias)
     return layers, layers(torch.zeros(1, *spaces.obs_shape)).numel()
 
 
@@ -93,6 +99,7 @@ class Policy(nn.Module):
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
+        self.reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward)
         layers, features = convolutions(spaces)
         for _ in range(args.num_layers):
             layers.extend([nn.Linear(features, args.hidden_size), nn.ReLU()])
@@ -161,9 +168,10 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update(batch: solorl.Transition) -> dict[str, Tensor]:
+            batch.reward = policy.reward_normalizer(batch)
             loss, charts = dqn_loss(policy, target, batch, args.gamma)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
-            return charts
+            return charts | {"losses/q_values": policy.reward_normalizer.denormalize(charts["losses/q_values"])}
 
         obs = envs.reset()
         while run.unfinished():

@@ -30,14 +30,11 @@ SCRIPT = solorl.Script(
     family="sac",
     actions=["continuous"],
     needs_bounds=True,
-    scales_rewards=True,
     overlaps=True,
     bfloat16=True,
     first_choice=True,
 )
 LOG_STD_RANGE = (-20.0, 2.0)  # keeps the deviation from overflowing or reaching zero
-MAX_RETURN = 5.0  # rewards are scaled so that no return so far is larger
-RARE = 0.01  # as a share of all steps
 
 
 @dataclass(kw_only=True)
@@ -48,16 +45,16 @@ class Args(solorl.Args):
     """a gymnasium id, module:Class, or module:Name-v0 to import the module that registers it"""
     total_timesteps: Count = 1_000_000
     """the budget, in steps summed over environments"""
-    num_envs: Count = 16
-    """parallel environments"""
+    num_envs: Count = solorl.by_budget(16, under=320_000, towards=1)
+    """parallel environments; goes linearly to 1 for budgets under 320,000"""
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
     dataset: str | None = None
     """a Minari id or folder, whose steps go into replay before the first step"""
-    learning_starts: Whole = 5_000
-    """steps of random play before the first update"""
-    train_frequency: Count = 16
-    """steps between rounds of updates"""
+    learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
+    """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
+    train_frequency: Count = solorl.by_budget(16, under=320_000, towards=1)
+    """steps between rounds of updates; goes linearly to 1 for budgets under 320,000"""
     gradient_steps: Count = 1
     """critic updates after every --train-frequency steps"""
     policy_frequency: Count = 2
@@ -74,16 +71,18 @@ class Args(solorl.Args):
     """rewards summed before the target bootstraps"""
     tau: Fraction = 0.05
     """how far each update moves the target critics towards the online ones"""
-    alpha: NonNegative = 0.003
+    alpha: NonNegative = 0.01
     """the initial temperature, which weighs entropy against scaled reward"""
     autotune: bool = True
     """adjust the temperature to hold the entropy at that of a Gaussian of --target-std"""
-    target_std: NonNegative = 0.15
+    target_std: NonNegative = 0.25
     """the entropy target is that of a Gaussian with this standard deviation, where action bounds are -1 and 1"""
     max_hold: Count = 16
-    """the most steps that one draw of exploration noise is held for, while positive rewards are rare"""
+    """the most steps that one draw of exploration noise is held for; 1 draws afresh at every step"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 128
     """the width of the actor's hidden layers"""
     critic_hidden_size: Count = 256
@@ -142,25 +141,6 @@ class Critic(nn.Module):
 
     def forward(self, obs: Tensor, action: Tensor) -> Tensor:
         return self.layers(torch.cat([obs, action], -1)).squeeze(-1)
-
-
-class ReturnScale(nn.Module):
-    """What rewards are divided by: the returns' deviation, or more if the largest would exceed MAX_RETURN."""
-
-    def __init__(self, gamma: float) -> None:
-        super().__init__()
-        self.gamma, self.returns, self.so_far = gamma, solorl.Normalizer(), torch.zeros(())
-        self.largest, self.paid_steps = nn.Buffer(torch.zeros(())), nn.Buffer(torch.zeros((), dtype=torch.int64))
-
-    def forward(self) -> Tensor:
-        return torch.maximum(self.returns.std, self.largest / MAX_RETURN)
-
-    def update(self, reward: Tensor, terminated: Tensor) -> None:
-        returns = self.gamma * self.so_far + reward
-        self.so_far = returns * ~terminated  # values look past a time limit, so these sums do too
-        self.returns.update(returns)
-        self.largest.clamp_(min=returns.abs().max())
-        self.paid_steps.add_((reward > 0).sum())  # exploration asks how rare these are
 
 
 @dataclass
@@ -247,26 +227,27 @@ def train(args: Args) -> solorl.Result:
         critic = Critic(envs.spaces.obs_size + envs.spaces.action_size, args).to(run.device)
         target = copy.deepcopy(critic)
         weights, target_weights = [*critic.parameters()], [*target.parameters()]
-        temperature, scale = Temperature(args.alpha).to(run.device), ReturnScale(args.gamma).to(run.device)
+        temperature = Temperature(args.alpha).to(run.device)
+        reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward).to(run.device)
         target_entropy = envs.spaces.action_size * math.log(math.sqrt(2 * math.pi * math.e) * args.target_std)
         actor_optimizer = solorl.Adam(policy, temperature, lr=args.learning_rate)
         critic_optimizer = solorl.Adam(critic, lr=args.learning_rate)
         data = run.read_dataset(args.dataset)
         replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, start_with=data)
-        for recorded in data.rollouts(envs.num_envs) if data else ():
+        for recorded in data.batches() if data else ():
             policy.normalizer.update(recorded.obs)
-            for reward, terminated in zip(recorded.reward, recorded.terminated, strict=True):
-                scale.update(reward, terminated)
-            scale.paid_steps.zero_()  # the agent has yet to find any itself
-        run.keep(policy, critic=critic, target=target, temperature=temperature, scale=scale, replay=replay)
-        run.keep(actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer)
+        run.keep(policy, critic=critic, target=target, temperature=temperature, replay=replay)
+        run.keep(
+            actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer, reward_normalizer=reward_normalizer
+        )
 
         @run.compile
         def update_critic(window: solorl.Transition) -> dict[str, Tensor]:
+            window.reward = reward_normalizer(window)
             loss, q_values = critic_loss(policy, critic, target, window, temperature(), args.gamma)
             solorl.minimize(loss, critic_optimizer)
             polyak_average(target_weights, weights, args.tau)
-            return {"losses/qf_loss": loss, "losses/q_values": q_values.mean() * scale()}
+            return {"losses/qf_loss": loss, "losses/q_values": reward_normalizer.denormalize(q_values.mean())}
 
         @run.compile
         def update_actor(obs: Tensor) -> dict[str, Tensor]:
@@ -279,7 +260,7 @@ def train(args: Args) -> solorl.Result:
         @torch.inference_mode()
         def explore(obs: Tensor) -> Tensor:
             """Choose actions, and have the environments take them during the updates that follow."""
-            noise = held_noise(args.max_hold if scale.paid_steps < RARE * run.step else 1)
+            noise = held_noise(args.max_hold)
             is_random = run.step < args.learning_starts  # erf makes the same noise uniform
             action = torch.erf(noise / math.sqrt(2)) if is_random else policy.sample(obs, noise)[0]
             envs.send(policy.to_bounds(action))
@@ -291,14 +272,12 @@ def train(args: Args) -> solorl.Result:
             step = envs.receive()
             replay.add(step.transition(obs, action))
             policy.normalizer.update(obs)
-            scale.update(step.reward, step.terminated)
             action = explore(obs := step.obs)
 
             for optimizer in (actor_optimizer, critic_optimizer) if args.anneal_lr else ():
                 solorl.scale_lr(optimizer, 1 - 0.95 * run.progress)
             for n in run.new_updates(args.learning_starts, args.train_frequency, args.gradient_steps):
                 window = replay.sample_windows(args.batch_size, args.n_step)
-                window.reward = window.reward / scale()
                 run.log(update_critic(window))
                 if n % args.policy_frequency == 0:
                     run.log(update_actor(window.obs[0]))

@@ -53,7 +53,7 @@ class Args(solorl.OfflineArgs):
     beta: NonNegative = 3.0
     """how strongly the policy prefers actions with an advantage; 0 is cloning"""
     norm_reward: bool = True
-    """scale rewards so that the best and worst episodes differ by 1 for each step of the longest"""
+    """centre and scale rewards by running statistics"""
     min_log_std: float = -2.0
     """for continuous actions, a lower limit on the log of the policy's standard deviation"""
     norm_obs: bool = True
@@ -121,11 +121,6 @@ class Critic(nn.Module):
         return self.layers(inputs.expand(2, -1, -1)).squeeze(-1)
 
 
-def reward_scale(returns: Tensor, lengths: Tensor) -> float:
-    """Where the returns are all but equal, a tenth of their size stands for their range."""
-    return int(lengths.max()) / (max(float(returns.max() - returns.min()), float(returns.abs().max()) / 10) or 1)
-
-
 def expectile_loss(error: Tensor, expectile: float) -> Tensor:
     """The paper's equation 5: errors above 0 weigh `expectile`, and those below the rest."""
     return (torch.where(error < 0, 1 - expectile, expectile) * error.square()).mean()
@@ -161,30 +156,31 @@ def train(args: Args) -> solorl.Result:
         data = run.dataset
         policy = Policy(data.spaces, args).to(run.device)
         policy.normalizer.fit(batch.obs for batch in data.batches())
-        scale = reward_scale(data.returns, data.lengths) if args.norm_reward else 1.0
         critic = Critic(policy.encoder.size, data.spaces, args).to(run.device)
         target, value = copy.deepcopy(critic), network(policy.encoder.size, 1, args).to(run.device)
         weights, target_weights = [*critic.parameters()], [*target.parameters()]
         actor_optimizer = solorl.Adam(policy.actor, policy.distribution, lr=args.learning_rate)
         critic_optimizer = solorl.Adam(critic, value, policy.encoder, lr=args.learning_rate)
+        reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=10).to(run.device)
         run.keep(policy, critic=critic, target=target, value=value)
-        run.keep(actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer)
+        run.keep(
+            actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer, reward_normalizer=reward_normalizer
+        )
 
         @run.compile
         def update(batch: solorl.Transition) -> dict[str, Tensor]:
+            batch.reward = reward_normalizer(batch)
             losses = iql_losses(policy, critic, target, value, batch, args)
             solorl.minimize(losses["losses/value_loss"] + losses["losses/qf_loss"], critic_optimizer)
             solorl.minimize(losses["losses/actor_loss"], actor_optimizer)
             policy.keep_noise_above(args.min_log_std)
             polyak_average(target_weights, weights, args.tau)
-            return losses | {"losses/q_values": losses["losses/q_values"] / scale}
+            return losses | {"losses/q_values": reward_normalizer.denormalize(losses["losses/q_values"])}
 
         while run.unfinished():
             if args.anneal_lr:
                 solorl.scale_lr(actor_optimizer, (1 + math.cos(math.pi * run.progress)) / 2)
-            batch = data.sample(args.batch_size)
-            batch.reward = scale * batch.reward
-            run.log(update(batch))
+            run.log(update(data.sample(args.batch_size)))
     return run.result
 
 

@@ -15,7 +15,7 @@ observation if it gets none. The defaults are retuned for speed; the paper's for
 """
 
 import math
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from operator import itemgetter
 
 import torch
@@ -30,7 +30,6 @@ SCRIPT = solorl.Script(
     actions=["discrete", "multi_discrete", "continuous"],
     masks=True,
     images=True,
-    scales_rewards="norm_value",
 )
 
 
@@ -68,6 +67,8 @@ class Args(solorl.TeamArgs):
     """skip a rollout's remaining epochs once the last minibatch's KL from the acting policy exceeds this"""
     norm_obs: bool = True
     """standardise observations and states by running statistics"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
     norm_value: bool = True
     """let the critic learn returns that are standardised by running statistics"""
     centralised_critic: bool = True
@@ -168,6 +169,7 @@ class Critic(nn.Module):
         self.states = solorl.ObsNormalizer(state, enabled=args.norm_obs)
         self.encoder = solorl.Encoder(state)
         self.seen = self.encoder.size if args.centralised_critic else 0
+        self.reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward)
         self.returns = solorl.Normalizer(enabled=args.norm_value)
         self.networks = nn.ModuleList(network(g.input_size + self.seen, 1, args, 1.0) for g in policy.groups)
 
@@ -220,6 +222,8 @@ def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, ga
 def make_batch(policy: Policy, critic: Critic, rollout: solorl.TeamTransition, args: Args) -> Batch:
     returns, present = critic.returns, rollout.present
     in_play = present if rollout.waiting is None else present | rollout.waiting
+    played = replace(rollout, reward=rollout.reward[in_play], terminated=rollout.terminated[in_play])
+    rollout = replace(rollout, reward=rollout.reward.masked_scatter(in_play, critic.reward_normalizer(played)))
     scale = returns.std if returns.count or not args.norm_value else 0  # at first, the rewards' units are unknown
     value = returns.mean + scale * critic(policy, rollout.obs, rollout.state)
     next_value = returns.mean + scale * critic(policy, rollout.next_obs, rollout.next_state)

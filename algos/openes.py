@@ -20,7 +20,11 @@ import solorl
 from solorl import Count, NonNegative
 
 SCRIPT = solorl.Script(
-    globals(), family="es", actions=["discrete", "multi_discrete", "continuous"], masks=True, scales_rewards=True
+    globals(),
+    family="es",
+    actions=["discrete", "multi_discrete", "continuous"],
+    masks=True,
+    scales_rewards=True,
 )
 
 

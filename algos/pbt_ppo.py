@@ -24,7 +24,10 @@ import solorl
 from solorl import Count, NonNegative, Whole
 
 SCRIPT = solorl.Script(
-    globals(), family="ppo", actions=["discrete", "multi_discrete", "continuous"], masks=True, scales_rewards=True
+    globals(),
+    family="ppo",
+    actions=["discrete", "multi_discrete", "continuous"],
+    masks=True,
 )
 
 # Where a hyperparameter lives: the log of its value, or for these two the g in 1 - exp(-g).
@@ -72,11 +75,13 @@ class Args(solorl.Args):
     """clip the norm of each member's gradient, of actor and critic together, to this; 0 turns clipping off"""
     target_kl: NonNegative | None = None
     """a member skips a rollout's remaining epochs once its last minibatch's KL from the acting policy exceeds this"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 64
     """the width of each hidden layer"""
     num_layers: Count = 2
     """hidden layers in each network"""
-    activation: Literal["relu", "tanh"] = "relu"
+    activation: Literal["relu", "tanh"] = "tanh"
     """the activation function of the hidden layers"""
     init_log_std: float = -0.5
     """for continuous actions, the initial log of the policy's standard deviation"""
@@ -244,12 +249,11 @@ def train(args: Args) -> solorl.Result:
         critic = Networks(members, envs.spaces.obs_size, 1, args, output_gain=1.0).to(run.device)
         swarm, lineage, rollouts_in_round = Swarm(args), solorl.Lineage(), torch.tensor(0)
         hyper = dict(zip(NAMES, values := swarm.values().to(run.device), strict=True))  # views of `values`
-        scale_rewards = solorl.RewardScaler(hyper["gamma"]).to(run.device)
+        reward_normalizer = solorl.RewardNormalizer(hyper["gamma"], enabled=args.norm_reward).to(run.device)
         rates = hyper["learning_rate"].clone()
         optimizer = solorl.StackedAdam(population, critic, rates=rates, eps=1e-5)
-        state = population.member_state() + list(critic.parameters())  # all that an exchange copies
-        state += scale_rewards.returns.statistics + optimizer.moments
-        run.keep(policy, population=population, critic=critic, scale_rewards=scale_rewards, optimizer=optimizer)
+        state = population.member_state() + list(critic.parameters()) + optimizer.moments  # what an exchange copies
+        run.keep(policy, population=population, critic=critic, reward_normalizer=reward_normalizer, optimizer=optimizer)
         run.keep(swarm=swarm, values=values, lineage=lineage, rollouts_in_round=rollouts_in_round, scores=envs.scores)
 
         @run.compile
@@ -261,7 +265,7 @@ def train(args: Args) -> solorl.Result:
         obs = envs.reset()
         while run.unfinished():
             rollout, obs = collect(population, envs, obs, args)
-            rollout.reward = scale_rewards(rollout)
+            rollout.reward = reward_normalizer(rollout)
             batch = make_batch(population, critic, rollout, hyper)
             rates.copy_(hyper["learning_rate"])
             for _ in range(args.update_epochs):
@@ -290,7 +294,6 @@ def train(args: Args) -> solorl.Result:
                     own.detach().copy_(all_members.detach()[lineage.best])
             if not rollouts_in_round:
                 obs = envs.reset()
-                scale_rewards.restart()
         if len(lineage) <= args.warmup_rounds:
             run.warn(f"only {len(lineage)} rounds ended, so nothing was exchanged. Do episodes end within the budget?")
     return run.result

@@ -28,7 +28,6 @@ SCRIPT = solorl.Script(
     actions=["discrete", "multi_discrete", "mixed"],
     masks=True,
     images=True,
-    scales_rewards="norm_reward",
     first_choice=True,
 )
 
@@ -68,7 +67,7 @@ class Args(solorl.Args):
     norm_obs: bool = True
     """standardise observations by running statistics"""
     norm_reward: bool = True
-    """scale rewards by the running standard deviation of returns"""
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 64
     """the width of each hidden layer"""
     num_layers: Count = 2
@@ -196,9 +195,9 @@ def train(args: Args) -> solorl.Result:
         envs = run.envs
         policy = Policy(envs.spaces, args).to(run.device)
         critic = network(policy.encoder.size, 1, args, output_gain=1.0).to(run.device)
-        scale_rewards = solorl.RewardScaler(args.gamma, enabled=args.norm_reward).to(run.device)
+        reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward).to(run.device)
         optimizer = solorl.Adam(policy, critic, lr=args.learning_rate, eps=1e-5)
-        run.keep(policy, critic=critic, scale_rewards=scale_rewards, optimizer=optimizer)
+        run.keep(policy, critic=critic, reward_normalizer=reward_normalizer, optimizer=optimizer)
 
         @run.compile
         def update(minibatch: Batch) -> dict[str, Tensor]:
@@ -211,7 +210,7 @@ def train(args: Args) -> solorl.Result:
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, 1 - run.progress)
             rollout, obs = collect(policy, envs, obs, args.num_steps)
-            rollout.reward = scale_rewards(rollout)
+            rollout.reward = reward_normalizer(rollout)
             batch = make_batch(policy, critic, rollout, args)
 
             for _ in range(args.update_epochs):

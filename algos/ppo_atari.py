@@ -33,8 +33,8 @@ class Args(solorl.PixelArgs):
 
     num_envs: Count = 8
     """parallel environments, over all processes"""
-    num_steps: Count = 128
-    """steps from each environment in a rollout"""
+    num_steps: Count = solorl.by_budget(128, under=500_000, towards=8)
+    """steps from each environment in a rollout; goes linearly to 8 for budgets under 500,000"""
     num_minibatches: Count = 4
     """minibatches that a rollout is split into"""
     update_epochs: Count = 3
@@ -63,6 +63,8 @@ class Args(solorl.PixelArgs):
     """skip a rollout's remaining epochs once the last minibatch's KL from the acting policy exceeds this"""
     norm_adv: bool = True
     """standardise each rollout's advantages"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 512
     """the width of each hidden layer after the convolutions"""
     num_layers: Count = 1
@@ -202,7 +204,8 @@ def train(args: Args) -> solorl.Result:
             raise solorl.UserError("--num-minibatches must be at most the steps in each process's rollout.")
         policy = Policy(envs.spaces, args).to(run.device)
         optimizer = solorl.Adam(policy, lr=args.learning_rate, eps=1e-5)
-        run.keep(policy, optimizer=optimizer)
+        reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward).to(run.device)
+        run.keep(policy, reward_normalizer=reward_normalizer, optimizer=optimizer)
 
         @run.compile
         def update(minibatch: Batch, clip_coef: Tensor) -> dict[str, Tensor]:
@@ -218,6 +221,7 @@ def train(args: Args) -> solorl.Result:
             # A tensor, as a compiled update would be compiled again for each new number.
             clip_coef = torch.tensor(args.clip_coef * (left if args.anneal_clip else 1), device=run.device)
             rollout, log_prob, value, obs = collect(policy, envs, obs, args.num_steps)
+            rollout.reward = reward_normalizer(rollout, run.average)
             advantage = advantages(rollout, value, next_values(policy, rollout, value), args.gamma, args.gae_lambda)
             weight = standardise(advantage, run) if args.norm_adv else advantage
             batch = Batch(rollout.obs, rollout.action, log_prob, weight, value + advantage, rollout.mask)

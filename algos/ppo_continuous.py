@@ -25,10 +25,7 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Fraction, NonNegative
 
-SCRIPT = solorl.Script(
-    globals(), family="ppo", actions=["continuous"], images=True, scales_rewards="norm_reward", first_choice=True
-)
-RARE = 0.01  # as a share of a rollout's steps
+SCRIPT = solorl.Script(globals(), family="ppo", actions=["continuous"], images=True, first_choice=True)
 
 
 @dataclass(kw_only=True)
@@ -70,7 +67,7 @@ class Args(solorl.Args):
     norm_obs: bool = True
     """standardise observations by running statistics"""
     norm_reward: bool = True
-    """scale rewards by the running standard deviation of returns"""
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 64
     """the width of each hidden layer"""
     num_layers: Count = 2
@@ -79,10 +76,10 @@ class Args(solorl.Args):
     """the activation function of the hidden layers"""
     init_log_std: float = -0.5
     """the initial log of the policy's standard deviation"""
-    noise_correlation: Fraction = 0.97
-    """while positive rewards are rare, exploration noise is doubled and has this correlation in time; 0 is off"""
+    noise_correlation: Fraction = 0.0
+    """for rewards that are hard to find, double the early noise and give it this correlation in time, such as 0.97"""
     exploration_steps: Count = 30_000
-    """--noise-correlation applies from the second rollout until this step"""
+    """--noise-correlation applies until this step"""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -214,9 +211,9 @@ def train(args: Args) -> solorl.Result:
         envs = run.envs
         policy = Policy(envs.spaces, args).to(run.device)
         critic = network(policy.encoder.size, 1, args, output_gain=1.0).to(run.device)
-        scale_rewards = solorl.RewardScaler(args.gamma, enabled=args.norm_reward).to(run.device)
+        reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward).to(run.device)
         optimizer = solorl.Adam(policy, critic, lr=args.learning_rate, eps=1e-5)
-        run.keep(policy, critic=critic, scale_rewards=scale_rewards, optimizer=optimizer)
+        run.keep(policy, critic=critic, reward_normalizer=reward_normalizer, optimizer=optimizer)
 
         @run.compile
         def update(minibatch: Batch) -> dict[str, Tensor]:
@@ -224,17 +221,16 @@ def train(args: Args) -> solorl.Result:
             solorl.minimize(loss, optimizer, args.max_grad_norm)
             return charts
 
-        obs, rewards_are_rare = envs.reset(), False
+        obs = envs.reset()
         while run.unfinished():
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, 1 - run.progress)
             noises = policy.noise(args.num_steps, envs.num_envs).detach()
-            if args.noise_correlation and rewards_are_rare and run.step < args.exploration_steps:
+            if args.noise_correlation and run.step < args.exploration_steps:
                 correlate(noises, args.noise_correlation)
                 noises *= 2  # so that a reward is found before the policy learns to cancel the noise
             rollout, obs = collect(policy, envs, obs, noises)
-            rewards_are_rare = bool((rollout.reward > 0).float().mean() < RARE)
-            rollout.reward = scale_rewards(rollout)
+            rollout.reward = reward_normalizer(rollout)
             batch = make_batch(policy, critic, rollout, args)
 
             for _ in range(args.update_epochs):

@@ -14,7 +14,8 @@ drawn, before they are clipped. The rest are those of ppo.py.
 """
 
 import math
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -28,7 +29,6 @@ SCRIPT = solorl.Script(
     actions=["discrete", "multi_discrete", "continuous", "mixed"],
     masks=True,
     images=True,
-    scales_rewards="norm_reward",
 )
 
 
@@ -51,12 +51,12 @@ class Args(solorl.Args):
     gamma: Fraction = 0.99
     """the discount factor"""
     int_coef: NonNegative = 0.1
-    """the weight of the scaled curiosity bonus, which is added to the reward"""
+    """the initial weight of the standardised bonus, which is added to the reward; it falls linearly to zero"""
     gae_lambda: Fraction = 0.95
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     clip_coef: NonNegative = 0.2
     """the clip range: how far from 1 a probability ratio may go and still improve the objective"""
-    ent_coef: NonNegative = 0.05
+    ent_coef: NonNegative = 0.01
     """the weight of the entropy bonus"""
     vf_coef: NonNegative = 0.5
     """the weight of the value loss"""
@@ -67,11 +67,13 @@ class Args(solorl.Args):
     norm_obs: bool = True
     """standardise observations by running statistics"""
     norm_reward: bool = True
-    """scale rewards by the running standard deviation of returns"""
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 64
     """the width of each hidden layer"""
     num_layers: Count = 2
     """hidden layers in each network"""
+    activation: Literal["relu", "tanh"] = "tanh"
+    """the activation function of the hidden layers"""
     init_log_std: float = -0.5
     """for continuous actions, the initial log of the policy's standard deviation"""
 
@@ -84,7 +86,7 @@ class Args(solorl.Args):
 def network(inputs: int, outputs: int, args: Args, output_gain: float) -> nn.Sequential:
     layers: list[nn.Module] = []
     for _ in range(args.num_layers):
-        layers += [nn.Linear(inputs, args.hidden_size), nn.ReLU()]
+        layers += [nn.Linear(inputs, args.hidden_size), {"relu": nn.ReLU, "tanh": nn.Tanh}[args.activation]()]
         inputs = args.hidden_size
     layers.append(last := nn.Linear(inputs, outputs))
     for layer in layers:
@@ -218,12 +220,11 @@ def train(args: Args) -> solorl.Result:
         policy = Policy(envs.spaces, args).to(run.device)
         critic = network(policy.encoder.size, 1, args, output_gain=1.0).to(run.device)
         curiosity = Curiosity(envs.spaces, args).to(run.device)
-        scale_bonus = solorl.RewardScaler(args.gamma).to(run.device)
-        scale_rewards = solorl.RewardScaler(args.gamma, enabled=args.norm_reward).to(run.device)
+        reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward).to(run.device)
         optimizer = solorl.Adam(policy, critic, lr=args.learning_rate, eps=1e-5)
-        run.keep(policy, critic=critic, scale_rewards=scale_rewards, optimizer=optimizer)
+        run.keep(policy, critic=critic, reward_normalizer=reward_normalizer, optimizer=optimizer)
         curiosity_optimizer = solorl.Adam(curiosity, lr=args.learning_rate)
-        run.keep(curiosity=curiosity, scale_bonus=scale_bonus, curiosity_optimizer=curiosity_optimizer)
+        run.keep(curiosity=curiosity, curiosity_optimizer=curiosity_optimizer)
 
         @run.compile
         def update(minibatch: Batch) -> dict[str, Tensor]:
@@ -242,7 +243,8 @@ def train(args: Args) -> solorl.Result:
             with torch.no_grad():  # next_obs is where the action led, and never a reset's start
                 bonus, _ = curiosity(rollout.obs, rollout.action, rollout.next_obs)
             run.log({"charts/intrinsic_reward": bonus.mean()})
-            rollout.reward = scale_rewards(rollout) + args.int_coef * scale_bonus(replace(rollout, reward=bonus))
+            bonus = (bonus - bonus.mean()) / (bonus.std(correction=0) + 1e-30)
+            rollout.reward = reward_normalizer(rollout) + args.int_coef * (1 - run.progress) * bonus
             batch = make_batch(policy, critic, rollout, args)
 
             for _ in range(args.update_epochs):

@@ -35,7 +35,6 @@ SCRIPT = solorl.Script(
     masks=True,
     memory=True,
     images=True,
-    scales_rewards="norm_reward",
 )
 
 
@@ -74,7 +73,7 @@ class Args(solorl.Args):
     norm_obs: bool = True
     """standardise observations by running statistics"""
     norm_reward: bool = True
-    """scale rewards by the running standard deviation of returns"""
+    """centre and scale rewards by running statistics"""
     lstm_size: Count = 64
     """the width of each LSTM"""
     hidden_size: Count = 64
@@ -243,16 +242,16 @@ def train(args: Args) -> solorl.Result:
         envs = run.envs
         policy = Policy(envs.spaces, args).to(run.device)
         critic = Recurrent(policy.encoder.size, 1, args, output_gain=1.0).to(run.device)
-        scale_rewards = solorl.RewardScaler(args.gamma, enabled=args.norm_reward).to(run.device)
+        reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward).to(run.device)
         optimizer = solorl.Adam(policy, critic, lr=args.learning_rate, eps=1e-5)
-        run.keep(policy, critic=critic, scale_rewards=scale_rewards, optimizer=optimizer)
+        run.keep(policy, critic=critic, reward_normalizer=reward_normalizer, optimizer=optimizer)
 
         obs, states = envs.reset(), torch.zeros(envs.num_envs, 2, critic.lstm.state_size, device=run.device)
         while run.unfinished():
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, 1 - run.progress)
             rollout, history, obs, states = collect(policy, critic, envs, obs, states, args.num_steps)
-            rollout.reward = scale_rewards(rollout)
+            rollout.reward = reward_normalizer(rollout)
             batch = make_batch(policy, critic, rollout, history, args)
 
             for _ in range(args.update_epochs):

@@ -14,6 +14,7 @@ are those of ppo.py. The defaults are retuned for small tasks; the paper has --n
 
 import math
 from dataclasses import dataclass, replace
+from typing import Literal
 
 import torch
 from torch import Tensor, nn
@@ -27,7 +28,6 @@ SCRIPT = solorl.Script(
     actions=["discrete", "multi_discrete", "continuous", "mixed"],
     masks=True,
     images=True,
-    scales_rewards="norm_reward",
 )
 
 
@@ -72,11 +72,13 @@ class Args(solorl.Args):
     norm_obs: bool = True
     """standardise observations by running statistics"""
     norm_reward: bool = True
-    """scale rewards by the running standard deviation of returns"""
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 64
     """the width of each hidden layer"""
     num_layers: Count = 2
     """hidden layers in each network"""
+    activation: Literal["relu", "tanh"] = "tanh"
+    """the activation function of the hidden layers"""
     init_log_std: float = -0.5
     """for continuous actions, the initial log of the policy's standard deviation"""
 
@@ -89,7 +91,7 @@ class Args(solorl.Args):
 def network(inputs: int, outputs: int, args: Args, output_gain: float) -> nn.Sequential:
     layers: list[nn.Module] = []
     for _ in range(args.num_layers):
-        layers += [nn.Linear(inputs, args.hidden_size), nn.ReLU()]
+        layers += [nn.Linear(inputs, args.hidden_size), {"relu": nn.ReLU, "tanh": nn.Tanh}[args.activation]()]
         inputs = args.hidden_size
     layers.append(last := nn.Linear(inputs, outputs))
     for layer in layers:
@@ -228,9 +230,9 @@ def train(args: Args) -> solorl.Result:
         critic = network(policy.encoder.size, 2, args, output_gain=1.0).to(run.device)
         novelty = Novelty(envs.spaces, args).to(run.device)
         scale_bonus = solorl.RewardScaler(args.int_gamma).to(run.device)
-        scale_rewards = solorl.RewardScaler(args.gamma, enabled=args.norm_reward).to(run.device)
+        reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward).to(run.device)
         optimizer = solorl.Adam(policy, critic, lr=args.learning_rate, eps=1e-5)
-        run.keep(policy, critic=critic, scale_rewards=scale_rewards, optimizer=optimizer)
+        run.keep(policy, critic=critic, reward_normalizer=reward_normalizer, optimizer=optimizer)
         novelty_optimizer = solorl.Adam(novelty, lr=args.predictor_lr)
         run.keep(novelty=novelty, scale_bonus=scale_bonus, novelty_optimizer=novelty_optimizer)
 
@@ -246,7 +248,7 @@ def train(args: Args) -> solorl.Result:
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, 1 - run.progress)
             rollout, obs = collect(policy, envs, obs, args.num_steps)
-            rollout.reward = scale_rewards(rollout)
+            rollout.reward = reward_normalizer(rollout)
             novelty.normalizer.update(rollout.next_obs)
             bonuses = endless_bonuses(novelty, rollout)
             run.log({"charts/intrinsic_reward": bonuses.reward.mean()})

@@ -45,14 +45,16 @@ class Args(solorl.Args):
     """how far returns look ahead: 0 is one step, 1 is the whole rollout"""
     start_e: Fraction = 1.0
     """the initial epsilon, which is the probability of a random action"""
-    end_e: Fraction = 0.05
-    """the final epsilon"""
+    end_e: Fraction = 0.2
+    """the final epsilon; with no replay, a lower one lets the network forget what mistakes cost"""
     exploration_fraction: Fraction = 0.05
     """the share of the budget over which epsilon falls from --start-e to --end-e"""
     max_grad_norm: NonNegative = 10.0
     """clip the norm of the gradient to this; 0 turns clipping off"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 128
     """the width of each hidden layer"""
     num_layers: Count = 2
@@ -83,6 +85,7 @@ class Policy(nn.Module):
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
         self.normalizer = solorl.ObsNormalizer(spaces, enabled=args.norm_obs)
+        self.reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward)
         self.encoder = solorl.Encoder(spaces, layer_norm=True)
         self.q_network = network(self.encoder.size, spaces.action_choices[0], args)
 
@@ -169,7 +172,7 @@ def train(args: Args) -> solorl.Result:
         def update(minibatch: Batch) -> dict[str, Tensor]:
             loss, charts = pqn_loss(policy, minibatch)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
-            return charts
+            return charts | {"losses/q_values": policy.reward_normalizer.denormalize(charts["losses/q_values"])}
 
         obs = envs.reset()
         while run.unfinished():
@@ -178,6 +181,7 @@ def train(args: Args) -> solorl.Result:
             epsilon = exploration_rate(run.step, args)
             rollout, obs = collect(policy, envs, obs, args.num_steps, epsilon)
             policy.normalizer.update(rollout.obs)
+            rollout.reward = policy.reward_normalizer(rollout)
             batch = make_batch(policy, rollout, args)
 
             for _ in range(args.update_epochs):

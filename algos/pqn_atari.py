@@ -25,8 +25,8 @@ SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], masks=True
 class Args(solorl.PixelArgs):
     """PQN from pixels."""
 
-    num_envs: Count = 128
-    """parallel environments"""
+    num_envs: Count = solorl.by_budget(128, under=2_000_000, towards=1)
+    """parallel environments; goes linearly to 1 for budgets under 2,000,000"""
     num_steps: Count = 32
     """steps from each environment in a rollout"""
     batch_size: Count = 128
@@ -45,12 +45,14 @@ class Args(solorl.PixelArgs):
     """how far returns look ahead: 0 is one step, 1 is the whole rollout"""
     start_e: Fraction = 1.0
     """the initial epsilon, which is the probability of a random action"""
-    end_e: Fraction = 0.001
-    """the final epsilon"""
+    end_e: Fraction = solorl.by_budget(0.001, under=2_000_000, towards=0.15)
+    """the final epsilon; goes linearly to 0.15 for budgets under 2,000,000"""
     exploration_fraction: Fraction = 0.1
     """the share of the budget over which epsilon falls from --start-e to --end-e"""
     max_grad_norm: NonNegative = 10.0
     """clip the norm of the gradient to this; 0 turns clipping off"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 512
     """the width of each hidden layer after the convolutions"""
     num_layers: Count = 1
@@ -101,6 +103,7 @@ class Policy(nn.Module):
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
+        self.reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward)
         layers, features = convolutions(spaces)
         for _ in range(args.num_layers):
             layers.extend([nn.Linear(features, args.hidden_size), nn.LayerNorm(args.hidden_size), nn.ReLU()])
@@ -197,7 +200,7 @@ def train(args: Args) -> solorl.Result:
         def update(minibatch: Batch) -> dict[str, Tensor]:
             loss, charts = pqn_loss(policy, minibatch)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
-            return charts
+            return charts | {"losses/q_values": policy.reward_normalizer.denormalize(charts["losses/q_values"])}
 
         obs = envs.reset()
         while run.unfinished():
@@ -205,6 +208,7 @@ def train(args: Args) -> solorl.Result:
                 solorl.scale_lr(optimizer, 1 - run.progress)
             epsilon = exploration_rate(run.step, args)
             rollout, value, obs = collect(policy, envs, obs, args.num_steps, epsilon)
+            rollout.reward = policy.reward_normalizer(rollout)
             q_target = lambda_returns(rollout, next_values(policy, rollout, value), args.gamma, args.q_lambda)
             batch = Batch(rollout.obs, rollout.action, q_target)  # the targets stay fixed over the epochs
 

@@ -35,10 +35,10 @@ class Args(solorl.Args):
     """parallel environments"""
     buffer_size: Count = 100_000
     """transitions kept for replay"""
-    learning_starts: Whole = 5_000
-    """steps of random play before the first update"""
-    train_frequency: Count = 8
-    """steps between updates"""
+    learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
+    """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
+    train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
+    """steps between updates; goes linearly to 1 for budgets under 100,000"""
     batch_size: Count = 64
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
@@ -53,8 +53,8 @@ class Args(solorl.Args):
     """the number of quantiles learned of each return"""
     kappa: NonNegative = 1.0
     """the Huber loss's threshold; quantiles closer than this are pulled towards the mean, and 0 avoids that"""
-    target_network_frequency: Count = 1_000
-    """steps between updates of the target network"""
+    target_network_frequency: Count = solorl.by_budget(1_000, under=100_000, towards=1)
+    """steps between updates of the target network; goes linearly to 1 for budgets under 100,000"""
     tau: Fraction = 1.0
     """how far each update of the target network moves it towards the online one; 1 is a hard update"""
     start_e: Fraction = 1.0
@@ -65,6 +65,8 @@ class Args(solorl.Args):
     """the share of the budget over which epsilon falls from --start-e to --end-e"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 128
     """the width of each hidden layer"""
     num_layers: Count = 2
@@ -90,6 +92,7 @@ class Policy(nn.Module):
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
         self.normalizer = solorl.ObsNormalizer(spaces, enabled=args.norm_obs)
+        self.reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=10)
         self.encoder = solorl.Encoder(spaces)
         self.network = network(self.encoder.size, spaces.action_choices[0] * args.n_quantiles, args)
         self.n_quantiles = args.n_quantiles
@@ -196,9 +199,10 @@ def train(args: Args) -> solorl.Result:
         @run.compile
         def update(window: solorl.Transition) -> dict[str, Tensor]:
             policy.normalizer.update(first_obs(window))  # the scale follows what is learned from
+            window.reward = policy.reward_normalizer(window)
             loss, charts = qrdqn_loss(policy, target, window, args)
             solorl.minimize(loss, optimizer)
-            return charts
+            return charts | {"losses/q_values": policy.reward_normalizer.denormalize(charts["losses/q_values"])}
 
         obs = envs.reset()
         while run.unfinished():

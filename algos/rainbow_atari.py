@@ -33,8 +33,8 @@ class Args(solorl.PixelArgs):
     """seconds between checkpoints, each of which writes the whole replay buffer"""
     buffer_size: Count = 1_000_000
     """transitions kept for replay, at 7 kB each for Atari"""
-    learning_starts: Whole = 20_000
-    """steps of random play before the first update"""
+    learning_starts: Whole = solorl.by_budget(20_000, under=200_000, towards=0)
+    """steps of random play before the first update; goes linearly to 0 for budgets under 200,000"""
     train_frequency: Count = 4
     """steps between updates"""
     batch_size: Count = 32
@@ -48,7 +48,7 @@ class Args(solorl.PixelArgs):
     n_atoms: Count = 51
     """the number of atoms, which are the values that a return can take"""
     v_min: float = -10.0
-    """the lowest atom"""
+    """the lowest atom; a support of your own is in the environment's units, and turns --norm-reward off"""
     v_max: float = 10.0
     """the highest atom"""
     prioritized_replay_alpha: Fraction = 0.5
@@ -57,12 +57,14 @@ class Args(solorl.PixelArgs):
     """how far importance weights undo the priorities' bias at the start; it rises to 1 over the budget"""
     noisy_std: NonNegative = 0.5
     """the initial size of the noisy layers' noise"""
-    target_network_frequency: Count = 8_000
-    """steps between updates of the target network"""
+    target_network_frequency: Count = solorl.by_budget(8_000, under=800_000, towards=1)
+    """steps between updates of the target network; goes linearly to 1 for budgets under 800,000"""
     tau: Fraction = 1.0
     """how far each update of the target network moves it towards the online one; 1 is a hard update"""
     max_grad_norm: NonNegative = 10.0
     """clip the norm of the gradient to this; 0 turns clipping off"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 512
     """the width of each hidden layer after the convolutions"""
     num_layers: Count = 1
@@ -72,6 +74,8 @@ class Args(solorl.PixelArgs):
         super().__post_init__()
         if self.n_atoms < 2 or not -math.inf < self.v_min < self.v_max < math.inf:
             raise solorl.UserError("The support needs --n-atoms of at least 2, and a finite --v-min below --v-max.")
+        if (self.v_min, self.v_max) != (Args.v_min, Args.v_max):
+            self.norm_reward = False
 
 
 def convolutions(spaces: solorl.Spaces) -> tuple[nn.Sequential, int]:
@@ -85,6 +89,10 @@ def convolutions(spaces: solorl.Spaces) -> tuple[nn.Sequential, int]:
         nn.ReLU(),
         nn.Flatten(),
     )
+    for layer in layers:
+        if isinstance(layer, nn.Conv2d) and layer.bias is not None:
+            nn.init.kaiming_normal_(layer.weight)  # under torch's default, the features hardly depend on the image
+            nn.init.zeros_(layer.bias)
     return layers, layers(torch.zeros(1, *spaces.obs_shape)).numel()
 
 
@@ -137,6 +145,7 @@ class Policy(nn.Module):
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
+        self.reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=0.5)
         self.trunk, features = convolutions(spaces)
         self.value = Stream(features, 1, args)
         self.advantage = Stream(features, spaces.action_choices[0], args)
@@ -228,16 +237,20 @@ def train(args: Args) -> solorl.Result:
         replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
         priorities = solorl.Priorities(replay)  # saved with the replay
         run.keep(policy, target=target, optimizer=optimizer, replay=replay)
-        if not args.clip_reward:
+        if not (args.clip_reward or args.norm_reward):
             run.warn(f"returns are still clipped to --v-min {args.v_min:g} and --v-max {args.v_max:g}.")
 
         @run.compile
         def update(window: solorl.Transition, weight: Tensor) -> tuple[Tensor, dict[str, Tensor]]:
+            window.reward = policy.reward_normalizer(window)
             divergence, q_value = divergences(policy, target, window, args)
             loss = (weight * divergence).mean()
             solorl.minimize(loss, optimizer, args.max_grad_norm)
             priority = divergence.detach().clamp(min=0) ** args.prioritized_replay_alpha
-            return priority, {"losses/loss": loss, "losses/q_values": q_value.mean()}
+            return priority, {
+                "losses/loss": loss,
+                "losses/q_values": policy.reward_normalizer.denormalize(q_value.mean()),
+            }
 
         obs = envs.reset()
         while run.unfinished():

@@ -18,6 +18,7 @@ trains and which has no target copy. The defaults are retuned for small tasks.
 import copy
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
@@ -35,10 +36,10 @@ class Args(solorl.Args):
     """parallel environments"""
     buffer_size: Count = 200_000
     """transitions kept for replay"""
-    learning_starts: Whole = 5_000
-    """steps of random play before the first update"""
-    train_frequency: Count = 8
-    """steps between updates"""
+    learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
+    """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
+    train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
+    """steps between updates; goes linearly to 1 for budgets under 100,000"""
     batch_size: Count = 128
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
@@ -49,7 +50,7 @@ class Args(solorl.Args):
     """the discount factor"""
     tau: Fraction = 0.02
     """how far each update moves the target critics towards the online ones"""
-    alpha: NonNegative = 0.2
+    alpha: NonNegative = 0.02
     """the initial temperature, which weighs entropy against reward"""
     autotune: bool = True
     """adjust the temperature to hold the entropy at its target"""
@@ -57,8 +58,12 @@ class Args(solorl.Args):
     """the initial entropy target, as a share of the entropy of a uniform choice among the allowed actions"""
     anneal_entropy: bool = True
     """lower the entropy target linearly to a tenth of its first value"""
+    max_hold: Count = 16
+    """the most steps that one draw of exploration noise is held for; 1 draws afresh at every step"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 128
     """the width of each hidden layer"""
     num_layers: Count = 2
@@ -117,6 +122,21 @@ class Critic(nn.Module):
 
     def forward(self, features: Tensor) -> Tensor:
         return self.layers(features)
+
+
+@dataclass
+class HeldNoise:
+    """Gumbel noise, which makes the largest logit a draw from the policy. Each lasts for a Zipf(2) number of steps."""
+
+    noise: Tensor
+    steps_left: int = 0
+
+    def __call__(self, max_hold: int) -> Tensor:
+        if not self.steps_left:
+            self.noise = -torch.empty_like(self.noise).exponential_().log()
+            self.steps_left = min(np.random.zipf(2), max_hold)
+        self.steps_left -= 1
+        return self.noise
 
 
 class Temperature(nn.Module):
@@ -188,17 +208,23 @@ def train(args: Args) -> solorl.Result:
         temperature = Temperature(args.alpha).to(run.device)
         optimizer = solorl.Adam(policy, critic, temperature, lr=args.learning_rate)
         replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
-        run.keep(policy, critic=critic, target=target, temperature=temperature, optimizer=optimizer, replay=replay)
+        reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=10).to(run.device)
+        run.keep(policy, critic=critic, target=target, temperature=temperature, replay=replay)
+        run.keep(reward_normalizer=reward_normalizer, optimizer=optimizer)
 
         @run.compile
         def update(batch: solorl.Transition) -> dict[str, Tensor]:
             policy.normalizer.update(batch.obs)  # the scale follows what is learned from
+            batch.reward = reward_normalizer(batch)
             loss, charts = sac_loss(policy, critic, target, temperature, batch, args)
             solorl.minimize(loss, optimizer)
             polyak_average(target_weights, weights, args.tau)
-            return charts
+            return charts | {"losses/q_values": reward_normalizer.denormalize(charts["losses/q_values"])}
 
-        obs = envs.reset()
+        obs, held_noise = (
+            envs.reset(),
+            HeldNoise(torch.empty(envs.num_envs, policy.distribution.size, device=run.device)),
+        )
         while run.unfinished():
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, 1 - run.progress)
@@ -206,7 +232,7 @@ def train(args: Args) -> solorl.Result:
                 temperature.annealing.fill_(1 - 0.9 * run.progress)
             with torch.inference_mode():
                 logits = policy(obs) * (run.step >= args.learning_starts)  # uniform until then
-                action = policy.distribution.draw(logits, envs.mask, stochastic=True)
+                action = policy.distribution.draw(logits + held_noise(args.max_hold), envs.mask)
                 step = envs.step(action)
             replay.add(step.transition(obs, action))
             obs = step.obs

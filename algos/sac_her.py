@@ -39,10 +39,10 @@ class Args(solorl.Args):
     """the budget, in steps summed over environments"""
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
-    learning_starts: Whole = 5_000
-    """steps of random play before the first update"""
-    train_frequency: Count = 8
-    """steps between rounds of updates"""
+    learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
+    """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
+    train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
+    """steps between rounds of updates; goes linearly to 1 for budgets under 100,000"""
     gradient_steps: Count = 1
     """critic updates after every --train-frequency steps"""
     policy_frequency: Count = 1
@@ -67,6 +67,8 @@ class Args(solorl.Args):
     """adjust the temperature to hold the entropy at -1 for each action dimension"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 256
     """the width of each hidden layer"""
     num_layers: Count = 2
@@ -195,16 +197,20 @@ def train(args: Args) -> solorl.Result:
         critic_optimizer = solorl.Adam(critic, lr=q_lr)
         replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
         hindsight = solorl.Hindsight(replay, envs, enabled=args.hindsight_share > 0)
+        reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=10).to(run.device)
         run.keep(policy, critic=critic, target=target, temperature=temperature, replay=replay)
-        run.keep(actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer)
+        run.keep(
+            actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer, reward_normalizer=reward_normalizer
+        )
 
         @run.compile
         def update_critic(batch: solorl.Transition) -> dict[str, Tensor]:
             policy.normalizer.update(batch.obs)  # the scale follows what is learned from
+            batch.reward = reward_normalizer(batch)
             loss, q_values = critic_loss(policy, critic, target, batch, temperature(), args.gamma)
             solorl.minimize(loss, critic_optimizer)
             polyak_average(target_weights, weights, args.tau)
-            return {"losses/qf_loss": loss, "losses/q_values": q_values.mean()}
+            return {"losses/qf_loss": loss, "losses/q_values": reward_normalizer.denormalize(q_values.mean())}
 
         @run.compile
         def update_actor(obs: Tensor) -> dict[str, Tensor]:

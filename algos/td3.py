@@ -35,8 +35,8 @@ class Args(solorl.Args):
     """transitions kept for replay"""
     dataset: str | None = None
     """a Minari id or folder, whose steps go into replay before the first step"""
-    learning_starts: Whole = 10_000
-    """steps of random play before the first update"""
+    learning_starts: Whole = solorl.by_budget(10_000, under=100_000, towards=0)
+    """steps of random play before the first update; goes linearly to 0 for budgets under 100,000"""
     train_frequency: Count = 1
     """steps between rounds of updates"""
     gradient_steps: Count = 1
@@ -49,8 +49,8 @@ class Args(solorl.Args):
     """Adam's learning rate"""
     gamma: Fraction = 0.99
     """the discount factor"""
-    tau: Fraction = 0.005
-    """how far the target networks move towards the online ones after each update of the actor"""
+    tau: Fraction = solorl.by_budget(0.005, under=100_000, towards=0.03)
+    """how far each update moves the target networks; goes linearly to 0.03 for budgets under 100,000"""
     exploration_noise: NonNegative = 0.1
     """the standard deviation of the exploration noise, where the action bounds are -1 and 1"""
     policy_noise: NonNegative = 0.2
@@ -59,6 +59,8 @@ class Args(solorl.Args):
     """the limit on the size of --policy-noise's draws"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 256
     """the width of each hidden layer"""
     num_layers: Count = 2
@@ -160,15 +162,19 @@ def train(args: Args) -> solorl.Result:
         critic_optimizer = solorl.Adam(critic, policy.encoder, lr=args.learning_rate)
         data = run.read_dataset(args.dataset)
         replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, start_with=data)
+        reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=10).to(run.device)
         run.keep(policy, critic=critic, target_policy=target_policy, target=target, replay=replay)
-        run.keep(actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer)
+        run.keep(
+            actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer, reward_normalizer=reward_normalizer
+        )
 
         @run.compile
         def update_critic(batch: solorl.Transition) -> dict[str, Tensor]:
             policy.normalizer.update(batch.obs)  # the scale follows what is learned from
+            batch.reward = reward_normalizer(batch)
             loss, q_values = critic_loss(target_policy, critic, target, batch, args)
             solorl.minimize(loss, critic_optimizer)
-            return {"losses/qf_loss": loss, "losses/q_values": q_values.mean()}
+            return {"losses/qf_loss": loss, "losses/q_values": reward_normalizer.denormalize(q_values.mean())}
 
         @run.compile
         def update_actor_and_targets(obs: Tensor) -> dict[str, Tensor]:

@@ -21,6 +21,7 @@ import solorl
 from solorl import Count, Fraction, NonNegative
 
 SCRIPT = solorl.Script(globals(), family="td3", actions=["continuous"], needs_bounds=True, images=True)
+MAX_LOG_WEIGHT = 2.0  # keeps one transition from deciding an update
 
 
 @dataclass(kw_only=True)
@@ -38,13 +39,17 @@ class Args(solorl.OfflineArgs):
     tau: Fraction = 0.005
     """how far the target networks move towards the online ones after each update of the actor"""
     alpha: NonNegative = 2.5
-    """the weight of the Q-value beside the distance to the data's action; 0 is cloning"""
+    """the weight of the Q-value beside the distance to the data's action"""
+    beta: NonNegative = 2.0
+    """how strongly the distance favours the data's better actions; 0 weighs all alike, as the paper does"""
     policy_noise: NonNegative = 0.2
     """the standard deviation of the noise that smooths the target's action"""
     noise_clip: NonNegative = 0.5
     """the limit on the size of --policy-noise's draws"""
     norm_obs: bool = True
     """standardise observations by the data's statistics"""
+    norm_reward: bool = True
+    """centre and scale rewards by running statistics"""
     hidden_size: Count = 256
     """the width of each hidden layer"""
     num_layers: Count = 2
@@ -115,13 +120,17 @@ def critic_loss(
     return nn.functional.mse_loss(q_values, q_target.expand(2, -1)), q_values
 
 
-def actor_loss(policy: Policy, critic: Critic, batch: solorl.Transition, alpha: float) -> tuple[Tensor, Tensor]:
+def actor_loss(policy: Policy, critic: Critic, batch: solorl.Transition, args: Args) -> tuple[Tensor, Tensor]:
     """The paper's equations 3 and 5, and the distance alone. Dividing by the values' size makes it free of units."""
     with torch.no_grad():
         features = policy.features(batch.obs)
     action = policy.choose(features)
-    q_values, distance = critic(features, action, count=1), nn.functional.mse_loss(action, batch.action)
-    return distance - alpha * q_values.mean() / q_values.detach().abs().mean().clamp(min=1e-30), distance
+    (q_values,) = critic(features, action, count=1)
+    with torch.no_grad():
+        advantage = critic(features, batch.action, count=1)[0] - q_values
+        weight = (args.beta * advantage / (advantage.std(correction=0) + 1e-30)).clamp(max=MAX_LOG_WEIGHT).softmax(0)
+    distance = weight @ (action - batch.action).square().mean(-1)
+    return distance - args.alpha * q_values.mean() / q_values.detach().abs().mean().clamp(min=1e-30), distance
 
 
 @torch.no_grad()
@@ -142,18 +151,22 @@ def train(args: Args) -> solorl.Result:
         target_weights = [*target_policy.actor.parameters(), *target.parameters()]
         actor_optimizer = solorl.Adam(policy.actor, lr=args.learning_rate)
         critic_optimizer = solorl.Adam(critic, policy.encoder, lr=args.learning_rate)
+        reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=10).to(run.device)
         run.keep(policy, critic=critic, target_policy=target_policy, target=target)
-        run.keep(actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer)
+        run.keep(
+            actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer, reward_normalizer=reward_normalizer
+        )
 
         @run.compile
         def update_critic(batch: solorl.Transition) -> dict[str, Tensor]:
+            batch.reward = reward_normalizer(batch)
             loss, q_values = critic_loss(target_policy, critic, target, batch, args)
             solorl.minimize(loss, critic_optimizer)
-            return {"losses/qf_loss": loss, "losses/q_values": q_values.mean()}
+            return {"losses/qf_loss": loss, "losses/q_values": reward_normalizer.denormalize(q_values.mean())}
 
         @run.compile
         def update_actor_and_targets(batch: solorl.Transition) -> dict[str, Tensor]:
-            loss, distance = actor_loss(policy, critic, batch, args.alpha)
+            loss, distance = actor_loss(policy, critic, batch, args)
             solorl.minimize(loss, actor_optimizer)
             polyak_average(target_weights, weights, args.tau)
             return {"losses/actor_loss": loss, "losses/cloning_loss": distance}

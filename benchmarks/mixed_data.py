@@ -1,4 +1,4 @@
-"""Record a dataset in which half of the steps are a half-trained policy's, and half are random play.
+"""Record a dataset in which a share of the steps are a trained policy's, and the rest are random play.
 
 python benchmarks/mixed_data.py --env-id Hopper-v5
 """
@@ -23,8 +23,9 @@ from algos import ppo_continuous
 HALF_TRAINED = {"Hopper-v5": 1500, "HalfCheetah-v5": 2500}  # training stops at the first evaluation above these
 
 
-def dataset_id(env_id: str) -> str:
-    return f"mixed/{env_id.partition('-')[0].lower()}-v0"
+def dataset_id(env_id: str, skilled: float = 0.5) -> str:
+    share = "" if skilled == 0.5 else f"-{round(100 * skilled)}"
+    return f"mixed/{env_id.partition('-')[0].lower()}{share}-v0"
 
 
 def episodes(env: gym.Env, player: Callable[[Any, dict], Any], steps: int) -> Iterator[EpisodeBuffer]:
@@ -42,13 +43,14 @@ def episodes(env: gym.Env, player: Callable[[Any, dict], Any], steps: int) -> It
         steps -= len(rows)
 
 
-def record(env_id: str, out: Path = Path("runs/scores"), steps: int = 100_000) -> None:
+def record(env_id: str, out: Path = Path("runs/scores"), steps: int = 100_000, skilled: float = 0.5) -> None:
     """Does nothing if the dataset is there."""
-    if dataset_id(env_id) in minari.list_local_datasets():
+    if dataset_id(env_id, skilled) in minari.list_local_datasets():
         return
     teacher = str(out / f"teacher_{env_id}")
-    args = ppo_continuous.Args(env_id=env_id, run_dir=teacher, auto_resume=True, seed=11, eval_interval=20_000)
-    args.stop_at_return = HALF_TRAINED[env_id]
+    args = ppo_continuous.Args(env_id=env_id, run_dir=teacher, auto_resume=True, seed=11, total_timesteps=300_000)
+    if env_id in HALF_TRAINED:
+        args.total_timesteps, args.eval_interval, args.stop_at_return = 1_000_000, 20_000, HALF_TRAINED[env_id]
     ppo_continuous.train(args)
 
     env = gym.make(env_id)
@@ -56,12 +58,13 @@ def record(env_id: str, out: Path = Path("runs/scores"), steps: int = 100_000) -
     env.action_space.seed(0)
     torch.manual_seed(0)
     player = solorl.Player(evals.load_policy(teacher), env, stochastic=True)
-    taught = [*episodes(env, player, steps // 2)]
-    random = [*episodes(env, lambda *_: env.action_space.sample(), steps // 2)]
+    taught = [*episodes(env, player, round(steps * skilled))]
+    random = [*episodes(env, lambda *_: env.action_space.sample(), round(steps * (1 - skilled)))]
     with warnings.catch_warnings(action="ignore"):  # Minari asks for an author and a link
-        minari.create_dataset_from_buffers(dataset_id(env_id), [*taught, *random], env)
+        minari.create_dataset_from_buffers(dataset_id(env_id, skilled), [*taught, *random], env)
     for name, part in {"The policy": taught, "Random play": random, "All": taught + random}.items():
-        print(f"{name}: {len(part)} episodes, with a mean return of {fmean(sum(e.rewards) for e in part):.0f}")
+        if part:
+            print(f"{name}: {len(part)} episodes, with a mean return of {fmean(sum(e.rewards) for e in part):.0f}")
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Small tasks with cameras, which two cores can afford."""
+"""Small tasks that two cores can afford, most of them with cameras."""
 
 from typing import Any
 
@@ -87,7 +87,33 @@ class Catch(gym.Env):
         return self.view(), has_landed * (1.0 if self.paddle == self.column else -1.0), has_landed, False, {}
 
 
+class Crossing(Catch):
+    """The ball drifts to one side as it falls, and comes back in on the other. Only a stack of frames shows how."""
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        first = super().reset(seed=seed)
+        self.drift = int(self.np_random.integers(-1, 2))
+        return first
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        self.column = (self.column + self.drift) % 9
+        return super().step(action)
+
+
+class Swing(gym.Wrapper):
+    """Pendulum with three torques, and 100 added to each reward, which changes nothing about the task."""
+
+    def __init__(self) -> None:
+        super().__init__(gym.make("Pendulum-v1"))
+        self.action_space = Discrete(3)
+
+    def step(self, action: Any) -> tuple[Any, float, bool, bool, dict]:
+        obs, reward, *rest = self.env.step(np.array([2.0 * (action - 1)]))
+        return obs, float(reward) + 100, *rest  # type: ignore[return-value]
+
+
 gym.register("Catch-v0", "own_tasks:Catch")
+gym.register("Crossing-v0", "own_tasks:Crossing")
 gym.register("Seek-v0", "own_tasks:Seek", max_episode_steps=20)
 gym.register("Chase-v0", "own_tasks:Chase", max_episode_steps=20)
 gym.register("Reach-v0", "own_tasks:Reach", max_episode_steps=20)

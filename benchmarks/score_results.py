@@ -1,14 +1,14 @@
-"""results/scores.jsonl, which has a line for each finished run of scores.py."""
+"""results/scores.jsonl, which has a line for each finished run of scores.py, and what its returns amount to."""
 
 import ast
 import hashlib
 import json
 from dataclasses import asdict, dataclass, field
 from functools import cache
-from importlib.metadata import version
 from pathlib import Path
+from statistics import median
 
-from score_tasks import ZOO
+from score_tasks import MAIN_SCRIPTS, PEER, PEER_TASKS, TASKS, Problem, Task
 
 from solorl.system.files import write_bytes
 
@@ -21,9 +21,7 @@ class Score:
     task: str
     seed: int
     mean: float
-    """Of the closing evaluation's returns."""
-    infos: dict[str, float] = field(default_factory=dict)
-    """Its means of is_success and the like."""
+    """Of the final evaluation's returns."""
     curve: list[float | None] = field(default_factory=list)
     """The mean return in each twentieth of the budget: of training, or of evaluations if it learns from data."""
     code: str = ""
@@ -32,12 +30,16 @@ class Score:
     """How long it took on whichever machine ran it, as a guide for sizing budgets."""
 
 
+Scores = dict[tuple[str, int], Score]
+
+
 @cache
 def code_of(script: str) -> str:
-    """Changes with a script's code, and not with its comments, docstrings or help."""
-    if script.startswith(ZOO):
-        return f"rl_zoo3 {version('rl_zoo3')}"
-    tree = ast.parse((ROOT / f"algos/{script}.py").read_bytes())
+    """Changes with the code of a script and of the normalisers, and not with comments, docstrings or help."""
+    if script.startswith(PEER):
+        return ""
+    paths = (f"algos/{script}.py", "utils/solorl/nn/rewards.py", "utils/solorl/nn/scaling.py")
+    tree = ast.parse(b"".join((ROOT / path).read_bytes() for path in paths))
     for node in ast.walk(tree):
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
             node.value.value = None
@@ -45,11 +47,32 @@ def code_of(script: str) -> str:
     return hashlib.sha256(ast.unparse(tree).replace('"', "'").encode()).hexdigest()[:8]
 
 
-def is_current(script: str, score: Score | None) -> bool:
-    return score is not None and (script.startswith(ZOO) or score.code == code_of(script))
+def random_key(problem: Problem) -> tuple[str, int]:
+    return f"random {problem.title}", 0
 
 
-def read_scores(path: Path = RESULTS) -> dict[tuple[str, int], Score]:
+def current(task: Task, scores: Scores) -> list[Score]:
+    """Those of its seeds that have run on today's code."""
+    found = (scores.get((task.name, seed)) for seed in task.seeds)
+    return [score for score in found if score and score.code == code_of(task.script)]
+
+
+def normalized(task: Task, scores: Scores) -> list[float]:
+    """Each seed's return, on a scale where random play is 0 and the best known is 1."""
+    if not (own := current(task, scores)):
+        return []
+    rivals = (current(other, scores) for other in TASKS + PEER_TASKS if other.problem == task.problem)
+    medians = [median(score.mean for score in runs) for runs in (own, *rivals) if runs]
+    best = max(medians if task.problem.best is None else [task.problem.best, *medians])
+    random = scores[random_key(task.problem)].mean
+    return [(score.mean - random) / (best - random) if best > random else 0.0 for score in own]
+
+
+def has_learned(task: Task, results: list[float]) -> bool:
+    return min(results) >= 0.8 if task.script in MAIN_SCRIPTS else median(results) >= 0.8 and min(results) >= 0.5
+
+
+def read_scores(path: Path = RESULTS) -> Scores:
     lines = path.read_bytes().splitlines() if path.exists() else []
     return {(score.task, score.seed): score for score in (Score(**json.loads(line)) for line in lines)}
 

@@ -1,139 +1,140 @@
-"""The rows of the score tables: which script trains on which task, and for how long."""
+"""The tasks that scores.py asks "does it learn?" on, and which script trains on which, for how long."""
 
 from typing import NamedTuple
 
-SEEDS = (1, 2, 3)
-ZOO = "SB3 "  # before an algorithm's name: Stable-Baselines3, with RL Zoo's hyperparameters for the task
-LONG_ENV_IDS = ("HalfCheetah-v5", "Walker2d-v5", "Ant-v5", "BipedalWalker-v3")
+PEER = "SB3 "  # before an algorithm's name: Stable-Baselines3, with its defaults
+MAIN_SCRIPTS = {"ppo": "PPO", "ppo_continuous": "PPO", "flash_sac": "SAC", "dqn": "DQN"}  # and the peer's algorithm
+
+
+class Problem(NamedTuple):
+    title: str
+    env_id: str
+    best: float | None = None
+    """The best known mean return, unless a script's median in the results is higher."""
+    flags: str = ""
+    episodes: int = 100
+    is_held_out: bool = False
+    """No default may be chosen by its results."""
+    is_long: bool = False
 
 
 class Task(NamedTuple):
     script: str
-    env_id: str
+    problem: Problem
     budget: int
-    floor: float | None = None
-    """What the mean over seeds must reach."""
-    published: str = ""
-    is_held_out: bool = False
-    """Whether the script's defaults were chosen without it."""
-    flags: str = ""
-    has_data: bool = False
-    """Whether it learns from mixed_data.py's dataset of the environment, and so counts updates."""
-
-    @property
-    def is_long(self) -> bool:
-        return self.env_id in LONG_ENV_IDS and not self.has_data
+    skilled: float = 0.0
+    """If it learns from mixed_data.py's dataset, and so counts updates: the share of it that is not random play."""
 
     @property
     def name(self) -> str:
-        words = [self.script, self.env_id, str(self.budget), *self.flags.split()]
-        return " ".join(words)
+        return f"{self.script} {self.problem.title} {self.budget}"
+
+    @property
+    def seeds(self) -> range:
+        return range(1, 6 if self.script in MAIN_SCRIPTS and not self.problem.is_long else 4)
 
 
-def held_out(script: str, env_id: str, budget: int, published: str = "", flags: str = "") -> Task:
-    return Task(script, env_id, budget, None, published, True, flags)
+def held_out(title: str, env_id: str, best: float | None = None, flags: str = "", episodes: int = 100) -> Problem:
+    return Problem(title, env_id, best, flags, episodes, is_held_out=True)
 
 
-BIT_FLIP, DOCK, LOCK, ROOMS = (f"sparse_tasks:{name}-v0" for name in ("BitFlip", "Dock", "Lock", "Rooms"))
-HUNDRED, AS_VECTOR = "--eval-episodes 100", "--read-as image=vector"
-FETCH_REACH = "gymnasium_robotics:FetchReach-v4"
+def mujoco(name: str, best: float) -> Problem:
+    return Problem(name, f"{name}-v5", best, episodes=10, is_long=True)
+
+
+MOTOR, LIMIT, SMALL_FRAMES = "gym_electric_motor:{}-v0", "--max-episode-steps 200", "--frame-size 36"
+
+# Defaults are chosen on these.
+CARTPOLE = Problem("CartPole", "CartPole-v1", 500, episodes=20)
+ACROBOT = Problem("Acrobot", "Acrobot-v1", -74, episodes=20)
+MOUNTAIN_CAR = Problem("MountainCar", "MountainCar-v0", -98, episodes=20)
+LUNAR_LANDER = Problem("LunarLander", "LunarLander-v3", 270, episodes=50)
+SWING = Problem("Swing", "own_tasks:Swing", 19_860, episodes=50)
+SWITCHED_MOTOR = Problem("Finite-CC-PermExDc", MOTOR.format("Finite-CC-PermExDc"), flags=LIMIT, episodes=50)
+PENDULUM = Problem("Pendulum", "Pendulum-v1", -140, episodes=50)
+INVERTED_PENDULUM = Problem("InvertedPendulum", "InvertedPendulum-v5", 1000, episodes=10)
+CONTINUOUS_CAR = Problem("MountainCarContinuous", "MountainCarContinuous-v0", 95, episodes=10)
+INVENTORY = Problem("InvManagementLostSales", "or_gym_inventory:or_gym_inventory/InvManagementLostSales-v0")
+MOTOR_VOLTAGE = Problem("Cont-CC-PermExDc", MOTOR.format("Cont-CC-PermExDc"), -4.2, LIMIT, episodes=50)
+RECALL = Problem("RepeatPreviousEasy", "popgym:popgym-RepeatPreviousEasy-v0", 1)
+LOCK = Problem("Lock", "sparse_tasks:Lock-v0", 1, episodes=2)
+SAFE = Problem("Safe", "sparse_tasks:Safe-v0", 1, episodes=2)
+LARGE_LAKE = Problem("FrozenLake8x8", "FrozenLake8x8-v1", 0.86)
+BIT_FLIP = Problem("BitFlip", "sparse_tasks:BitFlip-v0", -6.5)
+ARRIVE = Problem("Arrive", "sparse_tasks:Arrive-v0", 1)
+CATCH = Problem("Catch", "own_tasks:Catch-v0", 1, SMALL_FRAMES)
+SEEK = Problem("Seek", "own_tasks:Seek-v0", 16.7, SMALL_FRAMES)
+SPEAKER = Problem("simple_speaker_listener", "mpe2.simple_speaker_listener_v4", -7)
+TIC_TAC_TOE = Problem("tictactoe", "tictactoe_v3", 0.92, episodes=500)
+HOPPER, WALKER, CHEETAH = mujoco("Hopper", 3500), mujoco("Walker2d", 4600), mujoco("HalfCheetah", 8100)
+
+# These are only reported.
+LAKE = held_out("FrozenLake", "FrozenLake-v1", 0.74, episodes=300)
+TAXI = held_out("Taxi", "Taxi-v4", 7.9)
+HIGHER_LOWER = held_out("HigherLowerEasy", "popgym:popgym-HigherLowerEasy-v0")
+SWITCHED_SERIES = held_out("Finite-CC-SeriesDc", MOTOR.format("Finite-CC-SeriesDc"), flags=LIMIT, episodes=50)
+REACHER = held_out("Reacher", "Reacher-v5", -3.7)
+DOUBLE_PENDULUM = held_out("InvertedDoublePendulum", "InvertedDoublePendulum-v5", 9360, episodes=10)
+LANE = held_out("lane-keeping", "highway_env:lane-keeping-v0", episodes=10)
+NEWSVENDOR = held_out("Newsvendor", "or_gym_inventory:or_gym_inventory/Newsvendor-v0", episodes=300)
+SERIES_VOLTAGE = held_out("Cont-CC-SeriesDc", MOTOR.format("Cont-CC-SeriesDc"), flags=LIMIT, episodes=50)
+NO_VELOCITY = held_out("PositionOnlyCartPoleEasy", "popgym:popgym-PositionOnlyCartPoleEasy-v0", 1, episodes=20)
+LONG_LOCK = held_out("Lock of 30", "sparse_tasks:Lock-v0", 1, '--env-kwargs {"length":30,"code":7}', episodes=2)
+WALK = held_out("Walk", "sparse_tasks:Walk-v0", -8.4)
+DOCK = held_out("Dock", "sparse_tasks:Dock-v0", -6.2)
+CROSSING = held_out("Crossing", "own_tasks:Crossing-v0", 1, SMALL_FRAMES)
+SPREAD = held_out("simple_spread", "mpe2.simple_spread_v4", -15)
+GO = held_out("go", "go_v6", 0.98, '--env-kwargs {"board_size":5}')
+
+
+def rows(scripts: str, budgets: dict[Problem, int], skilled: float = 0.0) -> list[Task]:
+    return [Task(script, problem, budget, skilled) for script in scripts.split() for problem, budget in budgets.items()]
+
+
+DISCRETE = (CARTPOLE, ACROBOT, SWING, SWITCHED_MOTOR, LAKE, HIGHER_LOWER, SWITCHED_SERIES)
+CONTINUOUS = (PENDULUM, INVERTED_PENDULUM, INVENTORY, MOTOR_VOLTAGE)
+CONTINUOUS_HELD_OUT = (REACHER, DOUBLE_PENDULUM, LANE, NEWSVENDOR, SERIES_VOLTAGE)
 
 TABLES = {
-    "Policy gradients": [
-        Task("ppo", "CartPole-v1", 500_000, 490, "CleanRL 490, Zoo 500"),
-        Task("ppo", "Acrobot-v1", 500_000, -90, "CleanRL -86, Zoo -74"),
-        Task("ppo", "LunarLander-v3", 1_000_000, 230, "Zoo 242"),
-        Task("ppo", "Taxi-v4", 500_000, 7, flags="--eval-episodes 200"),
-        held_out("ppo", "MountainCar-v0", 500_000, "CleanRL -200, Zoo -110"),
-        Task("ppo_continuous", "Hopper-v5", 1_000_000, 2400, "CleanRL 2,383, Zoo 2,410"),
-        Task("ppo_continuous", "Walker2d-v5", 1_000_000, 3000, "CleanRL 2,288, Zoo 3,479"),
-        Task("ppo_continuous", "HalfCheetah-v5", 1_000_000, 4500, "CleanRL 1,443, Zoo 5,819"),
-        Task("ppo_continuous", "MountainCarContinuous-v0", 1_000_000, 90),
-        held_out("ppo_continuous", "InvertedPendulum-v5", 200_000, "CleanRL 963 at 1M"),
-        held_out("ppo_continuous", "Ant-v5", 500_000),
-        held_out("ppo_continuous", "BipedalWalker-v3", 500_000),
-        Task("ppo_lstm", "CartPole-v1", 200_000),
-        held_out("ppo_lstm", "Acrobot-v1", 200_000),
-        Task("a2c", "CartPole-v1", 500_000, 475, "Zoo 500"),
-        Task("a2c", "Acrobot-v1", 500_000, -100, "Zoo -83"),
-        held_out("a2c", "InvertedPendulum-v5", 300_000),
-        Task("trpo", "Hopper-v5", 1_000_000, 2500, "Zoo 3,618"),
-        held_out("trpo", "Acrobot-v1", 200_000, "Zoo -83"),
+    "Main scripts": [
+        *rows("ppo", dict.fromkeys(DISCRETE, 200_000) | {LUNAR_LANDER: 1_000_000, TAXI: 500_000}),
+        *rows("dqn", dict.fromkeys(DISCRETE, 100_000) | {MOUNTAIN_CAR: 200_000, LUNAR_LANDER: 300_000, TAXI: 100_000}),
+        *rows("ppo_continuous", dict.fromkeys(CONTINUOUS + CONTINUOUS_HELD_OUT, 300_000)),
+        *rows("flash_sac", dict.fromkeys((*CONTINUOUS, CONTINUOUS_CAR, *CONTINUOUS_HELD_OUT), 20_000)),
     ],
-    "Values of discrete actions": [
-        Task("dqn", "CartPole-v1", 500_000, 450, "CleanRL 489, Zoo 500"),
-        Task("dqn", "Acrobot-v1", 500_000, -90, "CleanRL -92, Zoo -77"),
-        Task("dqn", "MountainCar-v0", 500_000, -120, "CleanRL -195, Zoo -101"),
-        Task("dqn", "LunarLander-v3", 500_000, 200, "Zoo 154 at 100k"),
-        Task("c51", "CartPole-v1", 500_000, 450, "CleanRL 481"),
-        Task("c51", "Acrobot-v1", 500_000, -100, "CleanRL -88"),
-        held_out("c51", "MountainCar-v0", 500_000, "CleanRL -166"),
-        Task("qrdqn", "CartPole-v1", 150_000, 475, "Zoo 500"),
-        Task("qrdqn", "LunarLander-v3", 500_000, 200, "Zoo 70 at 100k", flags="--eval-episodes 50"),
-        Task("pqn", "CartPole-v1", 500_000, 450, "CleanRL 495"),
-        Task("pqn", "Acrobot-v1", 500_000, -100, "CleanRL -96"),
-        Task("pqn", "MountainCar-v0", 500_000, None, "CleanRL -200"),
-        Task("sac_discrete", "CartPole-v1", 150_000, 475),
-        Task("sac_discrete", "LunarLander-v3", 500_000, 200, flags="--eval-episodes 50"),
-        Task("sac_discrete", "FrozenLake-v1", 100_000, flags=HUNDRED),
-        held_out("sac_discrete", "Acrobot-v1", 100_000),
-        *(held_out(name, "FrozenLake-v1", 100_000, flags=HUNDRED) for name in ("dqn", "qrdqn", "pqn")),
+    "Other scripts": [
+        *rows("a2c trpo", {ACROBOT: 200_000, HIGHER_LOWER: 200_000}),
+        *rows("ppo_lstm", {RECALL: 200_000, NO_VELOCITY: 200_000}),
+        *rows("c51 qrdqn", {SWING: 50_000, LAKE: 100_000}),
+        *rows("pqn", {CARTPOLE: 500_000, SWING: 200_000, LAKE: 200_000}),
+        *rows("sac_discrete", {ACROBOT: 100_000, LAKE: 100_000}),
+        *rows("sac tqc ddpg", {PENDULUM: 10_000, LANE: 10_000}),
+        *rows("crossq", {INVENTORY: 20_000, LANE: 10_000}),
+        *rows("td3 cem_rl", {INVERTED_PENDULUM: 20_000, LANE: 10_000}),
+        *rows("dqn_her", {BIT_FLIP: 100_000, WALK: 100_000}),
+        *rows("sac_her", {ARRIVE: 20_000, DOCK: 20_000}),
+        *rows("ppo_rnd ppo_icm", {LOCK: 200_000, SAFE: 200_000, LARGE_LAKE: 300_000, LONG_LOCK: 300_000}),
+        *rows("ppo_atari", {SEEK: 100_000, CROSSING: 100_000}),
+        *rows("pqn_atari", {CATCH: 200_000, CROSSING: 100_000}),
+        *rows("dqn_atari", {CATCH: 50_000, CROSSING: 50_000}),
+        *rows("rainbow_atari", {SEEK: 80_000, CROSSING: 50_000}),
+        *rows("mappo", {SPEAKER: 300_000, SPREAD: 500_000}),
+        *rows("ppo_selfplay", {TIC_TAC_TOE: 200_000, GO: 200_000}),
+        *rows("bc", {PENDULUM: 10_000, REACHER: 10_000}, skilled=1),
+        *rows("iql td3_bc", {PENDULUM: 20_000, REACHER: 20_000}, skilled=0.25),
+        *rows("pbt_ppo ars openes", {ACROBOT: 500_000, HIGHER_LOWER: 500_000}),
     ],
-    "Actor-critics with replay": [
-        Task("flash_sac", "Hopper-v5", 300_000, None, "SAC 2,787 at 1M"),
-        Task("sac", "Pendulum-v1", 20_000, -200, "Zoo -157"),
-        Task("crossq", "Pendulum-v1", 20_000, -200),
-        Task("tqc", "Pendulum-v1", 20_000, -200),
-        Task("td3", "Pendulum-v1", 20_000, -200, "Zoo -152"),
-        Task("ddpg", "Pendulum-v1", 20_000, -200, "Zoo -152"),
-        Task("sac", "HalfCheetah-v5", 100_000, None, "6,156 ± 700"),
-        Task("crossq", "HalfCheetah-v5", 100_000, None, "8,112 ± 896"),
-        Task("tqc", "HalfCheetah-v5", 100_000, None, "Zoo 12,090 at 1M"),
-        Task("td3", "HalfCheetah-v5", 100_000),
-        Task("ddpg", "HalfCheetah-v5", 100_000),
-        held_out("flash_sac", "InvertedPendulum-v5", 100_000),
-        *(held_out(name, "InvertedPendulum-v5", 20_000) for name in ("sac", "crossq", "tqc", "td3", "ddpg")),
-    ],
-    "Goals and curiosity": [
-        Task("dqn_her", BIT_FLIP, 100_000, flags=HUNDRED),
-        held_out("dqn_her", "sparse_tasks:Walk-v0", 100_000, flags=HUNDRED),
-        Task("sac_her", DOCK, 30_000, flags=HUNDRED),
-        Task("sac", DOCK, 30_000, flags=f"{HUNDRED} --log-info is_success"),
-        held_out("sac_her", FETCH_REACH, 30_000, "Zoo's TQC -1.7", HUNDRED),
-        *(Task(name, LOCK, 300_000) for name in ("ppo_rnd", "ppo_icm", "ppo")),
-        *(Task(name, ROOMS, 300_000, flags=AS_VECTOR) for name in ("ppo_rnd", "ppo_icm", "ppo")),
-        *(held_out(name, "FrozenLake8x8-v1", 300_000, flags=HUNDRED) for name in ("ppo_rnd", "ppo_icm")),
-    ],
-    "Stacks of frames": [
-        held_out(f"{name}_atari", f"own_tasks:{game}-v0", budget, flags=f"--frame-size 36 {HUNDRED}")
-        for game in ("Catch", "Seek")
-        for name, budget in {"ppo": 100_000, "pqn": 200_000, "dqn": 200_000, "rainbow": 80_000}.items()
-    ],
-    "Several agents": [
-        Task("mappo", "mpe2.simple_spread_v4", 1_000_000, -18, flags="--eval-episodes 200"),
-        held_out("mappo", "mpe2.simple_speaker_listener_v4", 300_000, flags="--eval-episodes 200"),
-        Task("ppo_selfplay", "tictactoe_v3", 1_000_000, flags="--eval-episodes 2000"),
-        Task("ppo_selfplay", "connect_four_v3", 1_000_000, flags="--eval-episodes 2000"),
-        held_out("ppo_selfplay", "go_v6", 200_000, flags='--eval-episodes 200 --env-kwargs {"board_size":5}'),
-    ],
-    "Recorded data": [
-        Task(name, env_id, 20_000, is_held_out=True, has_data=True)
-        for env_id in ("Hopper-v5", "HalfCheetah-v5")
-        for name in ("bc", "iql", "td3_bc")
-    ],
-    "Populations": [
-        Task("pbt_ppo", "Pendulum-v1", 400_000),
-        Task("ars", "Swimmer-v5", 2_000_000, 300, "Zoo 355"),
-        Task("openes", "CartPole-v1", 500_000),
-        Task("cem_rl", "Pendulum-v1", 30_000, -200),
-        *(held_out(name, "Acrobot-v1", 500_000) for name in ("pbt_ppo", "ars", "openes")),
-        held_out("cem_rl", "InvertedPendulum-v5", 20_000),
-    ],
-    "Stable-Baselines3": [
-        Task(f"{ZOO}ppo", "CartPole-v1", 100_000),
-        Task(f"{ZOO}dqn", "CartPole-v1", 50_000),
-        Task(f"{ZOO}dqn", "MountainCar-v0", 120_000),
-        Task(f"{ZOO}sac", "Pendulum-v1", 20_000),
+    "Long runs": [
+        *rows("ppo_continuous", dict.fromkeys((HOPPER, WALKER, CHEETAH), 1_000_000)),
+        *rows("flash_sac", {HOPPER: 300_000}),
+        *rows("sac crossq tqc td3 ddpg", {CHEETAH: 100_000}),
     ],
 }
+
+
+def peer_of(task: Task) -> Task:
+    return task._replace(script=PEER + MAIN_SCRIPTS[task.script])
+
+
 TASKS = [task for tasks in TABLES.values() for task in tasks]
+PEER_TASKS = [*map(peer_of, TABLES["Main scripts"])]

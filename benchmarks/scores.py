@@ -1,12 +1,13 @@
-"""Train each script with its defaults, and keep the scores and learning curves in results/scores.jsonl.
+"""Does it learn? Train each script with its defaults, and keep the returns and curves in results/scores.jsonl.
 
 python benchmarks/scores.py && python docs/generate.py
 
-It skips a run whose score is in that file, unless the script's code has changed, so it can be stopped and go on, on
-another machine too. On the same machine, runs that were in flight resume. After a change to solorl that moves scores,
-delete their lines and runs/scores.
+It skips a run whose score is in that file, unless the code of its script or of the normalisers has changed. So it can
+be stopped and started again, on another machine too. On the same machine, runs that were in flight resume. After any
+other change to solorl that moves scores, delete their lines and runs/scores.
 """
 
+import importlib
 import json
 import os
 import re
@@ -14,27 +15,47 @@ import subprocess
 import sys
 import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
+from contextlib import closing
 from dataclasses import replace
+from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
+from typing import Literal
 
 import mixed_data
 import numpy as np
 import tyro
-from score_results import RESULTS, ROOT, Score, add_score, code_of, is_current, read_scores
-from score_tasks import SEEDS, TASKS, ZOO, Task
+from score_results import (
+    RESULTS,
+    ROOT,
+    Score,
+    add_score,
+    code_of,
+    current,
+    has_learned,
+    normalized,
+    random_key,
+    read_scores,
+)
+from score_tasks import PEER, TABLES, TASKS, Problem, Task, peer_of
 
+import solorl
+from solorl.envs.source import EnvSource
+from solorl.flags.cli import parse
 from solorl.system.machine import usable_cores
 from solorl.tools.events import read_events
+from solorl.tools.random_play import play
 
-CURVE_POINTS = 20
+CURVE_POINTS, RANDOM_EPISODES = 20, 200
 
 
-def python(*words: object) -> None:
+def python(*words: object) -> str:
+    """The last line that it printed."""
     env = os.environ | {"PYTHONPATH": os.pathsep.join(str(ROOT / name) for name in ("benchmarks", "utils", "."))}
     done = subprocess.run([sys.executable, *map(str, words)], env=env, capture_output=True, text=True)
     if done.returncode:
         raise RuntimeError(done.stderr[-2000:])
+    return done.stdout.splitlines()[-1]
 
 
 def curve_of(steps: np.ndarray, returns: np.ndarray, budget: int) -> list[float | None]:
@@ -43,59 +64,75 @@ def curve_of(steps: np.ndarray, returns: np.ndarray, budget: int) -> list[float 
     return [float(f"{group.mean():.4g}") if len(group) else None for group in groups]
 
 
+def flags_of(problem: Problem) -> list[str]:
+    return ["--env-id", problem.env_id, *problem.flags.split(), "--eval-episodes", str(problem.episodes)]
+
+
+def random_return(task: Task) -> float:
+    """In the environment as the script sees it, within any masks. A team's is the mean over its agents."""
+    args_type = solorl.Args if task.skilled else importlib.import_module(f"algos.{task.script}").Args
+    source = EnvSource.of(parse(args_type, words=flags_of(task.problem)))
+    with closing(source.make()) as env:
+        episodes = (play(env, source, episode, seed=episode) for episode in range(RANDOM_EPISODES))
+        return fmean(sum(moment.rewards.mean() for moment in moments if moment.step) for moments in episodes)
+
+
 def train(task: Task, seed: int, folder: Path) -> Score:
-    words = ["--env-id", task.env_id, "--total-timesteps", task.budget]
-    if task.has_data:
-        words = ["--dataset", mixed_data.dataset_id(task.env_id), "--total-updates", task.budget]
-    words += [*task.flags.split(), "--seed", seed, "--torch-threads", 1, "--run-dir", folder, "--auto-resume"]
+    words: list[object] = ["--total-timesteps", task.budget, "--env-workers", 1]
+    if task.skilled:
+        words = ["--dataset", mixed_data.dataset_id(task.problem.env_id, task.skilled), "--total-updates", task.budget]
+        words += ["--eval-interval", task.budget // 5]
+    words += [*flags_of(task.problem), "--seed", seed, "--torch-threads", 1, "--run-dir", folder, "--auto-resume"]
     python("-m", f"algos.{task.script}", *words)
-    evaluation = json.loads((folder / "eval.json").read_bytes())
-    infos = {key: round(fmean(map(float, values)), 4) for key, values in evaluation.get("infos", {}).items()}
-    tag = "eval/episodic_return" if task.has_data else "charts/episodic_return"
+    tag = "eval/episodic_return" if task.skilled else "charts/episodic_return"
     steps, _, returns = read_events(folder, [tag]).points[tag].T
-    curve = curve_of(steps, returns, task.budget)
-    return Score(task.name, seed, round(evaluation["mean"], 3), infos, curve, code_of(task.script))
+    mean = json.loads((folder / "eval.json").read_bytes())["mean"]
+    return Score(task.name, seed, round(mean, 3), curve_of(steps, returns, task.budget))
 
 
 def train_peer(task: Task, seed: int, folder: Path) -> Score:
-    words = ["--algo", task.script.removeprefix(ZOO), "--env", task.env_id, "--n-timesteps", task.budget]
-    words += ["--seed", seed, "--num-threads", 1, "--device", "cpu", "--log-folder", folder]
-    python("-m", "rl_zoo3.train", *words, "--eval-freq", task.budget, "--eval-episodes", 10)
-    returns = np.load(max(folder.glob("*/*/evaluations.npz"), key=os.path.getmtime))["results"][-1]
-    return Score(task.name, seed, round(float(returns.mean()), 3), code=code_of(task.script))
+    words = ["--algorithm", task.script.removeprefix(PEER), "--total-timesteps", task.budget, "--seed", seed]
+    return Score(task.name, seed, round(float(python("-m", "score_peer", *words, *flags_of(task.problem))), 3))
 
 
 def main(
     scripts: tuple[str, ...] = (),
-    env_ids: tuple[str, ...] = (),
-    seeds: tuple[int, ...] = SEEDS,
+    titles: tuple[str, ...] = (),
+    seeds: tuple[int, ...] = (),
+    half: Literal["tuning", "held-out"] | None = None,
     long: bool = False,
+    peer: bool = False,
     out: Path = Path("runs/scores"),
     results: Path = RESULTS,
 ) -> None:
-    """All tasks, or those of some scripts and environments. The longest are left out without --long.
+    """All tasks, or some. --long adds the MuJoCo runs, and --peer those of Stable-Baselines3.
 
-    A run that fails is reported, and the rest go on.
+    It ends by listing the tasks that were not learned, and fails if there are any, or if a run did.
     """
-    tasks = [task for task in TASKS if task.script in (scripts or task) and task.env_id in (env_ids or task)]
+    tasks = [task for task in TASKS if task.script in (scripts or task) and (long or not task.problem.is_long)]
+    tasks = [task for task in tasks if task.problem.title in (titles or task.problem)]
+    tasks = [task for task in tasks if half is None or task.problem.is_held_out == (half == "held-out")]
     if not tasks:
-        sys.exit("benchmarks/score_tasks.py has no such task.")
-    if not (tasks := [task for task in tasks if long or not task.is_long]):
-        sys.exit("These tasks are all long ones. Add --long to run them.")
+        sys.exit("benchmarks/score_tasks.py has no such task. The longest ones need --long.")
+    for task in tasks:
+        if random_key(task.problem) not in read_scores(results):
+            add_score(Score(*random_key(task.problem), round(random_return(task), 3)), results)
     known = read_scores(results)
-    due = [(task, seed) for seed in seeds for task in tasks]
-    due = [(task, seed) for task, seed in due if not is_current(task.script, known.get((task.name, seed)))]
-    for env_id in {task.env_id for task, _ in due if task.has_data}:
-        mixed_data.record(env_id, out)
+    peers = [peer_of(task) for task in tasks if peer and task in TABLES["Main scripts"]]
+    due = [(task, seed) for task in tasks + peers for seed in task.seeds if seed in (seeds or task.seeds)]
+    due = [(task, seed) for task, seed in due if seed not in {score.seed for score in current(task, known)}]
+    for env_id, skilled in {(task.problem.env_id, task.skilled) for task, _ in due if task.skilled}:
+        mixed_data.record(env_id, out, skilled=skilled)
 
     def run(task: Task, seed: int) -> Score:
         folder = out / re.sub(r"\W+", "_", f"{task.name} {seed} {code_of(task.script)}")
         began = time.monotonic()
-        score = (train_peer if task.script.startswith(ZOO) else train)(task, seed, folder)
-        return replace(score, seconds=round(time.monotonic() - began))
+        score = (train_peer if task.script.startswith(PEER) else train)(task, seed, folder)
+        return replace(score, code=code_of(task.script), seconds=round(time.monotonic() - began))
 
     pool, has_failed = ThreadPoolExecutor(usable_cores()), False
     try:
+        due.sort(key=itemgetter(1))  # every task once, before any has a second seed
         runs = {pool.submit(run, task, seed): f"{task.name}, seed {seed}" for task, seed in due}
         for finished in as_completed(runs):
             if error := finished.exception():
@@ -105,6 +142,11 @@ def main(
             print(f"{runs[finished]}: {error or finished.result().mean}", flush=True)
     finally:
         pool.shutdown(cancel_futures=True)
+    known = read_scores(results)
+    for task in tasks:
+        if not task.problem.is_long and (own := normalized(task, known)) and not has_learned(task, own):
+            has_failed = True
+            print(f"Not learned: {task.name}, with", *(f"{score:.2f}" for score in own))
     sys.exit(has_failed)
 
 

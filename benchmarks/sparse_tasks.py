@@ -88,8 +88,9 @@ class Lock(gym.Env):
 
     action_space = Discrete(4)
 
-    def __init__(self, length: int = 20) -> None:
-        self.observation_space, self.code = Discrete(length + 1), np.random.default_rng(0).integers(4, size=length)
+    def __init__(self, length: int = 20, code: int = 0) -> None:
+        self.observation_space = Discrete(length + 1)
+        self.code = np.random.default_rng(code).integers(4, size=length)
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         super().reset(seed=seed)
@@ -100,6 +101,26 @@ class Lock(gym.Env):
         self.entered = self.entered + 1 if action == self.code[self.entered] else 0
         is_open = self.entered == len(self.code)
         return self.entered, float(is_open), is_open, False, {}
+
+
+class Safe(Lock):
+    """A lock whose episode terminates at a wrong digit."""
+
+    def step(self, action: Any) -> Step:
+        before = self.entered
+        entered, reward, is_open, *_ = super().step(action)
+        return entered or before, reward, is_open or not entered, False, {}
+
+
+class Arrive(Dock):
+    """Reaching the goal is rewarded with 1, and terminates the episode. It has no compute_terminated to say so."""
+
+    def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
+        return super().compute_reward(achieved_goal, desired_goal, info) + 1
+
+    def step(self, action: Any) -> Step:
+        obs, reward, *_ = super().step(action)
+        return obs, reward, bool(reward), False, {"is_success": bool(reward)}
 
 
 class Rooms(gym.Wrapper):
@@ -115,6 +136,8 @@ class Rooms(gym.Wrapper):
 
 gym.register("BitFlip-v0", f"{__name__}:BitFlip")
 gym.register("Dock-v0", f"{__name__}:Dock", max_episode_steps=30)
+gym.register("Arrive-v0", f"{__name__}:Arrive", max_episode_steps=30)
 gym.register("Walk-v0", f"{__name__}:Walk", max_episode_steps=30)
 gym.register("Lock-v0", f"{__name__}:Lock", max_episode_steps=50)
+gym.register("Safe-v0", f"{__name__}:Safe")
 gym.register("Rooms-v0", lambda **kwargs: Rooms(**kwargs))  # gymnasium cannot read a wrapper class's metadata

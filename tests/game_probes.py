@@ -100,7 +100,7 @@ class Unequal(Table):
         return Discrete(2 + (agent == "second"))
 
 
-for env_type in (probes.Cue, probes.Fork, probes.Clock, probes.Tripwire, probes.Locks):
+for env_type in (probes.Cue, probes.Fork, probes.Clock, probes.Job, probes.Tripwire, probes.Locks):
     pettingzoo.register("aec", f"Lone{env_type.__name__}-v0", partial(Patience, env_type))
 pettingzoo.register("aec", "LoneCartPole-v0", partial(Patience, CartPoleEnv))
 for game in (Script, Bluff, Unequal):

@@ -47,6 +47,24 @@ class OneAtATime(Trail):
         return bool(np.linalg.norm(achieved_goal - desired_goal) == 0)
 
 
+class Destination(Trail):
+    """Its real goal is met at the third step, for a reward of -4 in place of -5. If it `stops`, that terminates."""
+
+    def __init__(self, stops):
+        super().__init__()
+        self.stops = stops
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        return (achieved_goal == desired_goal).all(-1) - 5.0
+
+    def view(self):
+        return super().view() | {"desired_goal": np.float32([self.start, 3])}
+
+    def step(self, action):
+        obs, _, _, truncated, info = super().step(action)
+        return obs, (self.time == 3) - 5.0, self.time == 3 and self.stops, truncated, info
+
+
 class Needle(probes.Probe):
     """Three steps. A low action achieves 0 and a high one 1. The real goal, 0.5, is never hit."""
 
@@ -89,5 +107,5 @@ class Fork(gym.ObservationWrapper):
         return obs, reward, *endings, {"paid": reward}
 
 
-for env_type in (Trail, OneAtATime, Needle, Fork):
+for env_type in (Trail, Destination, OneAtATime, Needle, Fork):
     gym.register(f"Goal{env_type.__name__}-v0", env_type)

@@ -66,7 +66,7 @@ def drawn(env_type, **kwargs):
     return Drawn(env_type(**kwargs))
 
 
-for env_type in (probes.Cue, probes.Fork, probes.Clock, probes.Tripwire, probes.Locks):
+for env_type in (probes.Cue, probes.Fork, probes.Clock, probes.Job, probes.Tripwire, probes.Locks):
     gym.register(f"Drawn{env_type.__name__}-v0", partial(drawn, env_type))
 gym.register("DrawnCartPole-v0", partial(drawn, CartPoleEnv), max_episode_steps=500)
 gym.register("Drift-v0", Drift)

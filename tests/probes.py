@@ -126,8 +126,9 @@ class Clock(Probe):
     """Observes [step in the episode, episode, start], pays 10 a step plus a bonus for high actions, and never ends
     unless given a length. `start` is random, or the reset option of that name. Counts steps in STEPS."""
 
-    def __init__(self, actions, length=None, bonus=0.0):
+    def __init__(self, actions, length=None, bonus=0.0, scale=1, offset=0):
         super().__init__(actions)
+        self.scale, self.offset = scale, offset
         self.length, self.bonus, self.episode = length, bonus, -1
 
     def reset(self, *, seed=None, options=None):
@@ -139,8 +140,24 @@ class Clock(Probe):
     def step(self, action):
         STEPS["Clock"] += 1
         self.time += 1
-        reward = 10 + self.bonus * self.lean(action).mean()
+        reward = (10 + self.bonus * self.lean(action).mean()) * self.scale + self.offset
         return np.float32([self.time, self.episode, self.start]), reward, self.time == self.length, False, {}
+
+
+class Job(Probe):
+    """Every step has the same reward. The higher the action, the likelier a termination."""
+
+    def __init__(self, actions, wage):
+        super().__init__(actions)
+        self.wage = wage
+
+    def reset(self, *, seed=None, options=None):
+        super().reset(seed=seed)
+        return np.float32([1, 0, 0]), {}
+
+    def step(self, action):
+        quits = self.np_random.uniform(0.25, 0.75) < self.lean(action).mean()
+        return np.float32([1, 0, 0]), self.wage, bool(quits), False, {}
 
 
 class Tripwire(Probe):
@@ -271,5 +288,5 @@ class Awkward(gym.Env):
 
 STEPS = Counter()
 
-for env_type in (Cue, Fork, Clock, Tripwire, Recall, Locks, Dice, Chatty, Old, Awkward):
+for env_type in (Cue, Fork, Clock, Job, Tripwire, Recall, Locks, Dice, Chatty, Old, Awkward):
     gym.register(f"{env_type.__name__}-v0", env_type)

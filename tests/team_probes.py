@@ -139,7 +139,7 @@ def in_turns(parallelizable):
 
 
 parallel_env = Shifts
-for env_type in (probes.Cue, probes.Fork, probes.Clock, probes.Tripwire, probes.Locks):
+for env_type in (probes.Cue, probes.Fork, probes.Clock, probes.Job, probes.Tripwire, probes.Locks):
     pettingzoo.register("parallel", f"Solo{env_type.__name__}-v0", partial(solo, env_type))
 pettingzoo.register("parallel", "SoloCartPole-v0", partial(solo, CartPoleEnv))
 pettingzoo.register("parallel", "Mixed-v0", mixed)

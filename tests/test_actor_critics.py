@@ -181,14 +181,3 @@ def test_flash_sacs_losses_by_hand(ending, rewards, factor, next_obs):
     loss, _ = flash_sac.critic_loss(Actor(), twins(1.0, 0.0), twins(4.0, 2.0), window, torch.tensor(0.25), 0.5)
     target = rewards + factor * (2 * next_obs + 2 + 0.5)
     assert loss.item() == pytest.approx(((target - 2) ** 2 + (target - 1) ** 2) / 2)
-
-
-@pytest.mark.parametrize(("terminated", "largest"), [(False, 6.0), (True, 4.0)])
-def test_return_scale_sums_past_a_time_limit_only(terminated, largest):
-    scale, ends = flash_sac.ReturnScale(gamma=0.5), torch.tensor([terminated])
-    for _ in range(2):
-        scale.update(torch.tensor([-4.0]), ends)
-    assert scale().item() == pytest.approx(largest / flash_sac.MAX_RETURN)
-    scale.update(torch.tensor([100.0]), ends)
-    returns = torch.tensor([-4, -largest, 100 - 3 * (not terminated)])
-    assert scale().item() == pytest.approx(returns.std(correction=0).item()) and scale.paid_steps == 1

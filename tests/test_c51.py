@@ -64,7 +64,7 @@ def test_warns_once_when_returns_leave_the_support(length, v_min, v_max, warns, 
     settings = {"gamma": 0.5, "n_step": 1, "n_atoms": 11, "learning_rate": 0.02, "total_timesteps": 1024}
     probe = on_probe(c51, "Clock", length=length)
     run_dir = train(c51, **probe, **settings, v_min=v_min, v_max=v_max, eval_episodes=0).run_dir
-    assert capsys.readouterr().err.count(f"returns leave the support, {v_min} to {v_max}") == warns
+    assert capsys.readouterr().err.count("returns leave the support") == warns
     assert (charts(run_dir)["losses/clipped_return"][-1][1] > 0.01) == warns
 
 

@@ -114,7 +114,9 @@ def test_new_run_starts_from_a_trained_policy(script, monkeypatch):
 
     monkeypatch.setattr(solorl.Run, "unfinished", noting)
     train(script, init_from="old/models/best.pt", seed=2, total_timesteps=1, eval_episodes=0, run_dir="new")
-    torch.testing.assert_close(at_start[0], trained.state_dict(), rtol=0, atol=0)
+    weights = {name: tensor for name, tensor in trained.state_dict().items() if "reward_normalizer" not in name}
+    torch.testing.assert_close({name: at_start[0].pop(name) for name in weights}, weights, rtol=0, atol=0)
+    assert not at_start[0].get("reward_normalizer.count")  # the new run's rewards may be in other units
     assert json.loads(Path("new/config.json").read_text())["args"]["init_from"] == "old/models/best.pt"
 
 

@@ -8,15 +8,18 @@ import optuna
 import pytest
 import torch
 from make_fixtures import DATA, FIXTURES, TUNE, TUNED, actions_of
-from support import ALL_SCRIPTS, OFFLINE_SCRIPTS, command, load, name_of, script_command, train
+from support import ALL_SCRIPTS, command, load, name_of, script_command, train
 
 import evals
 import solorl
+from evals.scripts import import_script
 from solorl.flags.history import implied_flags
 from solorl.models import formats, reading
 from solorl.tools import cli
 
 BY_NAME = {name_of(script): script for script in ALL_SCRIPTS}
+
+REPLACED = ("scale_rewards", "scale", "scale_bonus")  # running scales that a migration maps, or that nothing needs now
 
 
 def saved(name):
@@ -62,16 +65,33 @@ def numbers(state, earlier):
 def test_checkpoint_opens_whole_and_trains_on(folder, monkeypatch):
     script, checkpoint = BY_NAME[folder.name], shutil.copytree(folder, Path("run")) / "checkpoint.pt"
     before = reading.load(checkpoint, "checkpoint")
-    shutil.copytree(DATA, DATA.name)
-    budget = "total_updates" if script in OFFLINE_SCRIPTS else "total_timesteps"
+    if (own := Path("run/script.py")).exists():  # its state has no place in today's script
+        shutil.copytree(DATA, DATA.name)
+        with pytest.raises(solorl.UserError, match=r"python run.script\.py --resume run"):
+            script.train(script.Args(resume="run", total_updates=512))
+        script = import_script(own)
+    shutil.copytree(DATA, DATA.name, dirs_exist_ok=True)
+    budget = "total_updates" if issubclass(script.Args, solorl.OfflineArgs) else "total_timesteps"
     with monkeypatch.context() as patch:  # open it, take no step, and save
         unfinished = solorl.Run.unfinished
         patch.setattr(solorl.Run, "unfinished", lambda run: unfinished(run) and False)
         script.train(script.Args(resume="run", eval_episodes=0, eval_interval=0, **{budget: 512}))
     before, after = before["parts"], reading.load(checkpoint, "checkpoint")["parts"]
+    assert all(name in REPLACED or not before[name] for name in before.keys() - after.keys())
+    before = {name: part for name, part in before.items() if name in after}
     assert torch.equal(numbers(after, before), numbers(before, before))
     script.train(script.Args(resume="run"))
     assert reading.load(checkpoint, "checkpoint")["step"] >= 512
+
+
+@pytest.mark.parametrize("name", ["ppo", "flash_sac"])
+def test_critic_of_format_2_keeps_the_units_that_it_learned(name):
+    parts = reading.load(FIXTURES / "format-2" / name / "checkpoint.pt", "checkpoint")["parts"]
+    old = parts["scale_rewards" if name == "ppo" else "scale"]
+    scale = old["returns.std"].maximum(old["returns.mean"].abs() / 10 if name == "ppo" else old["largest"] / 5)
+    (normalizer := solorl.RewardNormalizer(0.99)).load_state_dict(parts["reward_normalizer"])
+    step = solorl.Transition(None, None, torch.ones(1), None, torch.tensor([False]), None)
+    assert normalizer(step).item() == pytest.approx(1 / scale.item(), rel=0.02)
 
 
 @pytest.mark.parametrize("path", sorted(FIXTURES.glob("format-*/*/config.json")), ids=lambda path: path.parent.name)

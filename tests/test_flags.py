@@ -216,7 +216,7 @@ def test_a_copys_own_flags_keep_their_types_on_resume():
 def test_config_records_the_run():
     run_dir = train(ppo, save_model=False, gamma=0.5).run_dir
     config = json.loads((run_dir / "config.json").read_text())
-    assert (config["format_version"], config["algorithm"], config["args"]["gamma"]) == (2, "ppo", 0.5)
+    assert (config["format_version"], config["algorithm"], config["args"]["gamma"]) == (3, "ppo", 0.5)
     assert config["versions"]["torch"].split("+")[0] == torch.__version__.split("+")[0]
     assert len(config["script_sha256"]) == 64
     assert {"command", "git_commit"} <= config.keys()

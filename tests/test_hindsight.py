@@ -94,6 +94,17 @@ def test_endings_follow_the_new_goal_and_a_fall_stays_one(falls, backend):
         assert len(index) and other_episode.terminated.all() and not other_episode.reward.any()
 
 
+@pytest.mark.parametrize("stops", [False, True])
+@pytest.mark.parametrize("resumed", [False, True])
+def test_new_goal_terminates_if_real_ones_do_with_no_compute_terminated(stops, resumed):
+    with trail("Destination", stops=stops) as envs:
+        replay, hindsight = filled(envs, 20, size=60)
+        replay, hindsight = filled(envs, 0, 60, replay.state_dict()) if resumed else (replay, hindsight)
+        batch = sample(replay, hindsight)
+    is_met = (batch.next_obs[:, ACHIEVED] == batch.next_obs[:, DESIRED]).all(1)
+    assert is_met.any() and torch.equal(batch.terminated, is_met & stops)
+
+
 @pytest.mark.parametrize("bonus", [0, 1])
 def test_rewards_that_compute_reward_does_not_know_are_warned_of(bonus, capsys):
     with trail(bonus=bonus) as envs:

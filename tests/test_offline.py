@@ -165,20 +165,21 @@ def test_iql_losses_by_hand():
     assert losses["losses/actor_loss"] == pytest.approx(np.log(2) * (np.exp(2) + 100 + np.exp(-2)) / 3)
 
 
-@pytest.mark.parametrize(("returns", "scale"), [([-30, 20], 2), ([-50, -50], 20), ([-50, -49.9], 20), ([0, 0], 100)])
-def test_reward_scale(returns, scale):
-    assert iql.reward_scale(torch.tensor(returns), torch.tensor([7, 100])) == scale
-
-
 @pytest.mark.parametrize("unit", [1e-3, 1e3])
 def test_td3_bcs_actor_balances_value_and_distance_in_any_units(unit):
     policy = td3_bc.Policy(solorl.Spaces.of(gym.make("Pendulum-v1")), td3_bc.Args())
     torch.nn.init.zeros_(policy.actor[-1].weight)
     torch.nn.init.zeros_(bias := policy.actor[-1].bias)
     batch = solorl.Transition(torch.zeros(2, 3), torch.tensor([[0.5], [0.1]]), *[None] * 4)
-    loss, distance = td3_bc.actor_loss(policy, lambda _, action, count: unit * (action.T - 4), batch, alpha=2.5)
+    loss, distance = td3_bc.actor_loss(
+        policy, lambda _, action, count: unit * (action.T - 4), batch, td3_bc.Args(beta=0)
+    )
     assert distance.item() == pytest.approx(0.13)
     assert torch.autograd.grad(loss, bias)[0].item() == pytest.approx(-2 * 0.3 - 2.5 / 4)
+    _, distance = td3_bc.actor_loss(
+        policy, lambda _, action, count: unit * (action.T - 4), batch, td3_bc.Args(beta=0.5)
+    )
+    assert distance.item() == pytest.approx((np.e * 0.25 + 0.01) / (np.e + 1))  # advantages two deviations apart
 
 
 @pytest.mark.parametrize("clone", [bc, iql], ids=name_of)

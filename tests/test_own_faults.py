@@ -91,9 +91,8 @@ def test_mean_still_moves_after_a_hundred_million_samples():
 @one_agent
 @pytest.mark.parametrize("scale", [1e-12, 1e25])
 def test_learns_in_any_units(script, scale):
-    reward_scale = scale if script.SCRIPT.scales_rewards else 1
-    result = learn(script, **habit(script, scale=scale, reward_scale=reward_scale), eval_episodes=12)
-    assert min(result.evaluation.returns) > 0.8 * reward_scale
+    settings = habit(script, scale=scale, reward_scale=scale) | {"v_min": None, "v_max": None}
+    assert min(learn(script, **settings, eval_episodes=12).evaluation.returns) > 0.8 * scale
 
 
 @pytest.mark.thorough
@@ -108,9 +107,9 @@ def test_team_learns_in_any_units(scale):
 @pytest.mark.parametrize(
     ("script", "settings", "scale", "warns"),
     [
-        (dqn, {}, 1e6, True),
-        (dqn, {}, 1e-6, True),
-        (dqn, {}, 1, False),
+        (dqn, {}, 1e6, False),
+        (dqn, {"norm_reward": False}, 1e-6, True),
+        (dqn, {"norm_reward": False}, 1, False),
         (ppo, {}, 1e6, False),
         (ppo, {"norm_reward": False}, 1e6, True),
     ],

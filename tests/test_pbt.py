@@ -133,9 +133,9 @@ def test_losers_take_the_whole_state_and_the_model_is_the_best_member(strategy):
 
     parts, source = load("run/checkpoint.pt")["parts"], [int(row["goes_on_from"]) for row in rounds[-1]]
     state = [*parts["optimizer"]["means"], *parts["optimizer"]["squares"], parts["optimizer"]["steps"]]
-    state += [tensor for name in ("population", "critic", "scale_rewards") for tensor in parts[name].values()]
+    state += [tensor for name in ("population", "critic") for tensor in parts[name].values()]
     state = [tensor for tensor in state if tensor.ndim and len(tensor) == 4]
-    assert len(state) == 26 and all(torch.equal(tensor, tensor[source]) for tensor in state)
+    assert len(state) == 21 and all(torch.equal(tensor, tensor[source]) for tensor in state)
     assert len(parts["population"]["actor.0.weight"].unique(dim=0)) == len(set(source))
 
     best = max(rounds[-1], key=lambda row: row["return"])

@@ -58,7 +58,9 @@ def test_environments_need_no_run():
     tally = Tally(
         Clock(100), range(2), 2, lambda step, values: episodes.append((step, values["charts/episodic_return"]))
     )
-    with started_envs(args, script, EnvSource.of(args), torch.device("cpu"), tally, lambda: None) as (envs, *_):
+    with started_envs(
+        args, script, source := EnvSource.of(args), source.example(), torch.device("cpu"), tally, lambda: None
+    ) as (envs, *_):
         envs.reset()
         for _ in range(3):
             envs.step(torch.zeros(2, 1, dtype=torch.int64))

@@ -15,35 +15,45 @@ def benchmark(monkeypatch):
 
 
 @pytest.mark.parametrize("script", ALL_SCRIPTS, ids=name_of)
-def test_script_has_two_rows_and_one_is_held_out(script, benchmark):
-    tasks = [task for task in benchmark("score_tasks").TASKS if task.script == name_of(script) and not task.is_long]
-    assert len(tasks) >= 2 and any(task.is_held_out for task in tasks)
+def test_script_has_a_task_in_each_half(script, benchmark):
+    tasks = [task for task in benchmark("score_tasks").TASKS if task.script == name_of(script)]
+    assert {task.problem.is_held_out for task in tasks if not task.problem.is_long} == {False, True}
 
 
-def test_only_missing_and_outdated_scores_are_run(benchmark, monkeypatch):
-    scores, results, ran = benchmark("scores"), benchmark("score_results"), []
-    short, long = scores.Task("ppo", "CartPole-v1", 1000), scores.Task("ppo", "Ant-v5", 1000)
+def test_titles_tell_problems_apart(benchmark):
+    problems = {task.problem for task in benchmark("score_tasks").TASKS}
+    assert len({problem.title for problem in problems}) == len(problems)
+
+
+def test_only_missing_and_outdated_scores_are_run_and_a_poor_seed_fails(benchmark, monkeypatch, capsys):
+    scores, results, tasks, ran = benchmark("scores"), benchmark("score_results"), benchmark("score_tasks"), []
+    short, long = tasks.Task("ppo", tasks.CARTPOLE, 1000), tasks.Task("ppo", tasks.CARTPOLE._replace(is_long=True), 9)
 
     def train(task, seed, _):
-        ran.append((task, seed))
-        return results.Score(task.name, seed, 1.0, code=results.code_of("ppo"))
+        ran.append((task.budget, seed))
+        return results.Score(task.name, seed, 300.0 if seed == 5 else 500.0)
 
-    def runs(**flags):
+    def runs(fails=False, **flags):
         ran.clear()
-        with pytest.raises(SystemExit, match="False"):
+        with pytest.raises(SystemExit, match=str(fails)):
             scores.main(results=Path("scores.jsonl"), **flags)
         return sorted(ran)
 
     monkeypatch.setattr(scores, "TASKS", [short, long])
     monkeypatch.setattr(scores, "train", train)
-    assert runs(seeds=(1, 2)) == [(short, 1), (short, 2)]
+    assert runs(seeds=(1, 2)) == [(1000, 1), (1000, 2)]
+    assert results.read_scores(Path("scores.jsonl"))["random CartPole", 0].mean == pytest.approx(22, abs=3)
     results.add_score(results.Score(short.name, 2, 1.0, code="earlier"), Path("scores.jsonl"))
-    assert runs() == [(short, 2), (short, 3)]
-    assert runs(long=True) == [(long, 1), (long, 2), (long, 3)]
+    assert runs(seeds=(1, 2, 3)) == [(1000, 2), (1000, 3)]
+    assert runs(fails=True, long=True) == [(9, 1), (9, 2), (9, 3), (1000, 4), (1000, 5)]
+    assert "Not learned: ppo CartPole 1000, with 1.00 1.00 1.00 1.00 0.58" in capsys.readouterr().out
 
 
-def test_table_marks_a_score_of_earlier_code_and_a_missed_floor(benchmark):
-    results, task = benchmark("score_results"), benchmark("score_tasks").Task("ppo", "CartPole-v1", 1000, 490)
-    current = results.Score(task.name, 1, 500.0, code=results.code_of("ppo"))
-    row = benchmark("score_pages").row(task, [current, replace(current, seed=2, mean=400.0, code="earlier")])
-    assert "| **450** | 500 / 400° | 490, **missed** |" in row
+def test_scores_run_from_random_play_to_the_best_median_and_leave_out_earlier_code(benchmark):
+    results, tasks = benchmark("score_results"), benchmark("score_tasks")
+    task = next(task for task in tasks.TASKS if task.script == "ppo" and task.problem.best is None)
+    ours = results.Score(task.name, 1, 0.0, code=results.code_of("ppo"))
+    runs = [ours, replace(ours, seed=2, mean=-5.0), replace(ours, seed=3, mean=99.0, code="earlier")]
+    runs += [results.Score(tasks.peer_of(task).name, 1, 10.0), results.Score(*results.random_key(task.problem), -10.0)]
+    scores = {(score.task, score.seed): score for score in runs}
+    assert benchmark("score_pages").row(task, scores, True)[3:] == ["**0.25**", "0.38", "1.00", "0.00 / -5.0"]

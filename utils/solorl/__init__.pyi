@@ -10,7 +10,7 @@ from .envs.episodes import Episodes, play_episodes
 from .envs.vector import Envs, Step
 from .flags.args import Args
 from .flags.offline import OfflineArgs
-from .flags.ranges import Count, Fraction, NonNegative, Whole
+from .flags.ranges import Count, Fraction, NonNegative, Whole, by_budget
 from .models.evaluation import Evaluation
 from .models.player import Player
 from .nn.bounds import ActionScaler
@@ -19,8 +19,9 @@ from .nn.encoding import Encoder, ObsNormalizer
 from .nn.memory import Memory
 from .nn.optim import Adam, minimize, scale_lr
 from .nn.population import StackedAdam, member_weights, set_member_weights
+from .nn.rewards import RewardNormalizer, RewardScaler
 from .nn.rmsprop import RMSProp
-from .nn.scaling import Normalizer, RewardScaler
+from .nn.scaling import Normalizer
 from .nn.stacking import StackedLinear, stacked
 from .replay.hindsight import Hindsight
 from .replay.priorities import Priorities
@@ -67,6 +68,7 @@ __all__ = [
     "RMSProp",
     "Replay",
     "Result",
+    "RewardNormalizer",
     "RewardScaler",
     "Run",
     "Script",
@@ -82,6 +84,7 @@ __all__ = [
     "Whole",
     "agents_obs",
     "any_allowed",
+    "by_budget",
     "main",
     "map_fields",
     "member_weights",

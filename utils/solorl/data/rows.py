@@ -89,9 +89,9 @@ def _values(leaf: Leaf, whole: Any, count: int, what: str) -> np.ndarray:
     return values.reshape(count, -1)
 
 
-def finite(values: np.ndarray, what: str) -> np.ndarray:
+def finite(values: np.ndarray, what: str, dtype: str = "float32") -> np.ndarray:
     with np.errstate(over="ignore"):
-        numbers = np.asarray(values, np.float32)
+        numbers = np.asarray(values, dtype)
     if not np.isfinite(numbers).all():
         where = tuple(np.argwhere(~np.isfinite(numbers))[0])
         raise Flaw(f"has {values[where]} in the {what} of step {where[0]}")
@@ -99,7 +99,7 @@ def finite(values: np.ndarray, what: str) -> np.ndarray:
 
 
 def _numbers(leaf: Leaf, whole: Any, count: int, what: str) -> np.ndarray:
-    return finite(_values(leaf, whole, count, what), f"{what} {leaf.name}".strip())
+    return finite(_values(leaf, whole, count, what), f"{what} {leaf.name}".strip(), leaf.dtype)
 
 
 def _indices(leaf: Leaf, whole: Any, count: int, what: str) -> np.ndarray:

@@ -37,13 +37,13 @@ def started_envs(
     args: Args,
     script: Script,
     source: EnvSource,
+    example: Example,
     device: torch.device,
     tally: Tally,
     before_step: Callable[[], None],
     evaluated_in: EnvSource | None = None,
 ) -> Iterator[Started]:
-    source.maker()  # imports the user's modules, which may draw random numbers, and only do so once
-    order = Order(args, source, example := source.example(), script.calls_envs, script.overlaps, device)
+    order = Order(args, source, example, script.calls_envs, script.overlaps, device)
     require_fit(script, args.env_id, example, {"teams": "TeamArgs", "games": "GameArgs"}.get(source.adapter, "Args"))
     if evaluated_in and evaluated_in is not source:
         from solorl.envs.held_out import require_same_spaces
@@ -110,7 +110,7 @@ def reading_of(example: Example) -> list[str]:
 def _watch(order: Order, script: Script, tally: Tally) -> None:
     scales = script.scales_rewards
     is_stock = order.source.is_builtin and ":" not in order.source.env_id
-    if not (is_stock or (getattr(order.args, scales) if isinstance(scales, str) else scales)):
+    if not (is_stock or (getattr(order.args, scales, False) if isinstance(scales, str) else scales)):
         from solorl.envs.reward_size import RewardSize
 
         tally.on_rewards = RewardSize(is_clipped=getattr(order.args, "clip_reward", False)).add

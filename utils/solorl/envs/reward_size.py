@@ -20,5 +20,5 @@ class RewardSize:
             self._has_warned = True
             note(
                 f"Warning: the largest reward so far has size {self._largest:g}. This script does not normalise "
-                "rewards, and learns well only when they are near 1. Rescale them."
+                "rewards, and learns well only when they are near 1. Rescale them, or turn on any --norm-reward."
             )

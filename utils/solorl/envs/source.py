@@ -22,6 +22,7 @@ from solorl.flags.stored import given_names
 from solorl.flags.values import decoded, encoded
 from solorl.spaces.codec import FIELDS, Codec
 from solorl.spaces.masks import MaskRule
+from solorl.spaces.reading import Read, require_parts, too_fine_for_float32
 from solorl.spaces.spaces import Spaces
 
 # Ids that gymnasium has retired, and the task that behaves like each. They train only on a backend that has them.
@@ -36,6 +37,7 @@ class Example(NamedTuple):
     info: Info
     masks: MaskRule
     has_time_limit: bool
+    obs: Any
 
 
 @dataclass(frozen=True)
@@ -172,17 +174,21 @@ class EnvSource:
     def read(self, env: gym.Env) -> gym.Env:
         return read(env, self.obs_form, self.read_as)
 
+    def too_fine(self, env: gym.Env, obs: Any) -> list[str]:
+        """The words for --read-as that an environment from `make` needs, given one or more of its observations."""
+        return [] if self.is_builtin else too_fine_for_float32(env.observation_space, obs, self.read_as)
+
     def example(self) -> Example:
+        self.maker()  # imports the user's modules, which may draw random numbers, and only do so once
         with Insulation(0), closing(self.make()) as env:
             obs, info = env.reset(seed=0, options=self.options_of(0))
             codec, notes = Codec(env), getattr(env.observation_space, "solorl_notes", {"": ""})
             if self.read_as:
-                from solorl.spaces.reading import require_parts
-
                 require_parts(self.read_as, notes)
             is_masked = "mask" in info.get(FIELDS, ()) or codec.masks.found(obs, info)
             masks: MaskRule = "ignored" if not self.action_mask else "given" if is_masked else "absent"
-            return Example(env, codec.spaces, info, masks, bool(self.spec().max_episode_steps or own_time_limit(env)))
+            has_time_limit = bool(self.spec().max_episode_steps or own_time_limit(env))
+            return Example(env, codec.spaces, info, masks, has_time_limit, obs)
 
 
 def settle_env_id(args: Args) -> None:
@@ -200,8 +206,6 @@ def read(env: gym.Env, obs_form: str, read_as: Sequence[str]) -> gym.Env:
     is_plain = isinstance(space, gym.spaces.Box) and len(space.shape) < 2 and not read_as
     if is_plain or obs_form == FORMAT_1 or hasattr(space, "solorl_details"):
         return env
-    from solorl.spaces.reading import Read
-
     return Read(env, obs_form, read_as)
 
 

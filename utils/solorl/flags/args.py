@@ -40,7 +40,7 @@ class Args:
     env_wrapper: tuple[str, ...] = ()
     """wrappers as module:Class, innermost first, each followed by any arguments as JSON"""
     read_as: tuple[str, ...] = ()
-    """how to read parts of an observation, as NAME=hwc, chw, hw, thwc, tchw, vector or skip; a lone part has no NAME"""
+    """how to read an observation or its parts, as [NAME=]hwc, chw, hw, thwc, tchw, vector, float64 or skip"""
     action_mask: bool = True
     """honour the environment's action masks, if it gives any"""
     log_info: tuple[str, ...] = ()

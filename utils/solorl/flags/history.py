@@ -3,12 +3,20 @@
 from typing import Any
 
 IN_EVERY_SCRIPT = {"precision": "fp32"}
-# By flags that only the script has together, which its renamed copies have too, or else by its name.
+# By flags that only some scripts have together, which renamed copies have too, or else by name. A later entry wins.
 BY_SCRIPT: dict[tuple[str, ...], dict[str, Any]] = {
-    ("renorm_starts",): {"norm_obs": False},
+    ("renorm_starts",): {"norm_obs": False, "norm_reward": False},
     ("double_q", "n_step"): {"max_hold": 1},
-    ("anneal_clip",): {"anneal_steps": 1},
-    ("ppo_continuous",): {"noise_correlation": 0.0},
+    ("anneal_clip",): {"anneal_steps": 1, "norm_reward": False},
+    ("int_coef",): {"activation": "relu"},
+    ("target_entropy_scale",): {"max_hold": 1},
+    ("round_rollouts",): {"activation": "relu"},
+    ("tau",): {"norm_reward": False},
+    ("target_std",): {"norm_reward": True},
+    ("ddpg",): {"layer_norm": False, "anneal_lr": False},
+    ("policy_noise", "alpha"): {"beta": 0.0},
+    ("q_lambda",): {"norm_reward": False},
+    ("norm_value",): {"norm_reward": False},
 }
 
 

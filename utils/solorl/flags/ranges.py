@@ -5,7 +5,7 @@ import sys
 from collections.abc import Sequence
 from dataclasses import dataclass
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from solorl.flags.values import plain_number
 from solorl.system.errors import UserError
@@ -20,10 +20,45 @@ class Range:
         return f"at least {self.low}" if self.high == math.inf else f"between {self.low} and {self.high}"
 
 
+Number = TypeVar("Number", int, float)
 Count = Annotated[int, Range(1)]
 Whole = Annotated[int, Range(0)]
 Fraction = Annotated[float, Range(0, 1)]
 NonNegative = Annotated[float, Range(0)]
+
+
+class ByBudget:
+    """Marks what `by_budget` gives. A number that is typed or stored is a plain one, and so stays as it is."""
+
+    rule: tuple[float, float, int]
+
+
+class _Integer(ByBudget, int): ...
+
+
+class _Float(ByBudget, float): ...
+
+
+def by_budget(value: Number, *, under: int, towards: Number) -> Number:
+    """A flag's default: `value`, or for a budget `under` so many steps, one that goes linearly `towards` another.
+
+    A new run settles and stores it, so extending the budget does not change it.
+    """
+    return _settled((value, towards, under), under)
+
+
+def fit_to_budget(args: Any) -> None:
+    for name, value in vars(args).items():
+        if isinstance(value, ByBudget):
+            setattr(args, name, _settled(value.rule, args.total_timesteps))
+
+
+def _settled(rule: tuple[float, float, int], budget: int) -> Any:
+    value, towards, under = rule
+    number = value if budget >= under else towards + (value - towards) * budget / under
+    marked = _Integer(number) if isinstance(value, int) else _Float(f"{number:.3g}")
+    marked.rule = rule  # so that the same Args can start a run with another budget
+    return marked
 
 
 def flag(name: str) -> str:

@@ -15,6 +15,8 @@ def encoded(value: Any, name: str, is_whole_flag: bool = True) -> Any:
         value = value.value if isinstance(value, Enum) else str(value) if isinstance(value, Path) else list(value)
     if (value := plain_number(value)) is None or type(value) in (bool, int, float, str):
         return value
+    if isinstance(value, int | float) and not isinstance(value, Enum):
+        return value + 0  # as the plain type
     if isinstance(value, Path):
         return {"__path__": str(value)}
     if type(value) in (list, tuple):

@@ -6,7 +6,7 @@ from typing import Any
 
 from solorl.system.files import replacing
 
-FORMAT_VERSION = 2  # a new one comes with a step in migrations.py
+FORMAT_VERSION = 3  # a new one comes with a step in migrations.py
 
 
 def save(path: Path, kind: str, contents: dict[str, Any]) -> None:

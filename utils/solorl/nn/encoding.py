@@ -1,6 +1,5 @@
 """From observations with any images and vectors in them to one row of features."""
 
-import math
 from collections.abc import Iterable
 from typing import Any, cast
 
@@ -53,11 +52,9 @@ class ObsNormalizer(Normalizer):
         return scaled.get("", scaled | ({VECTOR: super().forward(x[VECTOR])} if VECTOR in fields else {}))
 
     def fit(self, batches: Iterable[Any]) -> None:
-        """Take the statistics of all the observations in fixed data. An entry that never varies is then ignored."""
+        """Take the statistics of all the observations in fixed data."""
         for batch in batches:
             self.update(batch)
-        # Its weights are never trained, and the least change in it would count as many deviations.
-        self.std.masked_fill_(self.exact_var <= 1e-12 * self.exact_mean.square(), math.inf)
 
     def update(self, x: Any) -> None:
         fields = x if isinstance(x, dict) else {"" if self._names else VECTOR: x}

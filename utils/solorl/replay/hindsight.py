@@ -1,6 +1,7 @@
 """The part of a replay that gives a transition another goal from its episode."""
 
 import json
+import math
 import sys
 from functools import lru_cache, partial
 from typing import Any
@@ -43,15 +44,23 @@ class Hindsight(Part):
         self._infos = np.empty(self._last_step.shape, object)  # as text, which a checkpoint can hold safely
         self._starts, self._newest = np.zeros(replay.num_envs, np.int64), -1
         self._real_rows = self._mismatches = self._unchanged_rows = 0
+        self._best_going_on = -math.inf  # the highest reward of a real step that did not terminate
+        self._best = -math.inf
         replay.attach(self)
 
     def add(self, t: int, fields: Fields, rings: dict[str, Tensor]) -> None:
         infos, rows, self._newest = fields.pop("info"), self._replay.rows, t
         self._infos[t % rows] = [sys.intern(_text_of(info)) for info in infos]
         self._last_step[t % rows] = sys.maxsize
+        self._see(fields["reward"], fields["terminated"])
         for env in to_array(fields["terminated"] | fields["truncated"]).nonzero()[0]:
             self._last_step[np.arange(max(self._starts[env], t + 1 - rows), t + 1) % rows, env] = t
             self._starts[env] = t + 1
+
+    def _see(self, reward: Tensor, terminated: Tensor) -> None:
+        rewards = to_array(reward)
+        self._best = rewards.max(initial=self._best)
+        self._best_going_on = rewards.max(initial=self._best_going_on, where=~to_array(terminated))
 
     def steps_left(self, index: Tensor) -> Tensor:
         """For places in the replay, how many later steps of the same episode it holds."""
@@ -75,6 +84,9 @@ class Hindsight(Part):
         rows = np.concatenate([np.arange(len(index)), ended])
         achieved, desired = to_array(batch.next_obs)[rows, goals.achieved], np.concatenate([to_array(next_goal), real])
         reward, terminated = self._judged(to_array(index)[rows], goals.as_given(achieved), goals.as_given(desired))
+        if terminated is None and self._best > self._best_going_on > -math.inf:
+            # The highest rewards have come only with a termination, so reaching a goal ends the episode.
+            terminated = reward.astype("f") > self._best_going_on
         reward, given = reward[: len(index)].astype("f"), to_array(batch.reward)
         change, size, has_new_goal = abs(reward - given), abs(given), to_array(chosen)
         # Each tolerance leans away from a false warning.
@@ -123,6 +135,7 @@ class Hindsight(Part):
         refill(torch.from_numpy(self._last_step), state["steps_left"], 0, count)
         self._last_step[:count] += np.arange(count)[:, None]
         if count:
+            self._see(*(torch.cat(state["fields"][name]) for name in ("reward", "terminated")))
             self._infos[:count] = state["infos"][-count:]
         self._starts[:], self._newest = count, count - 1
 

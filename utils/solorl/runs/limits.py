@@ -27,10 +27,10 @@ LARGEST = {
 
 def check_limits(args: Args, is_new: bool) -> None:
     """A stored run keeps the flags that it has."""
-    given = {name: value for name, value in vars(args).items() if type(value) in (int, float)}
+    given = {name: value for name, value in vars(args).items() if isinstance(value, int | float)}
     for name in LARGEST if is_new else ("torch_threads", "env_workers"):
         default = getattr(type(args), name, None)  # a copy may mean something else by the name
-        if given.get(name, 0) > (most := max(LARGEST[name], 10 * default if type(default) is int else 0)):
+        if given.get(name, 0) > (most := max(LARGEST[name], 10 * default if isinstance(default, int) else 0)):
             raise UserError(f"{flag(name)} can be {most:,} at most.")
     for name in given.keys() - Args.__dataclass_fields__.keys() if is_new else ():
         if FLOAT32_MAX < abs(given[name]) < math.inf:
@@ -45,7 +45,7 @@ def check_memory(args: Args, spaces: Spaces, processes: int) -> None:
     """The system would promise too much memory, and kill the run once it is used. These are lower bounds."""
     fields = by_path({"obs": spaces.obs}).values()
     row_bytes = 2 * sum(math.prod(field.shape) * np.dtype(field.dtype).itemsize for field in fields)
-    given = {name: value for name, value in vars(args).items() if type(value) is int}
+    given = {name: value for name, value in vars(args).items() if isinstance(value, int)}
     needs: dict[tuple[str, ...], float] = {
         names: row_bytes * math.prod(given.get(name, 1) for name in names) / processes
         for names in (("num_envs", "num_steps"), ("batch_size", "n_step"))

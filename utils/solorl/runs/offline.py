@@ -41,7 +41,11 @@ class OfflineRun(Run):
             self._eval_interval = 0
         _, self._evaluated_in = sources_of(args, source)
         note(f"Evaluation: {self._evaluated_in} {self._evaluated_in.env_kwargs or ''}" if has_env else NO_EVALUATION)
-        example = (self._evaluated_in if has_env else spaces_alone(recorded, source)).example()
+        example = (shown := self._evaluated_in if has_env else spaces_alone(recorded, source)).example()
+        with damage_named(args.dataset):
+            words = shown.too_fine(example.env, recorded[0].observations) if recorded.total_steps else []
+        if (precise := self._precise(shown, words)) is not shown:
+            example, self._evaluated_in = precise.example(), self._precise(self._evaluated_in, words)
         require_fit(self._script, args.dataset, example, "OfflineArgs")
         for line in reading_of(example):
             note(line)

@@ -116,7 +116,9 @@ def _as_plain_json(value: Any) -> Any:
     return json.loads(json.dumps(value, default=str, skipkeys=True))
 
 
-def restore(checkpoint: dict[str, Any], parts: dict[str, Any], kept: dict[str, Any], spaces: Spaces) -> None:
+def restore(
+    checkpoint: dict[str, Any], parts: dict[str, Any], kept: dict[str, Any], spaces: Spaces, folder: Path
+) -> None:
     """`parts` are the latest of all that are `kept`."""
     if (trained_on := Spaces.from_stored(checkpoint["spaces"])) != spaces:
         raise UserError(f"This run trained with {trained_on}, but the environment now has {spaces}. Start a new run.")
@@ -135,8 +137,8 @@ def restore(checkpoint: dict[str, Any], parts: dict[str, Any], kept: dict[str, A
             if is_out_of_memory(error):
                 raise
             raise UserError(
-                f"The checkpoint has no {name} that fits this script. Start a new run, or resume by running the "
-                "script.py in the run's folder."
+                f"The checkpoint has no {name} that fits this script. Start a new run, or resume with the script.py in "
+                f"the run's folder: {command_line('python', folder / 'script.py', '--resume', folder)}"
             ) from error
 
 

@@ -4,6 +4,7 @@ import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
+from dataclasses import replace
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, Self, TypeVar, cast
@@ -15,6 +16,7 @@ from solorl.envs.making import started_envs
 from solorl.envs.source import EnvSource, settle_env_id
 from solorl.envs.tally import Tally
 from solorl.flags.args import Args, evaluation_interval, shared, to_stored
+from solorl.flags.ranges import fit_to_budget
 from solorl.runs import folder
 from solorl.runs.clock import Clock
 from solorl.runs.ending import Ending
@@ -96,6 +98,9 @@ class Run:
             if args.run_dir and not self._resumed_dir:
                 folder.refuse_used(Path(args.run_dir))
             args.__post_init__()
+            if not self._resumed_dir:
+                fit_to_budget(args)
+                args.__post_init__()
             check_limits(args, is_new=not self._resumed_dir)
             if shared(args, "env") is not None:
                 from solorl.envs.given import fit_args_to_env
@@ -126,16 +131,25 @@ class Run:
 
     def _start_envs(self, cleanup: ExitStack) -> None:
         args = self._args
-        source, self._evaluated_in = sources_of(args, EnvSource.of(args, self._config["obs_form"]))
+        source = EnvSource.of(args, self._config["obs_form"])
+        example = source.example()
+        if (precise := self._precise(source, source.too_fine(example.env, example.obs))) is not source:
+            source, example = precise, precise.example()
+        source, self._evaluated_in = sources_of(args, source)
         share = self._ranks.share(args.num_envs)
         self._tally = Tally(self._steps, share, args.num_envs, lambda *episode: self._loop.add_episode(*episode))
         self._tally.longest = self._checkpoint.get("longest_episode", 0)
         self._tally.episodes_per_point = self._checkpoint.get("episodes_per_point", 1)
         setting = (self.device, self._tally, lambda: self._loop.before_step(), self._evaluated_in)
-        self._started = cleanup.enter_context(started_envs(args, self._script, source, *setting))
+        self._started = cleanup.enter_context(started_envs(args, self._script, source, example, *setting))
         self.envs, self._config["env_backend"] = self._started.envs, self._started.backend_name
         check_memory(args, self.envs.spaces, self._ranks.count)
         self._config["args"] |= source.settled_flags()
+
+    def _precise(self, source: EnvSource, words: list[str]) -> EnvSource:
+        """The source with further words for --read-as. A resumed run keeps those that it began with."""
+        words = self._config.setdefault("read_as", words)
+        return replace(source, read_as=(*source.read_as, *words)) if words else source
 
     def read_dataset(self, name: str | None) -> "Dataset | None":
         """The Minari dataset with this id or in this folder, as if the run's environment had given it."""
@@ -203,7 +217,7 @@ class Run:
         if self._checkpoint:
             from solorl.runs.resume import restore, restore_randomness
 
-            restore(self._checkpoint, parts, self._parts, envs.spaces)
+            restore(self._checkpoint, parts, self._parts, envs.spaces, self.dir)
             restore_randomness(self._checkpoint, ranks.rank, ranks.count, seed)
         elif args.init_from and "policy" in self._parts:
             from solorl.runs.warm_start import start_from

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 from copy import deepcopy
-from typing import Any
+from typing import Any, cast
 
 import torch
 from torch import nn
@@ -11,12 +11,14 @@ from solorl.flags.config import by_flag
 from solorl.flags.ranges import flag
 from solorl.flags.stored import given_names
 from solorl.models.opening import matches_fingerprint, read_model
+from solorl.nn.scaling import Normalizer
 from solorl.spaces.spaces import Spaces
 from solorl.system.errors import UserError, note
 
-NETWORK_FLAGS = {"hidden_size", "num_layers", "activation"}
+NETWORK_FLAGS = {"hidden_size", "num_layers", "activation", "norm_reward"}
 # With another value of these the weights would load and act as before, and then learn wrongly.
 BUILT_INTO_WEIGHTS = {"norm_obs", "v_min", "v_max", "n_atoms"}
+REWARDS = "reward_normalizer."
 
 
 def keep_typed_flags(args: Any, words: list[str]) -> None:
@@ -44,11 +46,14 @@ def start_from(path: str, policy: nn.Module, others: Iterable[object], spaces: S
     model = read_model(path)
     if (trained_on := Spaces.from_stored(model["spaces"])) != spaces:
         raise UserError(f"--init-from {path} needs {trained_on}, but this environment has {spaces}.")
+    # The statistics of rewards are this run's own, and those of observations may be.
+    fresh = {name: deepcopy(part) for name, part in policy.named_modules() if isinstance(part, Normalizer)}
     advice = f"It was trained by {model['algorithm']}.py: use a script and flags that give the same network."
     try:
         # A script may hold the deviation and the bounds itself, or in an ActionDistribution.
         own = {name.removeprefix("distribution."): name for name in policy.state_dict()}
-        policy.load_state_dict({own.get(k.removeprefix("distribution."), k): v for k, v in model["policy"].items()})
+        given = {own.get(k.removeprefix("distribution."), k): v for k, v in model["policy"].items() if REWARDS not in k}
+        policy.load_state_dict(given | {k: v for k, v in policy.state_dict().items() if REWARDS in k})
     except RuntimeError as error:
         raise UserError(f"The weights of {path} do not fit this policy. {advice}") from error
     if not matches_fingerprint(deepcopy(policy).cpu().eval(), model["fingerprint"]):
@@ -64,3 +69,5 @@ def start_from(path: str, policy: nn.Module, others: Iterable[object], spaces: S
             if isinstance(other, type(policy)):
                 for name, tensor in other.state_dict().items():
                     tensor.copy_(weights[name])
+                for name, part in fresh.items():
+                    cast(Normalizer, other.get_submodule(name)).inherit(part)

@@ -30,7 +30,7 @@ class Script:
     """It takes each part of a Dict or Tuple observation as a field of its own."""
     goals: bool = False
     """It relabels goals, so advice names it first for an environment that has them, and else not at all."""
-    scales_rewards: bool | str = False
+    scales_rewards: bool | str = "norm_reward"
     """True, or the name of a flag, if it is indifferent to the size of rewards. Else a run warns of extreme ones."""
     calls_envs: bool = False
     """It uses `envs.call`, `envs.set_attr`, `envs.apply` or `Hindsight`, which need Python environments."""

@@ -14,6 +14,8 @@ from solorl.system.errors import UserError
 class Leaf(NamedTuple):
     keys: tuple[Any, ...]
     space: Any
+    dtype: str = "float32"
+    """What its numbers are read as."""
 
     @property
     def name(self) -> str:
@@ -28,7 +30,7 @@ class Leaf(NamedTuple):
         """As gymnasium flattens it, which would put a value past its range into some other place."""
         value, space = self.of(whole), self.space
         if isinstance(space, Box):
-            return np.asarray(value, np.float32).reshape(space.low.size)
+            return np.asarray(value, self.dtype).reshape(space.low.size)
         if isinstance(space, MultiBinary) and {*(bits := np.ravel(value)).tolist()} <= {0, 1}:
             return bits.astype(np.float32).reshape(math.prod(space.shape))
         if not isinstance(space, Discrete | MultiDiscrete | MultiBinary):

@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Collection, Sequence
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -14,6 +15,8 @@ from solorl.spaces.images import AXES, ambiguous, axes_of, describe, image_field
 from solorl.spaces.leaves import Leaf, leaves
 from solorl.system.errors import UserError
 
+LARGE_FLOAT, LARGE_INTEGER = 2**4, 2**24  # from here on, float32's steps are over a millionth, and over 1
+
 
 class Read(gym.Wrapper):
     """Changes no observation. Its space tells `Spaces` and `Codec` how to read one."""
@@ -25,8 +28,8 @@ class Read(gym.Wrapper):
 
 def asked_of(read_as: Sequence[str]) -> dict[str, str]:
     asked = {name: how for name, _, how in (word.rpartition("=") for word in read_as)}
-    for how in set(asked.values()) - {*AXES, "vector", "skip"}:
-        raise UserError(f"--read-as takes {', '.join(AXES)}, vector or skip, not {how}.")
+    for how in set(asked.values()) - {*AXES, "vector", "float64", "skip"}:
+        raise UserError(f"--read-as takes {', '.join(AXES)}, vector, float64 or skip, not {how}.")
     return asked
 
 
@@ -57,13 +60,14 @@ def marked(space: gym.Space, form: str, read_as: Sequence[str], keys: tuple[str,
             notes[named.name] = "left out" if wish else "text, left out"
         else:
             notes[named.name] = f"a vector of {_size(leaf)}"
-            if how != "vector":
+            if how == "float64":
+                leaf = leaf._replace(dtype=how)
+                notes[named.name] += ", in float64"
+            elif how != "vector":
                 notes[named.name] = f"an image, which this script flattens to {_size(leaf)} numbers"
             if form == "fields":
-                own[leaf.name] = (
-                    leaf,
-                    Field((leaf.space.shape or (1,)) if isinstance(leaf.space, Box) else (_size(leaf),)),
-                )
+                shape = (leaf.space.shape or (1,)) if isinstance(leaf.space, Box) else (_size(leaf),)
+                own[leaf.name] = leaf, Field(shape, leaf.dtype)
             else:
                 joined.append(leaf)
     if not (own or joined):
@@ -73,13 +77,28 @@ def marked(space: gym.Space, form: str, read_as: Sequence[str], keys: tuple[str,
     fields, size = {name: field for name, (_, field) in own.items()}, sum(map(_size, joined))
     result: Any = copy.copy(space)
     result.solorl_notes, result.solorl_parts = notes, (own, joined)
+    dtype = "float64" if any(leaf.dtype == "float64" for leaf in joined) else "float32"
     result.solorl_details = {
         "obs_size": size,
-        "obs_fields": fields | ({VECTOR: Field((size,))} if own and joined else {}),
+        "obs_dtype": dtype,
+        "obs_fields": fields | ({VECTOR: Field((size,), dtype)} if own and joined else {}),
     }
-    if own or len(joined) < len(notes):
+    if own or len(joined) < len(notes) or dtype == "float64":
         result.solorl_split = partial(_split, own, joined)
     return result
+
+
+def too_fine_for_float32(space: gym.Space, obs: Any, read_as: Sequence[str]) -> list[str]:
+    """The words for --read-as that keep 64 bits in those parts of `obs` where rounding might lose a signal."""
+    own, joined = getattr(space, "solorl_parts", ({}, list(leaves(space))))
+    asked, words = asked_of(read_as), []
+    for leaf in (*joined, *(leaf for leaf, form in own.values() if not form.axes)):
+        is_wide = isinstance(leaf.space, Box) and not np.can_cast(leaf.space.low.dtype, np.float32)
+        if is_wide and asked.keys().isdisjoint(names_over(leaf.name)):
+            with suppress(LookupError, TypeError, ValueError):  # reading it will name the fault
+                limit = LARGE_FLOAT if leaf.space.low.dtype.kind == "f" else LARGE_INTEGER
+                words += [f"{leaf.name}=float64"] * bool(np.abs(leaf.of(obs)).max() >= limit)
+    return words
 
 
 def _choose(leaf: Leaf, asked: str | None, form: str) -> str:

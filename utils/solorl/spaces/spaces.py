@@ -51,6 +51,7 @@ class Spaces:
     obs_fields: dict[str, Field] = field(default_factory=dict)
     action_fields: dict[str, Field] = field(default_factory=dict)
     """The parts of a Dict or Tuple action, in the order of its row."""
+    obs_dtype: str = field(default="float32", compare=False)
 
     @property
     def obs(self) -> Any:
@@ -59,7 +60,7 @@ class Spaces:
             return self.obs_fields.get("", self.obs_fields)
         if self.frame_stack:
             return Field((self.frame_stack * self.frame_shape[0], *self.frame_shape[1:]), "uint8")
-        return Field((len(self.agents), self.obs_size) if self.agents else (self.obs_size,))
+        return Field((len(self.agents), self.obs_size) if self.agents else (self.obs_size,), self.obs_dtype)
 
     @property
     def obs_shape(self) -> tuple[int, ...]:

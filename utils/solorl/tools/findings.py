@@ -16,7 +16,6 @@ from gymnasium.utils.env_checker import check_env, data_equivalence
 
 from solorl.envs.adapters.teams.team import Team
 from solorl.envs.making import reading_of
-from solorl.envs.reward_size import LARGE_REWARD, SMALL_REWARD
 from solorl.envs.sameness import SAME_COPIES, copies_repeat_each_other
 from solorl.envs.source import EnvSource
 from solorl.envs.turns import can_be_open_together
@@ -156,12 +155,8 @@ def _examine_endings(endings: list[Moment], source: EnvSource, findings: Finding
 
 
 def _examine_rewards(rewards: np.ndarray, findings: Findings) -> None:
-    largest = np.abs(rewards[np.isfinite(rewards)]).max(initial=0)
     if not rewards.any():
         findings.add("Warning", "scale", "Every reward was 0. If random play never finds one, learning may not either.")
-    elif largest and not SMALL_REWARD <= largest <= LARGE_REWARD:
-        advice = "Some scripts rescale rewards, but the others learn well only when they are near 1. Rescale them."
-        findings.add("Warning", "scale", f"The reward scale is extreme: the largest had size {largest:g}. {advice}")
 
 
 def _examine_seeding(source: EnvSource, seed: int, findings: Findings) -> None:

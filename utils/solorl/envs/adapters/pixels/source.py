@@ -31,7 +31,7 @@ class PixelArgs(Args):
     frame_stack: Count = 4
     """the latest frames that make up an observation"""
     clip_reward: bool = True
-    """learn from rewards clipped to between -1 and 1; charts and evaluation show raw scores"""
+    """Atari, or any task with --no-norm-reward: learn from rewards clipped to +-1; logged scores stay raw"""
     episodic_life: bool = True
     """Atari: learn as if a lost life were a termination; charts and evaluation show whole games"""
     sticky_actions: Fraction | None = None

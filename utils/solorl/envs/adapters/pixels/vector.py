@@ -25,8 +25,9 @@ class Adapted(Envs):
         before_step: Callable[[], None],
     ) -> None:
         super().__init__(backend, example, args, device, tally, before_step)
-        self._clip_reward, self._episodic_life = args.clip_reward, args.episodic_life
-        self._clipping_is_news = not (example.env.spec and is_game(example.env.spec))
+        self._clipping_is_news = is_other = not (example.env.spec and is_game(example.env.spec))
+        self._clip_reward = args.clip_reward and not (is_other and getattr(args, "norm_reward", False))
+        self._episodic_life = args.episodic_life
 
     def _lesson(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         reward, terminated = self._clipped(outcome.reward) if self._clip_reward else outcome.reward, outcome.terminated

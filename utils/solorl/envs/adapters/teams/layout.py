@@ -25,6 +25,7 @@ class Layout:
     def __init__(self, members: dict[str, Pair], source: EnvSource) -> None:
         form = "images" if source.obs_form == "fields" else source.obs_form
         read = [pair[0] if form == FORMAT_1 else marked(pair[0], form, source.read_as) for pair in members.values()]
+        self.read = dict(zip(members, read, strict=True))
         self.codecs = [Codec(Pair(space, pair[1])) for space, pair in zip(read, members.values(), strict=True)]
         self.agents = {name: codec.spaces for name, codec in zip(members, self.codecs, strict=True)}
         self._notes = {name: how for space in read for name, how in getattr(space, "solorl_notes", {}).items()}
@@ -32,7 +33,8 @@ class Layout:
         for name, field in (pair for own in self.agents.values() for pair in own.images.items()):
             if images.setdefault(name or IMAGE, field) != field:
                 raise UserError(f"The agents' images {name} differ in form. Give each form its own key in a Dict.")
-        own_fields = images | {VECTOR if images else "": Field((self._size,))}
+        self._dtype = max(own.obs_dtype for own in self.agents.values())
+        own_fields = images | {VECTOR if images else "": Field((self._size,), self._dtype)}
         self._fields = {name: replace(f, shape=(len(members), *f.shape)) for name, f in own_fields.items()}
 
     def spaces(self) -> tuple[gym.Space, gym.Space]:
@@ -43,6 +45,7 @@ class Layout:
         }
         obs: Any = boxes[""] if "" in boxes else Dict(dict(boxes))
         whole = Spaces(self._size, ", ".join(self.agents), "continuous", action_size, "", agents=self.agents)
+        whole = replace(whole, obs_dtype=self._dtype)
         if "" not in boxes:
             whole, obs.solorl_split = replace(whole, obs_fields=self._fields), dict
         obs.solorl_details = vars(whole)
@@ -67,9 +70,8 @@ class Layout:
     def joined_spaces(self) -> Spaces:
         size = sum(own.obs_size for own in self.agents.values())
         images = {f"{agent}/{name}": f for agent, own in self.agents.items() for name, f in own.images.items()}
-        return Spaces(
-            size, "", "continuous", 0, "", obs_fields=images | ({VECTOR: Field((size,))} if images and size else {})
-        )
+        fields = images | ({VECTOR: Field((size,), self._dtype)} if images and size else {})
+        return Spaces(size, "", "continuous", 0, "", obs_fields=fields, obs_dtype=self._dtype)
 
 
 def agents_obs(obs: Any, spaces: Spaces, rows: Tensor) -> Any:

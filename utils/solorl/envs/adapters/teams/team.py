@@ -1,6 +1,7 @@
 """A PettingZoo environment as one gymnasium environment, so that every backend and the evaluator can step it."""
 
 import warnings
+from collections.abc import Sequence
 from copy import deepcopy
 from typing import Any, NamedTuple
 
@@ -16,6 +17,7 @@ from solorl.envs.infos import Info, snapshot
 from solorl.envs.source import EnvSource
 from solorl.spaces.codec import FIELDS
 from solorl.spaces.masks import WAY_OUT
+from solorl.spaces.reading import too_fine_for_float32
 from solorl.spaces.spaces import Pair, Spaces
 from solorl.system.errors import UserError
 from solorl.system.seeding import Stream, derive_seed
@@ -164,6 +166,11 @@ class Team(gym.Env):
         """Each agent's space, and its observation as the environment returned it."""
         given = [(agent, i) for agent, i in self._index.items() if self._given.get(agent) is not None]
         return {str(agent): (self.members[i].observation_space, self._given[agent]) for agent, i in given}
+
+    def too_fine(self, read_as: Sequence[str]) -> list[str]:
+        """The words for --read-as that the agents' latest observations need."""
+        given = ((self._layout.read[agent], obs) for agent, (_, obs) in self.latest_given().items())
+        return sorted({word for space, obs in given for word in too_fine_for_float32(space, obs, read_as)})
 
     def render(self) -> Any:
         return self.env.render()

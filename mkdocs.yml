@@ -37,6 +37,7 @@ nav:
   - Train:
       - runs.md
       - environments.md
+      - units.md
       - simulators.md
       - atari.md
       - offline.md

@@ -4,9 +4,9 @@ Mnih et al., 2016, "Asynchronous Methods for Deep Reinforcement Learning" (arXiv
 the environments step together, and each rollout gives one gradient step. The advantages are those of Schulman et al.,
 2016 (arXiv:1506.02438), and --gae-lambda 1 gives the paper's n-step ones.
 
-Other departures: observations are standardised and clipped to +-10, and rewards are scaled; each has a flag.
-Actor and critic are separate MLPs that start orthogonal, on one encoder for any images, and are trained by Adam and
-not RMSProp. A Gaussian's deviation does not depend on the state. The parts of an action are drawn independently. The
+Other departures: observations are standardised and clipped to +-10, and rewards are normalised; each has a flag. Actor
+and critic are separate MLPs that start orthogonal, on one encoder for any images, and are trained by Adam and not
+RMSProp. A Gaussian's deviation does not depend on the state. The parts of an action are drawn independently. The
 defaults are retuned for small tasks; the paper has --num-steps 5 --gae-lambda 1.
 
     python algos/a2c.py --env-id CartPole-v1

@@ -3,11 +3,11 @@
 Bellemare et al., 2017, "A Distributional Perspective on Reinforcement Learning" (arXiv:1707.06887), with the n-step
 returns of Hessel et al., 2018 (arXiv:1710.02298), which --n-step 1 turns off.
 
-Other departures: the network is a small MLP after any images' encoder, and rewards are not clipped, so the support is
-wider: 101 atoms from -100 to 100, where the paper has 51 from -10 to 10. The script warns when returns leave it. The
-target network's interval counts environment steps. Observations are standardised by the statistics of the replay
-batches and clipped to +-10, and the learning rate falls to zero; both have a flag. The other hyperparameters
-are retuned for small tasks, and Adam keeps its usual epsilon.
+Other departures: the network is a small MLP after any images' encoder, and rewards are normalised and not clipped. The
+support is 101 atoms from -100 to 100 in those units, where the paper has 51 from -10 to 10. The script warns when
+returns leave it. The target network's interval counts environment steps. Observations are standardised by the
+statistics of the replay batches and clipped to +-10, and the learning rate falls to zero; both have a flag. The other
+hyperparameters are retuned for small tasks, and Adam keeps its usual epsilon.
 
     python algos/c51.py --env-id CartPole-v1
 """
@@ -27,7 +27,7 @@ from solorl import Count, Fraction, NonNegative, Whole
 SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], masks=True, images=True)
 OUTSIDE_SUPPORT = (
     "returns leave the support and are clipped to it, which can change the best action. In a new run, give a --v-min "
-    "and a --v-max that hold every discounted return."
+    "and a --v-max that hold every discounted return, in the environment's units."
 )
 
 

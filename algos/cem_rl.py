@@ -4,8 +4,9 @@ Pourchot and Sigaud, 2019, "CEM-RL: Combining evolutionary and gradient-based me
 (arXiv:1810.01222), in its CEM-TD3 form. The model is the population's mean.
 
 Departures from the paper: the critics take all their steps first, and then the actors theirs, side by side on the same
-minibatches. Hidden layers are 256 wide, not 400 and 300. Observations are standardised and clipped to +-10,
-which --no-norm-obs turns off. Actions and noise are in units where each dimension's bounds are -1 and 1.
+minibatches. Hidden layers are 256 wide, not 400 and 300. Observations are standardised and clipped to +-10, which
+--no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. A short budget gets a shorter warm-up
+and faster target critics. Actions and noise are in units where each dimension's bounds are -1 and 1.
 
     python algos/cem_rl.py --env-id Pendulum-v1
 """

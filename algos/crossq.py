@@ -8,9 +8,10 @@ actor 128 where it is 256, and a batch is 128 where it is 256. To restore the pa
 --critic-hidden-size 2048 --hidden-size 256 --batch-size 256.
 
 Other departures: observations are first standardised by the statistics of the replay batches and clipped at 10
-deviations, which --no-norm-obs turns off. The layers' running statistics start as plain averages. The temperature is
-learned through its log, by the actor's Adam, and so with its momentum of 0.5 rather than the usual 0.9.
-Actions and their densities are in units where each dimension's bounds are -1 and 1.
+deviations, which --no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. The layers' running
+statistics start as plain averages. The temperature is learned through its log, by the actor's Adam, and so with its
+momentum of 0.5 rather than the usual 0.9. Actions and their densities are in units where each dimension's bounds are -1
+and 1.
 
     python algos/crossq.py --env-id HalfCheetah-v5
 """

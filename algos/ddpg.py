@@ -6,8 +6,10 @@ Departures from the paper follow the retuned DDPG of Fujimoto et al., 2018 (arXi
 actions, uncorrelated Gaussian noise, no weight decay, torch's own initial weights, and that paper's step size, batch
 size and tau. Beyond those, the critic sees the action at its first layer only, and both hidden layers are 256 wide, not
 400 and 300. In place of batch normalisation, observations are standardised by the statistics of the replay batches and
-clipped to +-10, which --no-norm-obs turns off. Actions and noise are in units where each dimension's bounds
-are -1 and 1, so that flags suit any bounds.
+clipped to +-10, which --no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. The critic has
+layer normalisation and the learning rate falls to zero; both have a flag. A short budget gets a shorter warm-up and
+faster target networks. Actions and noise are in units where each dimension's bounds are -1 and 1, so that flags suit
+any bounds.
 
     python algos/ddpg.py --env-id HalfCheetah-v5
 """

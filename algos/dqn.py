@@ -1,14 +1,15 @@
 """Deep Q-learning, for Discrete actions.
 
-Mnih et al., 2015, "Human-level control through deep reinforcement learning" (Nature 518), with three additions that
-are on by default: double Q-learning (van Hasselt et al., 2016, arXiv:1509.06461), n-step returns (as in Hessel et al.,
-2018, arXiv:1710.02298) and, until epsilon has fallen, random actions that last while nothing pays (after Dabney et al.,
-2021, arXiv:2006.01782). --no-double-q --n-step 1 --max-hold 1 gives the paper's target and exploration.
+Mnih et al., 2015, "Human-level control through deep reinforcement learning" (Nature 518), with three additions that are
+on by default: double Q-learning (van Hasselt et al., 2016, arXiv:1509.06461), n-step returns (as in Hessel et al.,
+2018, arXiv:1710.02298) and, repeated random actions (ez-greedy; Dabney et al., 2021, arXiv:2006.01782), where epsilon
+is here the share of steps that are random and not the chance of starting a repeat. --no-double-q --n-step 1
+--max-hold 1 gives the paper's target and exploration.
 
 Other departures: the network is a small MLP after any images' encoder, trained by Adam and not RMSProp, rewards are
-not clipped, and the target network's interval counts environment steps rather than updates. Observations are
-standardised by the statistics of the replay batches and clipped to +-10, the gradient's length is capped and
-the learning rate falls to zero; each of these has a flag. The defaults are retuned for small tasks; the paper's are
+normalised and not clipped, and the target network's interval counts environment steps rather than updates. Observations
+are standardised by the statistics of the replay batches and clipped to +-10, the gradient's length is capped and the
+learning rate falls to zero; each of these has a flag. The defaults are retuned for small tasks; the paper's are
 --num-envs 1 --buffer-size 1e6 --learning-starts 5e4 --train-frequency 4 --batch-size 32 --target-network-frequency 4e4
 --end-e 0.1, reached after a million steps. Evaluation is greedy, where the paper's has an epsilon of 0.05.
 
@@ -128,7 +129,7 @@ def exploration_rate(step: int, args: Args) -> float:
 
 
 class Explorer:
-    """Epsilon-greedy, but a random action lasts for n steps of its episode, with chances in proportion to 1 / n^2."""
+    """Epsilon-greedy, but each random action is held for n steps, with chances in proportion to 1 / n^2."""
 
     def __init__(self, num_actions: int, max_hold: int) -> None:
         self.num_actions, self.lengths = num_actions, range(1, max_hold + 1)
@@ -147,9 +148,6 @@ class Explorer:
                 (left,) = random.choices(self.lengths, cum_weights=self.chances)
             action[i], self.holds[i] = held, (held, left - 1)
         return action
-
-    def let_go(self, step: solorl.Step) -> None:
-        self.holds = {i: hold for i, hold in self.holds.items() if step.reset_info[i] is None}
 
 
 def first_obs(window: solorl.Transition) -> Tensor:
@@ -221,7 +219,6 @@ def train(args: Args) -> solorl.Result:
             with torch.inference_mode():
                 action = explore(policy.act(obs, mask=envs.mask)[0], envs.mask, epsilon)
             step = envs.step(action)
-            explore.let_go(step)
             replay.add(step.transition(obs, action))
             obs = step.obs
 

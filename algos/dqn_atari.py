@@ -5,8 +5,10 @@ and hyperparameters.
 
 Departures from the paper: the budget is 10 million steps rather than 50, and exploration falls over a tenth of it,
 which is the paper's million, counted from step 0. The target network's interval counts environment steps, where the
-paper's table says updates. Each life starts with FIRE, unless --no-press-fire. Evaluation is greedy; the paper's is
-`evals.dqn_eval --epsilon 0.05 --eval-episodes 30 --max-episode-steps 4500`.
+paper's table says updates. Rewards are normalised, and are clipped first only in Atari games; --no-norm-reward only
+clips them. The convolutions start as in He et al., 2015, and a short budget shortens the warm-up and the target
+interval. Each life starts with FIRE, unless --no-press-fire. Evaluation is greedy; the paper's is `evals.dqn_eval
+--epsilon 0.05 --eval-episodes 30 --max-episode-steps 4500`.
 
     python algos/dqn_atari.py --env-id BreakoutNoFrameskip-v4
 """

@@ -4,10 +4,10 @@ Andrychowicz et al., 2017, "Hindsight Experience Replay" (arXiv:1707.01495), on 
 518). The environment follows gymnasium-robotics' goal interface.
 
 Departures: goals are changed as a batch is drawn, and not as an episode is stored, and targets are not clipped. Double
-Q-learning (van Hasselt et al., 2016, arXiv:1509.06461) is on, observations are standardised by the statistics of the
-replay batches, the gradient's length is capped and the learning rate falls to zero; each has a flag. Unlike dqn.py it
-has no n-step returns, whose later actions aimed at the real goal. The network sees the achieved goal too. The defaults
-are retuned for small tasks.
+Q-learning (van Hasselt et al., 2016, arXiv:1509.06461) is on, observations and rewards are normalised by the statistics
+of the replay batches, the gradient's length is capped and the learning rate falls to zero; each has a flag. Unlike
+dqn.py it has no n-step returns, whose later actions aimed at the real goal. The network sees the achieved goal too. The
+defaults are retuned for small tasks.
 
     python algos/dqn_her.py --env-id benchmarks.sparse_tasks:BitFlip-v0 --total-timesteps 1e5
 """

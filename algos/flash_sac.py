@@ -3,13 +3,14 @@
 Kim et al., 2026, "FlashSAC: Fast and Stable Off-Policy Reinforcement Learning for High-Dimensional Robot Control"
 (arXiv:2604.04539). The defaults are sized for a laptop. The paper's, for a GPU, have two residual blocks in each
 network (128 wide in the actor, 256 in the critics), a far larger replay, far fewer updates for each step, and
---num-envs 1024 --batch-size 2048 --learning-rate 3e-4 --tau 0.01 --alpha 0.01.
+--num-envs 1024 --batch-size 2048 --learning-rate 3e-4 --tau 0.01 --target-std 0.15.
 
-This keeps the paper's reward scaling, entropy target, low starting temperature and n-step returns. Departures: the
-networks are MLPs with layer normalisation, not residual blocks with batch and RMS normalisation; the critics give a
-value, not a distribution; and weights are not projected to unit length. The learning rate falls linearly, and further.
-Exploration noise is held only while positive rewards are rare. Observations are standardised and clipped to +-10.
-Actions are in units where the bounds are -1 and 1. Each is chosen before a round of updates, and taken during it.
+This keeps the paper's kind of entropy target, its repeated noise, low starting temperature and n-step returns.
+Departures: the networks are MLPs with layer normalisation, not residual blocks with batch and RMS normalisation; the
+critics give a value, not a distribution; and weights are not projected to unit length. The learning rate falls
+linearly, and further. Rewards are centred as well as scaled, and the entropy target is higher. A short budget gets more
+updates for each step. Observations are standardised and clipped to +-10. Actions are in units where the bounds are -1
+and 1. Each is chosen before a round of updates, and taken during it.
 
     python algos/flash_sac.py --env-id Walker2d-v5
 """
@@ -72,7 +73,7 @@ class Args(solorl.Args):
     tau: Fraction = 0.05
     """how far each update moves the target critics towards the online ones"""
     alpha: NonNegative = 0.01
-    """the initial temperature, which weighs entropy against scaled reward"""
+    """the initial temperature, which weighs entropy against normalised reward"""
     autotune: bool = True
     """adjust the temperature to hold the entropy at that of a Gaussian of --target-std"""
     target_std: NonNegative = 0.25
@@ -234,8 +235,6 @@ def train(args: Args) -> solorl.Result:
         critic_optimizer = solorl.Adam(critic, lr=args.learning_rate)
         data = run.read_dataset(args.dataset)
         replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, start_with=data)
-        for recorded in data.batches() if data else ():
-            policy.normalizer.update(recorded.obs)
         run.keep(policy, critic=critic, target=target, temperature=temperature, replay=replay)
         run.keep(
             actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer, reward_normalizer=reward_normalizer
@@ -243,6 +242,7 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update_critic(window: solorl.Transition) -> dict[str, Tensor]:
+            policy.normalizer.update(window.obs[0])  # the scale follows what is learned from
             window.reward = reward_normalizer(window)
             loss, q_values = critic_loss(policy, critic, target, window, temperature(), args.gamma)
             solorl.minimize(loss, critic_optimizer)
@@ -271,7 +271,6 @@ def train(args: Args) -> solorl.Result:
         while run.unfinished():
             step = envs.receive()
             replay.add(step.transition(obs, action))
-            policy.normalizer.update(obs)
             action = explore(obs := step.obs)
 
             for optimizer in (actor_optimizer, critic_optimizer) if args.anneal_lr else ():

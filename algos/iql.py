@@ -5,10 +5,10 @@ upper expectile of the Q-values of the data's actions, and the policy clones tho
 
 Departures from the paper: it takes any kind of action, and the critics see discrete parts one-hot. The Gaussian's mean
 is clipped to the bounds and not squashed, and its deviation has a floor. All networks step together, so each sees the
-others from before that step. Observations are standardised, and clipped to +-10. Rewards are scaled on every
-task, as the paper does for locomotion, where its 1,000 is the longest episode. On its mazes it subtracts 1 from them
-instead, and has --expectile 0.9 --beta 10. Any images go through one encoder, which the critics' loss alone trains. The
-paper makes a million updates.
+others from before that step. Observations are standardised, and clipped to +-10. Rewards are normalised in one way on
+every task. The paper scales them by the range of returns for locomotion; on its mazes it subtracts 1 from them, and has
+--expectile 0.9 --beta 10. Any images go through one encoder, which the critics' loss alone trains. The paper makes a
+million updates.
 
     python algos/iql.py --dataset mine/hopper-v0
 """

@@ -6,7 +6,7 @@ mean. Each member is the PPO of Schulman et al., 2017, with no schedule but the 
 
 Departures from the papers: all members are ranked at once, by their training episodes, and a perturbation's factor is
 drawn from a range. A round starts new episodes, so that each return is of one line of weights. Each member standardises
-its observations and advantages, scales its rewards and clips its gradient, and has small ReLU networks that start
+its observations and advantages, normalises its rewards and clips its gradient, and has small networks that start
 orthogonal. Scaled observations are clipped to +-10, Adam's epsilon is 1e-5, and a Gaussian lives in units where the
 action bounds are -1 and 1.
 

@@ -3,9 +3,9 @@
 Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.06347), with the advantages of
 Schulman et al., 2016, "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (arXiv:1506.02438).
 
-Departures from the paper: observations are standardised and clipped to +-10, rewards are scaled, advantages
-are standardised and the gradient is clipped; each has a flag. Actor and critic are separate MLPs that start orthogonal,
-on one encoder for any images. Adam's epsilon is 1e-5, and only the learning rate is annealed, not the clip range. The
+Departures from the paper: observations are standardised and clipped to +-10, rewards are normalised, advantages are
+standardised and the gradient is clipped; each has a flag. Actor and critic are separate MLPs that start orthogonal, on
+one encoder for any images. Adam's epsilon is 1e-5, and only the learning rate is annealed, not the clip range. The
 parts of an action are drawn independently. The defaults are retuned for small tasks; the paper's for discrete actions
 are --num-envs 8 --num-steps 128 --update-epochs 3 --learning-rate 2.5e-4 --clip-coef 0.1 --vf-coef 1.
 

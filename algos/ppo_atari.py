@@ -3,9 +3,10 @@
 Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.06347), with the hyperparameters of its
 table 5 and the advantages of Schulman et al., 2016 (arXiv:1506.02438).
 
-Departures from the paper: actor and critic share the larger network of Mnih et al., 2015, which starts orthogonal,
-and Adam's epsilon is 1e-5. Advantages are standardised, the gradient is clipped and each life starts with FIRE; each of
-these has a flag.
+Departures from the paper: actor and critic share the larger network of Mnih et al., 2015, which starts orthogonal, and
+Adam's epsilon is 1e-5. Rewards are normalised, and are clipped first only in Atari games; --no-norm-reward only clips
+them. A short budget gets shorter rollouts. Advantages are standardised, the gradient is clipped and each life starts
+with FIRE; each of these has a flag.
 
 The learning rate and the clip range fall over the paper's 10 million steps even if the budget is smaller, so a short
 run is the start of a long one.

@@ -3,14 +3,14 @@
 Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.06347), with the advantages of
 Schulman et al., 2016, "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (arXiv:1506.02438).
 
-Departures from the paper: observations are standardised and clipped to +-10, rewards are scaled, advantages
-are standardised, the gradient is clipped and the learning rate falls to zero; each has a flag. Weights start
-orthogonal, Adam's epsilon is 1e-5, and the Gaussian lives in units where the action bounds are -1 and 1. Actor and
-critic share one encoder for any images. Early on, and only while positive rewards are rare, the exploration noise is
-doubled and correlated in time, which biases the gradient meanwhile (Hollenstein et al., 2024, arXiv:2312.11091, use a
-milder correlation throughout). The defaults are retuned for speed and score; the paper's MuJoCo hyperparameters are
---num-envs 1 --num-steps 2048 --num-minibatches 32 --update-epochs 10 --learning-rate 3e-4
---no-anneal-lr --gamma 0.99 --gae-lambda 0.95 --activation tanh --noise-correlation 0.
+Departures from the paper: observations are standardised and clipped to +-10, rewards are normalised, advantages are
+standardised, the gradient is clipped and the learning rate falls to zero; each has a flag. Weights start orthogonal,
+Adam's epsilon is 1e-5, and the Gaussian lives in units where the action bounds are -1 and 1. Actor and critic share one
+encoder for any images. With --noise-correlation, the early exploration noise is doubled and correlated in time, which
+biases the gradient meanwhile (Hollenstein et al., 2024, arXiv:2312.11091, use a milder correlation throughout). The
+defaults are retuned for speed and score; the paper's MuJoCo hyperparameters are --num-envs 1 --num-steps 2048
+--num-minibatches 32 --update-epochs 10 --learning-rate 3e-4 --no-anneal-lr --gamma 0.99 --gae-lambda 0.95
+--activation tanh.
 
     python algos/ppo_continuous.py --env-id Hopper-v5
 """

@@ -3,12 +3,13 @@
 Pathak et al., 2017, "Curiosity-driven Exploration by Self-supervised Prediction" (arXiv:1705.05363): the bonus is a
 forward model's error, in features that an inverse model learns by telling the action from two observations.
 
-Departures from the paper: the learner is PPO and not A3C, and has no memory. As in Burda et al., 2019
-(arXiv:1808.04355), the bonus is scaled by the deviation of its return, and the forward loss does not train the
-features, which it would shrink. So the two losses share no weights, and need no beta. The features are normalised, so
-that their growth is no surprise, and the forward model predicts their change. The networks are small MLPs after any
-images' encoder. The module standardises its observations whatever --norm-obs says, and sees continuous actions as
-drawn, before they are clipped. The rest are those of ppo.py.
+Departures from the paper: the learner is PPO and not A3C, and has no memory. The bonus is standardised over each
+rollout, so that it neither rewards staying alive nor fades as the model learns, and its weight falls to zero instead.
+As in Burda et al., 2019 (arXiv:1808.04355), the forward loss does not train the features, which it would shrink. So the
+two losses share no weights, and need no beta. The features are normalised, so that their growth is no surprise, and the
+forward model predicts their change. The networks are small MLPs after any images' encoder. The module standardises its
+observations whatever --norm-obs says, and sees continuous actions as drawn, before they are clipped. The rest are those
+of ppo.py.
 
     python algos/ppo_icm.py --env-id benchmarks.sparse_tasks:Lock-v0
 """

@@ -4,12 +4,12 @@ Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.063
 Schmidhuber, 1997. Actor and critic each have their own. Gradients flow back to the start of the episode, the rollout or
 the minibatch, whichever is nearest, and each such segment starts from the state that it had while acting.
 
-Departures from the paper: observations are standardised and clipped to +-10, rewards are scaled, advantages
-are standardised, the gradient is clipped and the learning rate falls to zero; each has a flag. The layers after the
-LSTM start orthogonal, Adam's epsilon is 1e-5, and minibatches are whole segments rather than shuffled steps. The parts
-of an action are drawn independently, and a Gaussian lives in units where the action bounds are -1 and 1. Both LSTMs
-share one encoder for any images. The clip range is not annealed. The paper has no recurrent experiments, and the
-defaults are tuned for small tasks.
+Departures from the paper: observations are standardised and clipped to +-10, rewards are normalised, advantages are
+standardised, the gradient is clipped and the learning rate falls to zero; each has a flag. The layers after the LSTM
+start orthogonal, Adam's epsilon is 1e-5, and minibatches are whole segments rather than shuffled steps. The parts of an
+action are drawn independently, and a Gaussian lives in units where the action bounds are -1 and 1. Both LSTMs share one
+encoder for any images. The clip range is not annealed. The paper has no recurrent experiments, and the defaults are
+tuned for small tasks.
 
 The segments change shape from one update to the next, so there is nothing for --compile to do.
 

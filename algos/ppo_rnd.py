@@ -5,8 +5,8 @@ on a fixed random network's output. It has a value head of its own, and its retu
 
 Departures from the paper: the networks are small MLPs after any images' encoder, and the predictor has the target's
 design and sees every sample. Its observations are standardised and clipped to +-10, not 5, images are standardised by
-channel and not by pixel, and the statistics start with the first rollout. Rewards are scaled and not clipped. The rest
-are those of ppo.py. The defaults are retuned for small tasks; the paper has --num-envs 128 --num-steps 128
+channel and not by pixel, and the statistics start with the first rollout. Rewards are normalised and not clipped. The
+rest are those of ppo.py. The defaults are retuned for small tasks; the paper has --num-envs 128 --num-steps 128
 --update-epochs 4 --learning-rate 1e-4 --predictor-lr 1e-4 --clip-coef 0.1 --ent-coef 0.001 --gamma 0.999.
 
     python algos/ppo_rnd.py --env-id benchmarks.sparse_tasks:Lock-v0

@@ -3,8 +3,8 @@
 Gallici et al., 2025, "Simplifying Deep Temporal Difference Learning" (arXiv:2407.04811).
 
 Departures from the paper: the network is a small MLP after any images' encoder, trained by Adam and not RAdam, and
-running statistics standardise its input, clipped to +-10, where the paper has an optional batch normalisation.
-The squared error has no factor of a half, and the hyperparameters are retuned for small tasks.
+running statistics standardise its input, clipped to +-10, where the paper has an optional batch normalisation. Rewards
+are normalised. The squared error has no factor of a half, and the hyperparameters are retuned for small tasks.
 
     python algos/pqn.py --env-id CartPole-v1
 """

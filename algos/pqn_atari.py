@@ -4,7 +4,9 @@ Gallici et al., 2025, "Simplifying Deep Temporal Difference Learning" (arXiv:240
 hyperparameters. Layer normalisation takes the place of replay and a target network.
 
 Departures from the paper: the optimiser is Adam rather than RAdam, and the budget is 10 million steps rather than 50.
-The squared error has no factor of a half. Each life starts with FIRE, unless --no-press-fire.
+Rewards are normalised, and are clipped first only in Atari games; --no-norm-reward only clips them. A short budget gets
+fewer environments and more exploration. The squared error has no factor of a half. Each life starts with FIRE, unless
+--no-press-fire.
 
     python algos/pqn_atari.py --env-id BreakoutNoFrameskip-v4
 """

@@ -4,10 +4,10 @@ Dabney et al., 2018, "Distributional Reinforcement Learning with Quantile Regres
 n-step returns of Hessel et al., 2018 (arXiv:1710.02298), which --n-step 1 turns off.
 
 Other departures: the network is a small MLP after any images' encoder, with 32 quantiles where the paper has 200, and
-rewards are not clipped. The Huber loss is divided by --kappa, which changes nothing at the paper's 1. The target
-network's interval counts environment steps. Observations are standardised by the statistics of the replay batches and
-clipped to +-10, and the learning rate falls to zero; both have a flag. The other hyperparameters are retuned
-for small tasks, and Adam keeps its usual epsilon.
+rewards are normalised and not clipped, so --kappa is in those units. The Huber loss is divided by --kappa, which
+changes nothing at the paper's 1. The target network's interval counts environment steps. Observations are standardised
+by the statistics of the replay batches and clipped to +-10, and the learning rate falls to zero; both have a flag. The
+other hyperparameters are retuned for small tasks, and Adam keeps its usual epsilon.
 
     python algos/qrdqn.py --env-id CartPole-v1
 """

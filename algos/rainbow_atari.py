@@ -6,7 +6,10 @@ distribution of returns and noisy layers.
 
 Departures from the paper: the budget is 10 million steps rather than 50, and evaluation turns the noise off. The
 gradient is clipped as in the dueling paper (Wang et al., 2016), and importance weights are scaled by their batch's
-largest. Warm-up play is uniformly random, and each life starts with FIRE, unless --no-press-fire.
+largest. Rewards are normalised, and are clipped first only in Atari games; --no-norm-reward only clips them. The
+convolutions start as in He et al., 2015, and a short budget shortens the warm-up and the target interval. The
+distribution of returns starts narrow. Warm-up play is uniformly random, and each life starts with FIRE, unless
+--no-press-fire.
 
     python algos/rainbow_atari.py --env-id BreakoutNoFrameskip-v4
 """
@@ -39,8 +42,8 @@ class Args(solorl.PixelArgs):
     """steps between updates"""
     batch_size: Count = 32
     """transitions in each update"""
-    learning_rate: NonNegative = 6.25e-5
-    """Adam's learning rate"""
+    learning_rate: NonNegative = solorl.by_budget(6.25e-5, under=1_000_000, towards=4e-4)
+    """Adam's learning rate; goes linearly to 4e-4 for budgets under 1,000,000"""
     gamma: Fraction = 0.99
     """the discount factor"""
     n_step: Count = 3
@@ -145,11 +148,13 @@ class Policy(nn.Module):
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
-        self.reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=0.5)
+        self.reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward)
         self.trunk, features = convolutions(spaces)
         self.value = Stream(features, 1, args)
         self.advantage = Stream(features, spaces.action_choices[0], args)
         self.atoms = nn.Buffer(torch.linspace(args.v_min, args.v_max, args.n_atoms))
+        with torch.no_grad():  # a uniform start would narrow by only gamma^n at each update of the target network
+            self.value.output.mean.bias -= 10 * torch.linspace(-1, 1, args.n_atoms).abs()
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, obs: Tensor, noisy: bool = False) -> Tensor:

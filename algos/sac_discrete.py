@@ -7,10 +7,11 @@ Departures from the paper: the entropy target is a share of the most that the al
 during training, as in Xu et al., 2021 (arXiv:2112.02852) but linearly. The paper's --target-entropy-scale 0.98
 --no-anneal-entropy keeps the policy all but uniform. The temperature is learned through its log, and while it is, the
 critics count only the entropy beyond the target. The target critics follow by Polyak averaging, and not by copies.
-Actor and critics step together, so the actor sees the values from before that step. Rewards are not clipped.
-Observations are standardised by the statistics of the replay batches and clipped to +-10, and the learning rate falls
-to zero; both have a flag. The networks are small MLPs on one encoder for any images, which the critics' loss alone
-trains and which has no target copy. The defaults are retuned for small tasks.
+Actor and critics step together, so the actor sees the values from before that step. Rewards are normalised and not
+clipped. Each draw of exploration noise is held for some steps, as in FlashSAC. Observations are standardised by the
+statistics of the replay batches and clipped to +-10, and the learning rate falls to zero; both have a flag. The
+networks are small MLPs on one encoder for any images, which the critics' loss alone trains and which has no target
+copy. The defaults are retuned for small tasks.
 
     python algos/sac_discrete.py --env-id CartPole-v1
 """

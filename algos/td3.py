@@ -3,10 +3,11 @@
 Fujimoto et al., 2018, "Addressing Function Approximation Error in Actor-Critic Methods" (arXiv:1802.09477).
 
 Departures from the paper: both hidden layers are 256 wide, not 400 and 300, and every task gets the longer of its two
-warm-ups. The critics see the action at their first layer only, and not at the second too. Observations are standardised
-by the statistics of the replay batches and clipped to +-10, which --no-norm-obs turns off. Actions and all
-noise are in units where each dimension's bounds are -1 and 1, so that the same flags suit any bounds. Any images go
-through one encoder, which the critics' loss alone trains, and which has no target copy.
+warm-ups. A short budget gets a shorter one, and faster target networks. The critics see the action at their first layer
+only, and not at the second too. Observations are standardised by the statistics of the replay batches and clipped to
++-10, which --no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. Actions and all noise are
+in units where each dimension's bounds are -1 and 1, so that the same flags suit any bounds. Any images go through one
+encoder, which the critics' loss alone trains, and which has no target copy.
 
     python algos/td3.py --env-id HalfCheetah-v5
 """

@@ -3,10 +3,12 @@
 Fujimoto and Gu, 2021, "A Minimalist Approach to Offline Reinforcement Learning" (arXiv:2106.06860): TD3 whose actor is
 also drawn to the data's actions, which keeps it where the critics have seen something.
 
-Departures from the paper: standardised observations are clipped to +-10, and their deviations get no 0.001
-added. The distance to the data's action is a mean over its dimensions, and the size of the Q-values is taken at the
-actor's own actions. Actions and noise are in units where each dimension's bounds are -1 and 1. Any images go through
-one encoder, which the critics' loss alone trains, and which has no target copy. The paper makes a million updates.
+Departures from the paper: standardised observations are clipped to +-10, and their deviations get no 0.001 added.
+Rewards are normalised, which --no-norm-reward turns off. That centres the Q-values, so the horizon is added to their
+size. The distance to the data's action is a mean over its dimensions, weighted by that action's advantage over the
+actor's (--beta 0 turns this off), and the size of the Q-values is taken at the actor's own actions. Actions and noise
+are in units where each dimension's bounds are -1 and 1. Any images go through one encoder, which the critics' loss
+alone trains, and which has no target copy. The paper makes a million updates.
 
     python algos/td3_bc.py --dataset mine/hopper-v0
 """
@@ -21,7 +23,7 @@ import solorl
 from solorl import Count, Fraction, NonNegative
 
 SCRIPT = solorl.Script(globals(), family="td3", actions=["continuous"], needs_bounds=True, images=True)
-MAX_LOG_WEIGHT = 2.0  # keeps one transition from deciding an update
+LOG_WEIGHT_RANGE = (-3.0, 2.0)  # so that no few transitions decide an update
 
 
 @dataclass(kw_only=True)
@@ -128,9 +130,13 @@ def actor_loss(policy: Policy, critic: Critic, batch: solorl.Transition, args: A
     (q_values,) = critic(features, action, count=1)
     with torch.no_grad():
         advantage = critic(features, batch.action, count=1)[0] - q_values
-        weight = (args.beta * advantage / (advantage.std(correction=0) + 1e-30)).clamp(max=MAX_LOG_WEIGHT).softmax(0)
-    distance = weight @ (action - batch.action).square().mean(-1)
-    return distance - args.alpha * q_values.mean() / q_values.detach().abs().mean().clamp(min=1e-30), distance
+        weight = (args.beta * advantage / (advantage.std(correction=0) + 1e-30)).clamp(*LOG_WEIGHT_RANGE).exp()
+        weight /= weight.min()  # a weaker pull than the paper's would let the actor exploit the critic
+    distance = (weight * (action - batch.action).square().mean(-1)).mean()
+    size = q_values.detach().abs().mean()
+    if args.norm_reward:  # centring took away the mean reward's part of the size, so a reward of 1 stands in for it
+        size = size + 1 / (1 - args.gamma * (~batch.terminated).float().mean()).clamp(min=1e-3)
+    return distance - args.alpha * q_values.mean() / size.clamp(min=1e-30), distance
 
 
 @torch.no_grad()

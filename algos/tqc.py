@@ -3,12 +3,12 @@
 Kuznetsov et al., 2020, "Controlling Overestimation Bias with Truncated Mixture of Continuous Distributional Quantile
 Critics" (arXiv:2005.04269): SAC whose critics learn quantiles, of which the target leaves out the highest.
 
-Departures from the paper: there are two critics of 2 x 256 where it has five of 3 x 512, and the actor has their
-size; --n-critics 5 --num-layers 3 --hidden-size 512 comes nearest. The paper tunes --drop-quantiles for each task,
-from 0 on HalfCheetah to 5 on Hopper. The rest are those of sac.py: training starts with uniformly random actions,
-observations are standardised unless --no-norm-obs, actions and their densities are in units where each dimension's
-bounds are -1 and 1, and any images go through one encoder, which the critics' loss alone trains and which has no
-target copy.
+Departures from the paper: there are two critics of 2 x 256 where it has five of 3 x 512, and the actor has their size;
+--n-critics 5 --num-layers 3 --hidden-size 512 comes nearest. The paper tunes --drop-quantiles for each task, from 0 on
+HalfCheetah to 5 on Hopper. The rest are those of sac.py: training starts with uniformly random actions, observations
+and rewards are normalised unless --no-norm-obs and --no-norm-reward, actions and their densities are in units where
+each dimension's bounds are -1 and 1, and any images go through one encoder, which the critics' loss alone trains and
+which has no target copy.
 
     python algos/tqc.py --env-id HalfCheetah-v5
 """

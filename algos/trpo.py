@@ -3,11 +3,11 @@
 Schulman et al., 2015, "Trust Region Policy Optimization" (arXiv:1502.05477), in its single-path form, with the critic
 and the advantages of Schulman et al., 2016 (arXiv:1506.02438).
 
-Departures from the papers: observations are standardised and clipped to +-10, rewards are scaled and
-advantages are standardised; each has a flag. The Fisher matrix is damped, and comes from the whole rollout and not a
-tenth of it. The critic is fitted to lambda-returns by Adam, with no trust region. Both networks are MLPs that start
-orthogonal, each on its own encoder for any images, since fitting a shared one would move the policy past the bound. The
-bound is on each step of the weights: the observation statistics move between steps, and --no-norm-obs stops that.
+Departures from the papers: observations are standardised and clipped to +-10, rewards are normalised and advantages are
+standardised; each has a flag. The Fisher matrix is damped, and comes from the whole rollout and not a tenth of it. The
+critic is fitted to lambda-returns by Adam, with no trust region. Both networks are MLPs that start orthogonal, each on
+its own encoder for any images, since fitting a shared one would move the policy past the bound. The bound is on each
+step of the weights: the observation statistics move between steps, and --no-norm-obs stops that.
 
     python algos/trpo.py --env-id Hopper-v5
 """

@@ -62,7 +62,8 @@ def measure(script: Any) -> tuple[float, float]:
 
         return call
 
-    settings = {"env_id": "Hopper-v5", "device": "cpu", "learning_starts": 100, "batch_size": 256, "norm_obs": False}
+    settings = {"env_id": "Hopper-v5", "device": "cpu", "learning_starts": 100, "batch_size": 256}
+    settings |= {"norm_obs": False, "norm_reward": False}
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(solorl.Run, "compile", metered),

@@ -16,7 +16,7 @@ PEER_LSTM = f"{PEER_PPO} --num-steps 128 --num-minibatches 1 --lstm-size 256"
 PEER_DQN = (
     "--num-envs 1 --train-frequency 4 --batch-size 32 --learning-starts 100 --learning-rate 1e-4 --no-anneal-lr "
     "--target-network-frequency 10000 --end-e 0.05 --exploration-fraction 0.001 --buffer-size 1e6 "
-    "--hidden-size 64 --n-step 1 --no-double-q --no-norm-obs"
+    "--hidden-size 64 --n-step 1 --no-double-q --no-norm-obs --no-norm-reward"
 )
 PEER_QRDQN = PEER_DQN.replace("--no-double-q", "--n-quantiles 200 --learning-rate 5e-5 --end-e 0.01")
 PEER_A2C = "--num-envs 1 --num-steps 5 --learning-rate 7e-4 --no-anneal-lr --gae-lambda 1 --ent-coef 0"
@@ -26,7 +26,7 @@ PEER_DQN_ATARI = (
     f"--optimizer adam --learning-rate 1e-4 --max-grad-norm 10 --learning-starts {PEER_LEARNING_STARTS} "
     "--buffer-size 1e5 --end-e 0.05 --exploration-fraction 1e-5"
 )
-PEER_ACTOR_CRITIC = f"--learning-starts {PEER_LEARNING_STARTS} --batch-size 256 --learning-rate 3e-4 --no-norm-obs"
+PEER_ACTOR_CRITIC = f"--learning-starts {PEER_LEARNING_STARTS} --batch-size 256 --learning-rate 3e-4 {UNSCALED}"
 PEER_TD3 = f"{PEER_ACTOR_CRITIC} --exploration-noise 0"
 # The defaults of ppo_continuous.py, in the peer's arguments.
 OUR_SIZES = {"n_envs": 32, "n_steps": 64, "batch_size": 256, "n_epochs": 4, "learning_rate": 1e-3, "gamma": 0.993}

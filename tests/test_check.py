@@ -37,7 +37,7 @@ class Faulty(gym.Env):
 
     def step(self, action):
         self.time += 1
-        reward = {"large": 1e6, "small": 1e-6, "zero": 0.0, "nan_reward": np.nan}.get(self.fault, 1.0)
+        reward = {"zero": 0.0, "nan_reward": np.nan}.get(self.fault, 1.0)
         terminated = {"limit_as_ending": self.time == 5, "no_limit": self.np_random.random() < 0.2}.get(self.fault)
         truncated = self.time == 5 and self.fault not in ("limit_as_ending", "no_limit", "endless")
         return self.show(), reward, bool(terminated), truncated, {}
@@ -72,8 +72,6 @@ def run_check(monkeypatch, capsys):
         ("endless", "Problem", "still going after 20,000 steps"),
         ("no_limit", "Warning", "No time limit"),
         ("limit_as_ending", "Warning", "set `terminated` at step 5"),
-        ("large", "Warning", "size 1e+06"),
-        ("small", "Warning", "size 1e-06"),
         ("zero", "Warning", "Every reward was 0"),
     ],
 )

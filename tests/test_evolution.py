@@ -136,9 +136,9 @@ def test_cems_critic_bootstraps_at_a_time_limit_only(real_ending, value):
     result = learn(cem_rl, **settings, total_timesteps=1200, updates_per_step=0.5)
     critics = cem_rl.Critic(solorl.Spaces(3, "", "continuous", 1, ""), cem_rl.Args(hidden_size=32))
     critics.load_state_dict(load(result.run_dir / "checkpoint.pt")["parts"]["critic"])
-    assert critics(result.policy.normalizer(torch.eye(1, 3)), torch.ones(1, 1)).mean().item() == pytest.approx(
-        value, abs=0.3
-    )
+    units = load(result.run_dir / "checkpoint.pt")["parts"]["reward_normalizer"]
+    q_value = critics(result.policy.normalizer(torch.eye(1, 3)), torch.ones(1, 1)).mean()
+    assert (units["offset"] + units["scale"] * q_value).item() == pytest.approx(value, abs=0.3)
 
 
 def test_unordered_replay_keeps_the_newest_of_any_number():

@@ -2,7 +2,6 @@
 
 import random
 import shutil
-from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -42,12 +41,11 @@ def test_epsilon_is_the_share_of_random_actions(epsilon):
     assert (actions != GREEDY).float().mean().item() == pytest.approx(epsilon, rel=0.1)
 
 
-def test_hold_ends_with_its_episode_or_when_its_action_is_forbidden():
+def test_hold_ends_when_its_action_is_forbidden():
     explorer = dqn.Explorer(2, 100)
     explorer.holds = dict.fromkeys(range(3), (1, 50))
-    explorer.let_go(SimpleNamespace(reset_info=[None, {}, None]))
     mask = torch.tensor([[True, True], [True, True], [True, False]])
-    assert explore(explorer, 0, mask=mask, envs=3).tolist() == [1, GREEDY, GREEDY]
+    assert explore(explorer, 0, mask=mask, envs=3).tolist() == [1, 1, GREEDY]
 
 
 def test_held_noise_draws_from_the_discrete_policy():

@@ -172,14 +172,14 @@ def test_td3_bcs_actor_balances_value_and_distance_in_any_units(unit):
     torch.nn.init.zeros_(bias := policy.actor[-1].bias)
     batch = solorl.Transition(torch.zeros(2, 3), torch.tensor([[0.5], [0.1]]), *[None] * 4)
     loss, distance = td3_bc.actor_loss(
-        policy, lambda _, action, count: unit * (action.T - 4), batch, td3_bc.Args(beta=0)
+        policy, lambda _, action, count: unit * (action.T - 4), batch, td3_bc.Args(beta=0, norm_reward=False)
     )
     assert distance.item() == pytest.approx(0.13)
     assert torch.autograd.grad(loss, bias)[0].item() == pytest.approx(-2 * 0.3 - 2.5 / 4)
     _, distance = td3_bc.actor_loss(
-        policy, lambda _, action, count: unit * (action.T - 4), batch, td3_bc.Args(beta=0.5)
+        policy, lambda _, action, count: unit * (action.T - 4), batch, td3_bc.Args(beta=0.5, norm_reward=False)
     )
-    assert distance.item() == pytest.approx((np.e * 0.25 + 0.01) / (np.e + 1))  # advantages two deviations apart
+    assert distance.item() == pytest.approx((np.e * 0.25 + 0.01) / 2)  # advantages two deviations apart
 
 
 @pytest.mark.parametrize("clone", [bc, iql], ids=name_of)

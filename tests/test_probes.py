@@ -227,7 +227,8 @@ def check_intervals(script, num_envs, monkeypatch):
     run_dir = train(script, num_envs=num_envs, total_timesteps=210, **intervals).run_dir
     assert "".join(events) == "TT" + "uuuuuT" * 19, "intervals drift"
     parts = load(run_dir / "checkpoint.pt")["parts"]
-    torch.testing.assert_close(parts["target"], parts["policy"], rtol=0, atol=0)
+    target, policy = ({k: v for k, v in parts[name].items() if "reward_" not in k} for name in ("target", "policy"))
+    torch.testing.assert_close(target, policy, rtol=0, atol=0)
 
 
 with_hard_target = scripts_where(lambda script: has_flag(script, "target_network_frequency"))

@@ -44,9 +44,13 @@ class Lottery(gym.Env):
 @pytest.mark.parametrize(("prize", "kappa"), [(1, 0), (40, 1)])
 def test_qrdqn_recovers_a_known_distribution(prize, kappa):
     task = {"env_id": "test_quantiles:Lottery", "env_kwargs": {"prize": prize}, "gamma": 0.5, "n_step": 1}
-    policy = learn(qrdqn, **task, kappa=kappa, n_quantiles=10, total_timesteps=8000, batch_size=128).policy
+    policy = learn(
+        qrdqn, **task, kappa=kappa, norm_reward=not kappa, n_quantiles=10, total_timesteps=8000, batch_size=128
+    ).policy
     expected = torch.tensor([[0.5], [1]]) * (torch.arange(10) + 0.5) / 10
-    torch.testing.assert_close(policy(torch.eye(2))[:, 0] / prize, expected, atol=0.04, rtol=0)
+    torch.testing.assert_close(
+        policy.reward_normalizer.denormalize(policy(torch.eye(2)))[:, 0] / prize, expected, atol=0.04, rtol=0
+    )
 
 
 def test_tqc_must_keep_a_quantile():

@@ -20,6 +20,8 @@ from evals.scripts import import_script
 CASES = [(release, name) for release in releases.RELEASES for name in releases.scripts_of(release)]
 every_released_script = pytest.mark.parametrize(("release", "name"), CASES)
 SAMPLE = ("ppo", "sac", "mappo", "dqn_atari")
+# Today's scripts explore or normalise rewards otherwise. test_fixtures.py holds that they take over the whole state.
+REWORKED = ("dqn", "pbt_ppo", "ppo", "ppo_continuous", "ppo_lstm")
 TASKS = {"mappo": {"env_id": "mpe2.simple_speaker_listener_v4"}, "ppo": {"env_id": "Taxi-v4"}}
 TASKS |= {"dqn": TASKS["ppo"] | {"buffer_size": 100}, "rainbow_atari": {"buffer_size": 100}}
 
@@ -123,7 +125,10 @@ def test_run_that_a_release_saved_replays_and_goes_on_as_it_would_have(name, by,
     replayed = evals.evaluate(run_dir, eval_episodes=2, script=script.__file__ if by == "copy" else None)
     assert json.loads(replayed.to_json()).items() >= read_json(run_dir / "eval.json").items()
     script.train(script.Args(resume="run", total_timesteps=512))
-    assert_same_run(run_dir, recorded / "longer" / name, rounding=0 if by == "copy" else 1e-6)
+    if by == "stock" and name in REWORKED:
+        assert load(run_dir / "model.pt")["step"] == load(recorded / "longer" / name / "model.pt")["step"]
+    else:
+        assert_same_run(run_dir, recorded / "longer" / name, rounding=0 if by == "copy" else 1e-6)
 
 
 @pytest.mark.thorough

@@ -167,8 +167,7 @@ def test_resumed_run_has_its_replay_and_does_not_warm_up_again(script, monkeypat
     monkeypatch.setattr(solorl, "minimize", lambda *_: steps.append(probes.STEPS["Tripwire"]))
     monkeypatch.setattr(torch, "randn_like", torch.zeros_like)
     monkeypatch.setattr(torch, "randn", lambda *shape, generator=None, **rest: torch.zeros(*shape, **rest))
-    draw = solorl.ActionDistribution.draw  # sharpened, so that only equal logits leave a choice
-    monkeypatch.setattr(solorl.ActionDistribution, "draw", lambda self, x, *a, **k: draw(self, 1e9 * x, *a, **k))
+    monkeypatch.setattr("algos.sac_discrete.HeldNoise.__call__", lambda own, _: 1e-6 * torch.rand_like(own.noise))
     probes.STEPS.clear()
     script.train(script.Args(resume="run", total_timesteps=288))
     after = replayed("run", "action")

@@ -36,7 +36,7 @@ from test_probes import learn
 
 import evals
 import solorl
-from algos import bc, c51, dqn, iql, mappo, ppo, ppo_continuous, rainbow_atari, td3_bc
+from algos import bc, c51, dqn, flash_sac, iql, mappo, ppo, ppo_continuous, rainbow_atari, td3_bc
 from evals import onnx_files
 
 
@@ -283,7 +283,8 @@ def test_init_from_learns_data_in_other_units(units):
 def test_init_from_keeps_its_statistics_only_in_an_environment_that_they_fit(offset):
     start = train(ppo, **gauge(ppo))
     normalizer = train(ppo, **gauge(ppo, offset=offset), init_from=str(start.run_dir)).policy.normalizer
-    assert normalizer.count == (256 if offset else 512) and normalizer.mean[0] == pytest.approx(offset, abs=0.3)
+    assert normalizer.count == 512 and normalizer.mean[0] == pytest.approx(offset, abs=0.3)
+    assert normalizer.std[0] == pytest.approx(1, abs=0.1)
 
 
 def test_defaults_follow_the_budget_once_and_given_values_stay():
@@ -295,5 +296,10 @@ def test_defaults_follow_the_budget_once_and_given_values_stay():
     assert stored("short") == (20, 2, 8)
     dqn.train(replace(args, total_timesteps=400, run_dir="longer"))
     assert stored("longer") == (40, 4, 8)
-    dqn.train(dqn.Args(resume="short", total_timesteps=400))
+    dqn.train(replace(args, resume="short", total_timesteps=400))
     assert stored("short") == (20, 2, 8)
+
+
+def test_default_that_followed_the_budget_gives_way_to_an_environment_object():
+    flash_sac.train(args := flash_sac.Args(env=Gauge(), total_timesteps=100_000, max_seconds=0, eval_episodes=0))
+    assert (args.num_envs, args.train_frequency) == (1, 5)

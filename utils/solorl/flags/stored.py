@@ -7,6 +7,7 @@ from types import UnionType
 from typing import Any, Union, get_args, get_origin, get_type_hints
 
 from solorl.flags.args import GIVEN, AnyArgs, Args
+from solorl.flags.ranges import ByBudget
 from solorl.flags.values import decoded
 
 LOCATION = {"resume", "auto_resume", "run_dir"}
@@ -38,4 +39,4 @@ def given_names(args: Args) -> set[str]:
     """The fields that were passed to the constructor or set afterwards."""
     defaults = type(args)()
     changed = {f.name for f in dataclasses.fields(args) if getattr(args, f.name) != getattr(defaults, f.name)}
-    return changed | vars(args)["_given"]
+    return {name for name in changed | vars(args)["_given"] if not isinstance(getattr(args, name), ByBudget)}

@@ -11,7 +11,7 @@ from solorl.nn.scaling import LIMIT, Normalizer
 from solorl.spaces.records import Transition
 from solorl.system.hardware import to_array, to_tensor
 
-LARGEST = 3.0  # in sizes; a rare reward has a tiny variance, and would be blown up
+LARGEST = 3.0  # in standard deviations of returns; a rare reward has a tiny variance, and would be blown up
 LONGEST_HORIZON = 1e6  # steps, where gamma is 1 and nothing terminates
 ROUNDING = torch.finfo(torch.float32).eps
 
@@ -20,8 +20,9 @@ class RewardNormalizer(nn.Module):
     """Centres and scales rewards, so that learning is the same in any units and the best policy does not change.
 
     It gives (r + gamma b (1 - terminated) - b) / s, which turns each value V into (V - b) / s. The offset b gives
-    that a mean of zero, and the scale s gives returns a standard deviation of the order of `size`. Both follow all the
-    batches that it is called on. A `gamma` of [member], which may change in place, goes with the rewards' last axis.
+    that a mean of zero, and the scale s gives returns a standard deviation of the order of `size`, unless that would
+    take the rewards' above 1. Both follow all the batches that it is called on. A `gamma` of [member], which may change
+    in place, goes with the rewards' last axis.
     """
 
     def __init__(self, gamma: float | Tensor, enabled: bool = True, size: float = 1.0) -> None:
@@ -64,7 +65,7 @@ class RewardNormalizer(nn.Module):
         spread = (variance.abs() * horizon).sqrt()
         # While rewards hardly vary, values lie below a new network's zero, so that what is unvisited looks better.
         optimism = (floor - spread).clamp(min=0)
-        scale = (spread + optimism) / self.size
+        scale = (spread + optimism) / horizon.sqrt().clamp(max=self.size)
         self.offset.copy_(offset + optimism)
         self.scale.copy_(scale)
         return ((centred - optimism * (1 - gamma + gamma * terminated)) / scale).float()

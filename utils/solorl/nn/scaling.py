@@ -7,6 +7,7 @@ import torch
 from torch import Tensor, nn
 
 LIMIT = 10.0  # in standard deviations; keeps one outlier from wrecking an update
+FRESH_COUNT = 10_000  # samples; few enough that statistics taken from one batch soon move on
 
 
 class Normalizer(nn.Module):
@@ -40,7 +41,10 @@ class Normalizer(nn.Module):
         var, mean = torch.var_mean(samples, dim=0, correction=0)
         if self._is_inherited:
             self._is_inherited = False
-            self.count.mul_(~self._would_clip(mean, var).any())
+            is_foreign = self._would_clip(mean, var)
+            self.exact_mean.copy_(mean.where(is_foreign, self.exact_mean))
+            self.exact_var.copy_(var.where(is_foreign, self.exact_var))
+            self.count.copy_(self.count.clamp(max=FRESH_COUNT).where(is_foreign.any(), self.count))
         share = len(samples) / self.count.add_(len(samples)).to(samples.dtype)
         self.var.copy_(self.exact_var.lerp_(torch.addcmul(var, 1 - share, (mean - self.exact_mean).square()), share))
         self.mean.copy_(self.exact_mean.lerp_(mean, share))
@@ -51,7 +55,7 @@ class Normalizer(nn.Module):
     def inherit(self, own: "Normalizer") -> None:
         """These statistics came with another run's weights, in place of `own`. They stay only if they fit this run.
 
-        Where `own` has seen the data, each entry is judged now. Otherwise the next update judges them all.
+        Each entry is judged by the data that `own` has seen, or else by that of the next update.
         """
         self._is_inherited = not own.count
         if own.count:

@@ -21,7 +21,7 @@ LARGEST = {
     **dict.fromkeys(["n_step", "update_epochs", "updates_per_step", "population_size", "num_directions"], 10_000),
     **dict.fromkeys(["cg_steps", "line_search_steps"], 10_000),
     **dict.fromkeys(["num_envs", "gradient_steps", "eval_episodes"], 131_072),
-    **dict.fromkeys(["num_steps", "batch_size"], 2**20),
+    **dict.fromkeys(["num_steps", "batch_size", "max_hold"], 2**20),
 }
 
 

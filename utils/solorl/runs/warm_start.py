@@ -28,7 +28,9 @@ def keep_typed_flags(args: Any, words: list[str]) -> None:
 
 def fit_args_to_model(args: Any) -> None:
     """The network's flags follow the model's, unless they are given."""
-    theirs = read_model(args.init_from)["args"]
+    theirs = (model := read_model(args.init_from))["args"]
+    if model["family"] != "dqn":  # only a policy that gives values depends on the units of rewards
+        theirs.pop("norm_reward", None)
     for name in sorted((NETWORK_FLAGS - given_names(args) | BUILT_INTO_WEIGHTS) & vars(args).keys() & theirs.keys()):
         ours, value = getattr(args, name), theirs[name]
         if ours == value or {type(ours), type(value)} not in ({type(ours)}, {int, float}):

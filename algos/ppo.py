@@ -7,7 +7,8 @@ Departures from the paper: observations are standardised and clipped to +-10, re
 standardised and the gradient is clipped; each has a flag. Actor and critic are separate MLPs that start orthogonal, on
 one encoder for any images. Adam's epsilon is 1e-5, and only the learning rate is annealed, not the clip range. The
 parts of an action are drawn independently. The defaults are retuned for small tasks; the paper's for discrete actions
-are --num-envs 8 --num-steps 128 --update-epochs 3 --learning-rate 2.5e-4 --clip-coef 0.1 --vf-coef 1.
+are --num-envs 8 --num-steps 128 --update-epochs 3 --learning-rate 2.5e-4 --gamma 0.99 --gae-lambda 0.95 --clip-coef 0.1
+--vf-coef 1.
 
     python algos/ppo.py --env-id CartPole-v1
 """
@@ -44,13 +45,13 @@ class Args(solorl.Args):
     """minibatches that a rollout is split into"""
     update_epochs: Count = 5
     """passes over each rollout"""
-    learning_rate: NonNegative = 1e-3
+    learning_rate: NonNegative = 2.5e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to zero"""
-    gamma: Fraction = 0.99
+    gamma: Fraction = 0.995
     """the discount factor"""
-    gae_lambda: Fraction = 0.95
+    gae_lambda: Fraction = 0.98
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     clip_coef: NonNegative = 0.2
     """the clip range: how far from 1 a probability ratio may go and still improve the objective"""

@@ -7,9 +7,9 @@ distribution of returns and noisy layers.
 Departures from the paper: the budget is 10 million steps rather than 50, and evaluation turns the noise off. The
 gradient is clipped as in the dueling paper (Wang et al., 2016), and importance weights are scaled by their batch's
 largest. Rewards are normalised, and are clipped first only in Atari games; --no-norm-reward only clips them. The
-convolutions start as in He et al., 2015, and a short budget shortens the warm-up and the target interval. The
-distribution of returns starts narrow. Warm-up play is uniformly random, and each life starts with FIRE, unless
---no-press-fire.
+convolutions start as in He et al., 2015, and a short budget shortens the warm-up and the target interval and raises the
+learning rate. The distribution of returns starts narrow. Warm-up play is uniformly random, and each life starts with
+FIRE, unless --no-press-fire.
 
     python algos/rainbow_atari.py --env-id BreakoutNoFrameskip-v4
 """
@@ -154,7 +154,7 @@ class Policy(nn.Module):
         self.advantage = Stream(features, spaces.action_choices[0], args)
         self.atoms = nn.Buffer(torch.linspace(args.v_min, args.v_max, args.n_atoms))
         with torch.no_grad():  # a uniform start would narrow by only gamma^n at each update of the target network
-            self.value.output.mean.bias -= 10 * torch.linspace(-1, 1, args.n_atoms).abs()
+            self.value.output.mean.bias.sub_(10 * torch.linspace(-1, 1, args.n_atoms).abs())
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
     def forward(self, obs: Tensor, noisy: bool = False) -> Tensor:

@@ -24,7 +24,7 @@ PEER_TRPO = "--num-envs 1 --num-steps 2048 --num-minibatches 16 --update-epochs 
 UNSCALED, ONE_BY_ONE = "--no-norm-obs --no-norm-reward", "--num-envs 1 --train-frequency 1"
 PEER_DQN_ATARI = (
     f"--optimizer adam --learning-rate 1e-4 --max-grad-norm 10 --learning-starts {PEER_LEARNING_STARTS} "
-    "--buffer-size 1e5 --end-e 0.05 --exploration-fraction 1e-5"
+    "--buffer-size 1e5 --end-e 0.05 --exploration-fraction 1e-5 --no-norm-reward"
 )
 PEER_ACTOR_CRITIC = f"--learning-starts {PEER_LEARNING_STARTS} --batch-size 256 --learning-rate 3e-4 {UNSCALED}"
 PEER_TD3 = f"{PEER_ACTOR_CRITIC} --exploration-noise 0"

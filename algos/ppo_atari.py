@@ -216,7 +216,7 @@ def train(args: Args) -> solorl.Result:
 
         obs = envs.reset()
         while run.unfinished():
-            left = 1 - run.step / max(args.anneal_steps, args.total_timesteps)
+            left = 1 - min(run.step / args.anneal_steps, run.progress)
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, left)
             # A tensor, as a compiled update would be compiled again for each new number.

@@ -135,9 +135,9 @@ class Batch:
     q_target: Tensor
 
 
-def exploration_rate(step: int, args: Args) -> float:
-    decay_steps = max(1.0, args.exploration_fraction * args.total_timesteps)
-    return args.start_e + (args.end_e - args.start_e) * min(1.0, step / decay_steps)
+def exploration_rate(progress: float, args: Args) -> float:
+    fallen = progress / args.exploration_fraction if progress < args.exploration_fraction else 1.0
+    return args.start_e + (args.end_e - args.start_e) * fallen
 
 
 def collect(
@@ -208,7 +208,7 @@ def train(args: Args) -> solorl.Result:
         while run.unfinished():
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, 1 - run.progress)
-            epsilon = exploration_rate(run.step, args)
+            epsilon = exploration_rate(run.progress, args)
             rollout, value, obs = collect(policy, envs, obs, args.num_steps, epsilon)
             rollout.reward = policy.reward_normalizer(rollout)
             q_target = lambda_returns(rollout, next_values(policy, rollout, value), args.gamma, args.q_lambda)

@@ -110,11 +110,9 @@ class Policy(nn.Module):
         return allowed(self(obs).mean(-1), mask).argmax(-1, keepdim=True), state
 
 
-def exploration_rate(step: int, args: Args) -> float:
-    if step < args.learning_starts:
-        return 1.0
-    decay_steps = max(1.0, args.exploration_fraction * args.total_timesteps)
-    return args.start_e + (args.end_e - args.start_e) * min(1.0, step / decay_steps)
+def exploration_rate(progress: float, args: Args) -> float:
+    fallen = progress / args.exploration_fraction if progress < args.exploration_fraction else 1.0
+    return args.start_e + (args.end_e - args.start_e) * fallen
 
 
 @torch.inference_mode()
@@ -208,7 +206,7 @@ def train(args: Args) -> solorl.Result:
         while run.unfinished():
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, 1 - run.progress)
-            epsilon = exploration_rate(run.step, args)
+            epsilon = exploration_rate(run.progress, args) if run.step >= args.learning_starts else 1.0
             action = epsilon_greedy(policy, obs, envs.mask, epsilon, envs.spaces.action_choices[0])
             step = envs.step(action)
             replay.add(step.transition(obs, action))

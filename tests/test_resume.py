@@ -209,7 +209,7 @@ def test_changed_script_is_noted_and_both_versions_kept():
 @pytest.mark.parametrize(
     ("script", "words", "message"),
     [
-        (ppo, ["--resume", "run", "--gamma", "0.5"], "--gamma 0.99, and resuming cannot change it to 0.5"),
+        (ppo, ["--resume", "run", "--gamma", "0.5"], "--gamma 0.995, and resuming cannot change it to 0.5"),
         (ppo, ["--resume", "run", "--seed", "1"], "--seed 7"),
         (ppo, ["--resume", "run", "--run-dir", "elsewhere"], "leave out --run-dir"),
         (ppo, ["--resume", "run/checkpoint.pt"], "takes a run's folder"),

@@ -34,7 +34,7 @@ class Args(solorl.Args):
     env_id: str = "benchmarks.sparse_tasks:BitFlip-v0"
     """a gymnasium id, module:Class or module:Name-v0 with goals; the default task comes only with a checkout"""
     log_info: tuple[str, ...] = ("is_success",)
-    """entries of an episode's last info to chart and evaluate; KEY:any is 1 if it was ever true"""
+    """info entries to log and evaluate: KEY for its last step, or KEY:sum, :max, :min, :mean or :any of an episode"""
     num_envs: Count = 8
     """parallel environments"""
     buffer_size: Count = 100_000

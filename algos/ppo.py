@@ -4,11 +4,11 @@ Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.063
 Schulman et al., 2016, "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (arXiv:1506.02438).
 
 Departures from the paper: observations are standardised and clipped to +-10, rewards are normalised, advantages are
-standardised and the gradient is clipped; each has a flag. Actor and critic are separate MLPs that start orthogonal, on
-one encoder for any images. Adam's epsilon is 1e-5, and only the learning rate is annealed, not the clip range. The
-parts of an action are drawn independently. The defaults are retuned for small tasks; the paper's for discrete actions
-are --num-envs 8 --num-steps 128 --update-epochs 3 --learning-rate 2.5e-4 --gamma 0.99 --gae-lambda 0.95 --clip-coef 0.1
---vf-coef 1.
+standardised, the gradient is clipped and the discount factor starts low; each has a flag. Actor and critic are separate
+MLPs that start orthogonal, on one encoder for any images. Adam's epsilon is 1e-5, and only the learning rate is
+annealed, not the clip range. The parts of an action are drawn independently. The defaults are retuned for small tasks;
+the paper's for discrete actions are --num-envs 8 --num-steps 128 --update-epochs 3 --learning-rate 2.5e-4 --gamma 0.99
+--gamma-warmup 0 --gae-lambda 0.95 --clip-coef 0.1 --vf-coef 1.
 
     python algos/ppo.py --env-id CartPole-v1
 """
@@ -51,6 +51,8 @@ class Args(solorl.Args):
     """lower the learning rate linearly to zero"""
     gamma: Fraction = 0.995
     """the discount factor"""
+    gamma_warmup: Fraction = solorl.by_budget(0.1, under=1_000_000, towards=0.5)
+    """the share of the budget in which gamma rises from 0.9; goes linearly to 0.5 for budgets under 1,000,000"""
     gae_lambda: Fraction = 0.98
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     clip_coef: NonNegative = 0.2
@@ -146,6 +148,12 @@ def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> t
     return solorl.stack(transitions), obs
 
 
+def discount(progress: float, args: Args) -> float:
+    """The horizon 1 / (1 - gamma) grows geometrically. A long one teaches a clumsy policy to end a costly episode."""
+    left = 1 - progress / args.gamma_warmup if progress < args.gamma_warmup else 0
+    return min(args.gamma, 1 - (1 - args.gamma) ** (1 - left) / 10**left)
+
+
 def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, gamma: float, lam: float) -> Tensor:
     """A_t = delta_t + gamma lam A_{t+1}, where delta_t = r_t + gamma V(s_{t+1}) - V(s_t). All are [time, env].
 
@@ -160,11 +168,11 @@ def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, ga
 
 
 @torch.no_grad()
-def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, args: Args) -> Batch:
+def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, gamma: float, args: Args) -> Batch:
     """Nothing has changed since the rollout, so its values and probabilities can be computed in one go."""
     features = policy.features(rollout.obs)
     value, next_value = critic(features).squeeze(-1), critic(policy.features(rollout.next_obs)).squeeze(-1)
-    advantage = advantages(rollout, value, next_value, args.gamma, args.gae_lambda)
+    advantage = advantages(rollout, value, next_value, gamma, args.gae_lambda)
     value_target = value + advantage
     if args.norm_adv:
         advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-30)
@@ -211,8 +219,9 @@ def train(args: Args) -> solorl.Result:
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, 1 - run.progress)
             rollout, obs = collect(policy, envs, obs, args.num_steps)
+            gamma = reward_normalizer.gamma = discount(run.progress, args)
             rollout.reward = reward_normalizer(rollout)
-            batch = make_batch(policy, critic, rollout, args)
+            batch = make_batch(policy, critic, rollout, gamma, args)
 
             for _ in range(args.update_epochs):
                 for minibatch in solorl.minibatches(batch, args.num_minibatches):

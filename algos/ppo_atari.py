@@ -5,11 +5,11 @@ table 5 and the advantages of Schulman et al., 2016 (arXiv:1506.02438).
 
 Departures from the paper: actor and critic share the larger network of Mnih et al., 2015, which starts orthogonal, and
 Adam's epsilon is 1e-5. Rewards are normalised, and are clipped first only in Atari games; --no-norm-reward only clips
-them. A short budget gets shorter rollouts. Advantages are standardised, the gradient is clipped and each life starts
-with FIRE; each of these has a flag.
+them. A short budget gets shorter rollouts, a shorter horizon and larger steps. Advantages are standardised, the
+gradient is clipped and each life starts with FIRE; each of these has a flag.
 
-The learning rate and the clip range fall over the paper's 10 million steps even if the budget is smaller, so a short
-run is the start of a long one.
+The learning rate and the clip range fall over the paper's 10 million steps even if the budget is smaller, so a run of a
+million steps is the start of a long one.
 
 Under torchrun, the processes share out the environments and each minibatch, so the hyperparameters mean the same.
 
@@ -40,16 +40,16 @@ class Args(solorl.PixelArgs):
     """minibatches that a rollout is split into"""
     update_epochs: Count = 3
     """passes over each rollout"""
-    learning_rate: NonNegative = 2.5e-4
-    """Adam's learning rate"""
+    learning_rate: NonNegative = solorl.by_budget(2.5e-4, under=500_000, towards=7e-4)
+    """Adam's learning rate; goes linearly to 7e-4 for budgets under 500,000"""
     anneal_lr: bool = True
     """lower the learning rate linearly to zero"""
-    gamma: Fraction = 0.99
-    """the discount factor"""
+    gamma: Fraction = solorl.by_budget(0.99, under=500_000, towards=0.965)
+    """the discount factor; goes linearly to 0.965 for budgets under 500,000"""
     gae_lambda: Fraction = 0.95
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
-    clip_coef: NonNegative = 0.1
-    """the clip range: how far from 1 a probability ratio may go and still improve the objective"""
+    clip_coef: NonNegative = solorl.by_budget(0.1, under=500_000, towards=0.2)
+    """the clip range of the probability ratio around 1; goes linearly to 0.2 for budgets under 500,000"""
     anneal_clip: bool = True
     """lower --clip-coef linearly to zero"""
     anneal_steps: Count = 10_000_000

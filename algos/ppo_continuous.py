@@ -4,13 +4,13 @@ Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.063
 Schulman et al., 2016, "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (arXiv:1506.02438).
 
 Departures from the paper: observations are standardised and clipped to +-10, rewards are normalised, advantages are
-standardised, the gradient is clipped and the learning rate falls to zero; each has a flag. Weights start orthogonal,
-Adam's epsilon is 1e-5, and the Gaussian lives in units where the action bounds are -1 and 1. Actor and critic share one
-encoder for any images. With --noise-correlation, the early exploration noise is doubled and correlated in time, which
-biases the gradient meanwhile (Hollenstein et al., 2024, arXiv:2312.11091, use a milder correlation throughout). The
-defaults are retuned for speed and score; the paper's MuJoCo hyperparameters are --num-envs 1 --num-steps 2048
---num-minibatches 32 --update-epochs 10 --learning-rate 3e-4 --no-anneal-lr --gamma 0.99 --gae-lambda 0.95
---activation tanh.
+standardised, the gradient is clipped, the discount factor starts low and the learning rate falls to zero; each has a
+flag. Weights start orthogonal, Adam's epsilon is 1e-5, and the Gaussian lives in units where the action bounds are -1
+and 1. Actor and critic share one encoder for any images. With --noise-correlation, the early exploration noise is
+doubled and correlated in time, which biases the gradient meanwhile (Hollenstein et al., 2024, arXiv:2312.11091, use a
+milder correlation throughout). The defaults are retuned for speed and score; the paper's MuJoCo hyperparameters are
+--num-envs 1 --num-steps 2048 --num-minibatches 32 --update-epochs 10 --learning-rate 3e-4 --no-anneal-lr --gamma 0.99
+--gamma-warmup 0 --gae-lambda 0.95 --activation tanh.
 
     python algos/ppo_continuous.py --env-id Hopper-v5
 """
@@ -50,6 +50,8 @@ class Args(solorl.Args):
     """lower the learning rate linearly to zero"""
     gamma: Fraction = 0.993
     """the discount factor"""
+    gamma_warmup: Fraction = solorl.by_budget(0.1, under=1_000_000, towards=0.5)
+    """the share of the budget in which gamma rises from 0.9; goes linearly to 0.5 for budgets under 1,000,000"""
     gae_lambda: Fraction = 0.98
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     clip_coef: NonNegative = 0.2
@@ -161,6 +163,12 @@ def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, noises: Tensor) -> t
     return solorl.stack(transitions), obs
 
 
+def discount(progress: float, args: Args) -> float:
+    """The horizon 1 / (1 - gamma) grows geometrically. A long one teaches a clumsy policy to end a costly episode."""
+    left = 1 - progress / args.gamma_warmup if progress < args.gamma_warmup else 0
+    return min(args.gamma, 1 - (1 - args.gamma) ** (1 - left) / 10**left)
+
+
 def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, gamma: float, lam: float) -> Tensor:
     """A_t = delta_t + gamma lam A_{t+1}, where delta_t = r_t + gamma V(s_{t+1}) - V(s_t). All are [time, env].
 
@@ -175,11 +183,11 @@ def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, ga
 
 
 @torch.no_grad()
-def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, args: Args) -> Batch:
+def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, gamma: float, args: Args) -> Batch:
     """Nothing has changed since the rollout, so its values and probabilities can be computed in one go."""
     features = policy.features(rollout.obs)
     value, next_value = critic(features).squeeze(-1), critic(policy.features(rollout.next_obs)).squeeze(-1)
-    advantage = advantages(rollout, value, next_value, args.gamma, args.gae_lambda)
+    advantage = advantages(rollout, value, next_value, gamma, args.gae_lambda)
     value_target = value + advantage
     if args.norm_adv:
         advantage = (advantage - advantage.mean()) / (advantage.std(correction=0) + 1e-30)
@@ -230,8 +238,9 @@ def train(args: Args) -> solorl.Result:
                 correlate(noises, args.noise_correlation)
                 noises *= 2  # so that a reward is found before the policy learns to cancel the noise
             rollout, obs = collect(policy, envs, obs, noises)
+            gamma = reward_normalizer.gamma = discount(run.progress, args)
             rollout.reward = reward_normalizer(rollout)
-            batch = make_batch(policy, critic, rollout, args)
+            batch = make_batch(policy, critic, rollout, gamma, args)
 
             for _ in range(args.update_epochs):
                 for minibatch in solorl.minibatches(batch, args.num_minibatches):

@@ -32,7 +32,7 @@ class Args(solorl.Args):
     env_id: str = "gymnasium_robotics:FetchReach-v4"
     """a gymnasium id, module:Class, or module:Name-v0 to import the module that registers it"""
     log_info: tuple[str, ...] = ("is_success",)
-    """entries of an episode's last info to chart and evaluate; KEY:any is 1 if it was ever true"""
+    """info entries to log and evaluate: KEY for its last step, or KEY:sum, :max, :min, :mean or :any of an episode"""
     num_envs: Count = 4
     """parallel environments"""
     total_timesteps: Count = 1_000_000

@@ -16,7 +16,7 @@ class Flags:
     """Reload a saved model and rerun episodes. Each family's module, such as evals.ppo_eval, adds its own flags."""
 
     model_path: str
-    """a model file, a run's folder or hf://OWNER/NAME"""
+    """a model file, a run's folder or hf://OWNER/NAME[@REVISION]"""
     eval_episodes: Count = 10
     """episodes to play"""
     seed: Whole | None = None
@@ -32,7 +32,7 @@ class Flags:
     env_wrapper: tuple[str, ...] | None = None
     """the wrappers, which run only if they are named here again; give the flag alone for none"""
     log_info: tuple[str, ...] | None = None
-    """entries of an episode's last info to report, in place of the stored ones"""
+    """info entries to report, in place of the stored ones"""
     max_episode_steps: Count | None = None
     """in place of the stored time limit"""
     sticky_actions: Fraction | None = None
@@ -42,7 +42,7 @@ class Flags:
     capture_video: bool = False
     """record a video of the first episode, into videos/ beside the model"""
     save_dataset: str | None = None
-    """record the episodes as a Minari dataset with this id, such as mine/hopper-v0"""
+    """record fresh episodes as a Minari dataset with this id, such as mine/hopper-v0"""
     json: bool = False
     """print one JSON object, and nothing else, on standard output"""
 

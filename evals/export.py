@@ -11,7 +11,7 @@ class Flags:
     """Write a model's deterministic policy as an ONNX file, with its normalisation and action scaling inside."""
 
     model_path: str
-    """a model file, a run's folder or hf://OWNER/NAME"""
+    """a model file, a run's folder or hf://OWNER/NAME[@REVISION]"""
     output: Path
     """the .onnx file to write"""
     script: str | None = None

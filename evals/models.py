@@ -15,10 +15,10 @@ from evals.scripts import import_script, shipped_script
 from solorl.data.recording import recording
 from solorl.envs.given import name_of, open_to
 from solorl.envs.insulation import Insulation
-from solorl.envs.lookup import module_of
 from solorl.envs.making import note_evaluation
 from solorl.envs.source import EnvSource
 from solorl.flags.args import NO_ENV, ResetOptions
+from solorl.flags.privacy import completed, require_values
 from solorl.flags.ranges import flag, words_of
 from solorl.flags.stored import from_stored
 from solorl.flags.values import decoded
@@ -28,7 +28,7 @@ from solorl.models.player import remember_training
 from solorl.models.video import prepare_to_film, require_frames
 from solorl.spaces.spaces import Spaces
 from solorl.system.errors import UserError, command_line, note
-from solorl.system.seeding import generators_kept
+from solorl.system.seeding import Stream, generators_kept
 
 
 def load_policy(path: str | Path, *, script: str | Path | None = None) -> Any:
@@ -117,8 +117,9 @@ def evaluate(
     keys = words_of(model["args"]["log_info"] if log_info is None else log_info)
     task = (model["algorithm"], source, eval_episodes, seed, video)
     with recording(save_dataset, source, model["algorithm"]) if save_dataset is not None else nullcontext() as record:
-        longest = model["longest_episode"]
-        result = evaluation.evaluate(policy, *task, stochastic, epsilon, keys, longest_episode=longest, record=record)
+        stream = Stream.RECORDING if record else Stream.EVALUATION
+        how = {"longest_episode": model["longest_episode"], "record": record, "stream": stream}
+        result = evaluation.evaluate(policy, *task, stochastic, epsilon, keys, **how)
     if video:
         note(f"Video: {video}")
     return result
@@ -162,7 +163,10 @@ def _source_of(model: dict[str, Any], flags: dict[str, Any], env: Any) -> EnvSou
         kwargs = f", with {decoded(trained['env_kwargs'])}" if trained["env_kwargs"] else ""
         if "env_kwargs" not in overrides:
             note(f"Note: this is the run's held-out environment{kwargs}. --env-id and --env-kwargs choose another.")
-    source = replace(EnvSource.from_stored(trained), **overrides, given=env)
+    source = EnvSource.from_stored(trained)
+    overrides = {name: completed(getattr(source, name), value) for name, value in overrides.items()}
+    source = replace(source, **overrides, given=env)
+    require_values(source.to_stored())
     if source.reference_returns and source.to_stored() != model["env"]:
         source = replace(source, reference_returns=())
     stored = {name: trained[name] for name in ("env_kwargs", "reset_options", "max_episode_steps") if trained[name]}
@@ -171,10 +175,7 @@ def _source_of(model: dict[str, Any], flags: dict[str, Any], env: Any) -> EnvSou
     if overrides.keys() & {"env_id", "env_kwargs"}:
         for name in sorted(stored.keys() - overrides.keys()):
             note(f"Note: {command_line(flag(name), json.dumps(stored[name]))} carries over from the run.")
-    if "env_id" not in overrides and (module := module_of(source.env_id)):
-        note(f"Note: importing {module}, which the model names as the home of its environment.")
-    unnamed_factory = "env_id" not in overrides and source.id_runs_code()
-    if unnamed_factory or ("env_wrapper" not in overrides and source.env_wrapper):
+    if ("env_id" not in overrides and source.id_runs_code()) or ("env_wrapper" not in overrides and source.env_wrapper):
         raise UserError(
             "This model's environment is built by code that runs only if you name it again. If you trust it, add: "
             + command_line(*source.flags_that_run_code())

@@ -128,9 +128,10 @@ def test_dqn_target_with_and_without_double_q(double_q, q_target):
     assert loss.item() == q_target - 1.0 - 0.5  # Huber's linear part
 
 
-def test_exploration_is_random_in_warm_up_then_falls_linearly():
-    args = dqn.Args(total_timesteps=1000, learning_starts=100, exploration_fraction=0.5, start_e=0.9, end_e=0.1)
-    assert [dqn.exploration_rate(step, args) for step in (99, 250, 500, 900)] == pytest.approx([1, 0.5, 0.1, 0.1])
+def test_exploration_falls_linearly():
+    args = dqn.Args(exploration_fraction=0.5, start_e=0.9, end_e=0.1)
+    assert [dqn.exploration_rate(share, args) for share in (0, 0.25, 0.5, 0.9)] == pytest.approx([0.9, 0.5, 0.1, 0.1])
+    assert dqn.exploration_rate(0, dqn.Args(exploration_fraction=0, end_e=0.1)) == pytest.approx(0.1)
 
 
 def random_policy(script, spaces):

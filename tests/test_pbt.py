@@ -60,7 +60,7 @@ def test_a_members_batched_update_equals_the_plain_scripts_done_alone(kind, acti
         for member, (own, policy, own_critic, adam, own_scale) in enumerate(loners):
             alone = solorl.Transition(*(field[:, :, member] for field in fields))
             alone.reward = own_scale(alone)
-            batch = script.make_batch(policy, own_critic, alone, own)
+            batch = script.make_batch(policy, own_critic, alone, own.gamma, own)
             for _ in range(5):
                 adam.minimize(script.ppo_loss(policy, own_critic, *solorl.minibatches(batch, 1), own)[0])
             policy.normalizer.update(alone.obs)

@@ -18,7 +18,7 @@ pytestmark = [
     pytest.mark.thorough,
     pytest.mark.skipif(sys.platform != "linux", reason="names Linux's loopback interface"),
 ]
-TORCHRUN = ["-m", "loopback_torchrun", "--nproc-per-node", "2"]
+TORCHRUN = ["-m", "solorl", "torchrun", "--nproc-per-node", "2"]
 SAVE_EACH_RANK = """    torch.save(policy.state_dict(), f"rank-{torch.os.environ['RANK']}.pt")\n    return run.result"""
 
 

@@ -15,6 +15,7 @@ from solorl.flags.args import NO_ENV
 from solorl.flags.offline import ITS_OWN
 from solorl.flags.ranges import flag
 from solorl.system.errors import UserError, command_line, note
+from solorl.system.seeding import Stream, derive_seed
 
 RECORDED_WITH = "solorl_flags"  # in the metadata, where gymnasium has no recipe for the environment
 
@@ -22,7 +23,7 @@ RECORDED_WITH = "solorl_flags"  # in the metadata, where gymnasium has no recipe
 def task_flags(source: EnvSource) -> str:
     """Empty for an environment that was given in Python."""
     stored, words = source.to_stored(), ["--env-id", source.env_id]
-    for name in ("env_kwargs", "max_episode_steps"):
+    for name in ("env_kwargs", "reset_options", "max_episode_steps"):
         words += [flag(name), json.dumps(stored[name])] if stored[name] else []
     words += ["--env-wrapper", *source.env_wrapper] if source.env_wrapper else []
     return command_line(*words) if source.given is None else ""
@@ -51,6 +52,8 @@ def source_for(recorded: Any, asked: EnvSource) -> EnvSource:
 
 def warn_of_other_task(recorded: Any, source: EnvSource) -> None:
     """Its rewards would share a replay with the environment's."""
+    if (flags := recorded.storage.metadata.get(RECORDED_WITH)) and task_flags(source) not in ("", flags):
+        note(f"Warning: the dataset was recorded with {flags}, which is not this run's environment.")
     if not (spec := recorded.env_spec) or source.given is not None:
         return
     theirs, ours = ({k: v for k, v in own.kwargs.items() if k != "render_mode"} for own in (spec, source.spec()))
@@ -58,6 +61,13 @@ def warn_of_other_task(recorded: Any, source: EnvSource) -> None:
     if not (is_same and _is_named(spec, source) and _has_its_wrappers(spec, source)):
         task = " ".join(filter(None, [spec.id, json.dumps(theirs) * bool(theirs), _wrapper_flags(spec)]))
         note(f"Warning: the dataset was recorded in {task}, which is not this run's environment.")
+
+
+def refuse_evaluation_episodes(recorded: Any, seed: int) -> None:
+    """A policy would be scored on the very episodes that it learned from."""
+    first = recorded.storage.get_episode_metadata(recorded.episode_indices[:1].tolist())
+    if any(episode.get("seed") == derive_seed(seed, Stream.EVALUATION, 0) for episode in first):
+        raise UserError(f"The dataset holds the episodes that --seed {seed} evaluates on. Choose another --seed.")
 
 
 def _is_named(spec: EnvSpec | None, source: EnvSource) -> bool:

@@ -3,6 +3,7 @@
 import math
 import zlib
 from collections.abc import Iterator
+from statistics import fmean
 from typing import Any
 
 import gymnasium as gym
@@ -14,8 +15,9 @@ from solorl.data.opening import damage_named
 from solorl.data.rows import EpisodeReader, Flaw, finite
 from solorl.nn.bounds import ActionScaler
 from solorl.spaces.fields import Fields, by_path, map_fields, put_rows
+from solorl.spaces.leaves import leaves
 from solorl.spaces.spaces import Pair, Spaces
-from solorl.system.errors import UserError, note
+from solorl.system.errors import UserError, note, rounded
 from solorl.system.machine import memory_bytes
 
 
@@ -47,13 +49,24 @@ def load(recorded: Any, name: str, env: gym.Env | Pair, takes_masks: bool, devic
     is_step[np.cumsum(np.add(lengths, 1)) - 1] = False
     tensors, steps = map_fields(torch.from_numpy, rows), torch.from_numpy(is_step.nonzero()[0])
     note(
-        f"Dataset: {len(steps):,} steps in {len(lengths):,} episodes, with a mean return of {np.mean(returns):.2f}. "
+        f"Dataset: {len(steps):,} steps in {len(lengths):,} episodes, with a mean return of {rounded(fmean(returns))}. "
         f"{rows['terminated'][is_step].sum():,} terminate, and the others are truncated."
     )
+    _warn_of_jpeg(recorded, name)
     if reader.spaces.action_low:
         _to_unit_bounds(tensors["action"], torch.from_numpy(is_step), reader.spaces)
     tensors = map_fields(lambda field: field.to(device), tensors)
     return Dataset(reader.spaces, torch.tensor(returns), torch.tensor(lengths), tensors, steps.to(device)), checksum
+
+
+def _warn_of_jpeg(recorded: Any, name: str) -> None:
+    from minari.dataset.minari_storage import is_image_space
+
+    if recorded.storage.jpeg_encoding and any(is_image_space(x.space) for x in leaves(recorded.observation_space)):
+        note(
+            f"Warning: the images of {name} were stored as JPEG, so they differ from those that the policy will see. "
+            "Minari stores them exactly with jpeg_encoding=False."
+        )
 
 
 def _episodes(recorded: Any, per_opening: int = 64) -> Iterator[Any]:

@@ -1,10 +1,15 @@
 """Finding a Minari dataset, and opening it without running anything that it names."""
 
+import os
 import re
+import shutil
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
+from unittest.mock import patch
+
+from filelock import FileLock
 
 from solorl.system.errors import UserError, import_extra, is_out_of_memory
 
@@ -47,10 +52,24 @@ def open_dataset(name: str) -> Any:
 
 
 def _download(minari: Any, dataset_id: str, folder: Path) -> None:
-    try:
-        minari.download_dataset(dataset_id)
-    except Exception as error:  # each of Minari's remotes has errors of its own
-        raise UserError(f"There is no dataset at {folder}, and Minari could not download it: {error}") from error
+    """Minari downloads in place, where an interrupted download would pass for the dataset."""
+    from minari.namespace import create_namespace, list_local_namespaces
+
+    scratch = (root := folder_of("")) / ".downloading"
+    with FileLock(root / ".downloading.lock"):  # a sweep's runs all start at once
+        if folder.exists():
+            return
+        shutil.rmtree(scratch, ignore_errors=True)
+        try:
+            with patch.dict(os.environ, MINARI_DATASETS_PATH=str(scratch)):
+                minari.download_dataset(dataset_id)
+            if (namespace := dataset_id.rpartition("/")[0]) and namespace not in list_local_namespaces():
+                create_namespace(namespace)
+            (scratch / dataset_id).rename(folder)
+        except Exception as error:  # each of Minari's remotes has errors of its own
+            raise UserError(f"There is no dataset at {folder}, and Minari could not download it: {error}") from error
+        finally:
+            shutil.rmtree(scratch, ignore_errors=True)
 
 
 @contextmanager
@@ -64,4 +83,6 @@ def damage_named(name: str) -> Iterator[None]:
             raise UserError(f"The dataset {name} does not fit in memory.") from error
         if isinstance(error, ImportError):
             raise UserError(f"The dataset {name} needs a package to be read: {error}") from error
-        raise UserError(f"The dataset {name} is damaged or cut short ({type(error).__name__}: {error}).") from error
+        advice = f" If it is a download, delete {folder_of(name)} to fetch it again." if ID.fullmatch(name) else ""
+        detail = f"{type(error).__name__}: {error}"
+        raise UserError(f"The dataset {name} is damaged or cut short ({detail}).{advice}") from error

@@ -1,5 +1,8 @@
 """--save-dataset: writing the episodes that are played as a Minari dataset."""
 
+import errno
+import os
+import pickle
 import tempfile
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
@@ -22,6 +25,8 @@ from solorl.spaces.leaves import assembled, leaves
 from solorl.spaces.masks import KEY
 from solorl.system.errors import CannotWrite, UserError, note
 
+HDF5_OVERHEAD = 2**20  # bytes for an episode, with room to spare
+
 
 @contextmanager
 def recording(dataset_id: str, source: EnvSource, algorithm: str) -> Iterator[Callable[[gym.Env], gym.Env]]:
@@ -38,6 +43,8 @@ def recording(dataset_id: str, source: EnvSource, algorithm: str) -> Iterator[Ca
 
     def wrap(env: gym.Env) -> gym.Env:
         spaces = _storable(env.observation_space), _storable(env.action_space)
+        _require_room(whole / "room", 0)
+        (whole / "room").unlink()
         storage = MinariStorage.new(whole / "data", *spaces, spec := _spec_of(source), jpeg_encoding=False)
         about = {"dataset_id": dataset_id, "algorithm_name": algorithm, "minari_version": minari.__version__}
         storage.update_metadata(about | ({} if spec else {RECORDED_WITH: task_flags(source)}))
@@ -54,8 +61,10 @@ def recording(dataset_id: str, source: EnvSource, algorithm: str) -> Iterator[Ca
             if (namespace := dataset_id.rpartition("/")[0]) and namespace not in list_local_namespaces():
                 create_namespace(namespace)
             whole.rename(folder)
-    except PermissionError as error:
-        raise CannotWrite(error.errno, error.strerror, error.filename) from error
+    except OSError as error:
+        if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
+            raise  # the environment's own
+        raise CannotWrite(error.errno, error.strerror, error.filename or folder_of(dataset_id)) from error
     note(f"Dataset: {folder}")
 
 
@@ -97,8 +106,20 @@ class Recorder(gym.Wrapper):
             truncations=[*truncations[:-1], truncations[-1] or not terminations[-1]],
             infos={} if masks[0] is None else {KEY: np.array(masks)},
         )
+        _require_room(self._storage.data_path / "main_data.hdf5", len(pickle.dumps(episode)))
         self._storage.update_episodes([episode])
         self._steps = []
+
+
+def _require_room(path: Path, size: int) -> None:
+    """HDF5 crashes the process when a write fails, so first see that the file can grow. It pads and indexes too."""
+    with path.open("ab") as file:
+        end = file.tell()
+        try:
+            file.write(bytes(2 * size + HDF5_OVERHEAD))
+            file.flush()
+        finally:
+            os.truncate(path, end)
 
 
 def _columns(space: gym.Space, values: tuple[Any, ...]) -> Any:

@@ -6,6 +6,7 @@ from copy import deepcopy
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
+import numpy as np
 
 from solorl.system.errors import UserError
 from solorl.system.seeding import Stream, derive_seed
@@ -23,6 +24,10 @@ REFUSED = {
 
 class Guard(gym.Wrapper):
     """Refuses the old gym API. Passes a seed on to the spaces too, which environments sample for random starts."""
+
+    def __init__(self, env: gym.Env, checks_reward: bool = True) -> None:
+        super().__init__(env)
+        self._checks_reward = checks_reward
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         if seed is not None:
@@ -45,11 +50,23 @@ class Guard(gym.Wrapper):
             if "(expected 5, got 4)" in str(error):  # raised here or in a wrapper, whichever unpacks first
                 raise UserError(OLD_API) from error
             raise
+        if self._checks_reward:
+            require_one_reward(reward)
         return obs, reward, terminated, truncated, info
 
     def close(self) -> None:
         with suppress(SystemExit):  # a game's close() often ends in sys.exit(), and means no more than itself
             self.env.close()
+
+
+def require_one_reward(reward: Any) -> None:
+    if isinstance(reward, float | int | np.number):
+        return
+    if isinstance(reward, dict | str | None) or np.size(reward) != 1:
+        raise UserError(
+            f"The environment's reward is {reward!r}, where one number belongs. To weigh several objectives, return "
+            "their weighted sum from step, or from a gymnasium.RewardWrapper that you name in --env-wrapper."
+        )
 
 
 class KeptOpen(gym.Wrapper):

@@ -59,6 +59,16 @@ class Later(Sequence[Any]):
         return self._made[i]
 
 
+def column(infos: Sequence[Info], name: str) -> np.ndarray | list[Any]:
+    """Each info's entry, or None. A batched simulator's numbers come as its own array, with no row built."""
+    infos = infos._made if isinstance(infos, Later) else infos
+    if isinstance(infos, InfoRows) and f"_{name}" not in infos._columns:
+        values = infos._columns.get(name)
+        if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf":
+            return values
+    return [info.get(name) for info in infos]
+
+
 def resets(ended: np.ndarray, count: int) -> list[Info | None]:
     """The reset infos of a backend whose resets say nothing."""
     infos: list[Info | None] = [None] * count

@@ -4,6 +4,7 @@ import difflib
 import importlib
 import os
 import sys
+from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
 from types import ModuleType
@@ -25,8 +26,13 @@ def module_of(env_id: str) -> str:
     """The module that the id has imported: what stands before its colon, or all of it if it names a module."""
     if ":" in env_id or env_id in gym.registry or not all(part.isidentifier() for part in env_id.split(".")):
         return env_id.rpartition(":")[0]
-    search_first(Path.cwd())
-    return env_id if "." in env_id or find_spec(env_id) else ""
+    is_module = "." in env_id or find_spec(env_id) or PathFinder.find_spec(env_id, [os.fspath(Path.cwd())])
+    return env_id if is_module else ""
+
+
+def is_supported(module: str) -> bool:
+    """Whether it is part of an environment package that solorl supports, or is no module at all."""
+    return module.partition(".")[0] in ("", "gymnasium", "ale_py", *EXTRAS)
 
 
 def search_first(folder: Path) -> None:
@@ -39,7 +45,8 @@ def import_module(module: str) -> ModuleType:
     parts = module.split(".")
     if not all(part.isidentifier() for part in parts) or parts[-1] == "py" or "__main__" in parts:
         raise UserError(f"{module!r} is not a module's name. For a file envs/maze.py, write envs.maze:Name-v0.")
-    search_first(Path.cwd())
+    if not is_supported(module):
+        search_first(Path.cwd())
     try:
         return importlib.import_module(module)
     except ModuleNotFoundError as error:

@@ -11,6 +11,7 @@ import torch
 from solorl.envs.backends.choice import Order, backend, choose_backend
 from solorl.envs.contract import Backend, Copy
 from solorl.envs.guard import own_time_limit
+from solorl.envs.info_log import InfoLog, Totals
 from solorl.envs.insulation import Insulated
 from solorl.envs.source import STAND_INS, EnvSource, Example
 from solorl.envs.tally import Tally
@@ -54,9 +55,7 @@ def started_envs(
         _introduce(order, name + (f" ({reason})" if reason else ""), evaluated_in or source)
         _watch(order, script, tally)
     if args.log_info:
-        from solorl.envs.info_log import InfoLog
-
-        log = InfoLog(args.log_info)
+        log, tally.totals = InfoLog(args.log_info), Totals(args.log_info, len(tally.share))
         tally.from_info.append(lambda info: {f"info/{k}": v for k, v in log.values(source.last_infos(info)).items()})
 
     def start() -> Backend:

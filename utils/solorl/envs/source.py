@@ -12,11 +12,12 @@ from typing import Any, ClassVar, NamedTuple
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from solorl.envs.contract import FACTORY, FOREIGN, POOL
+from solorl.envs.contract import FACTORY, FOREIGN, HOMES, POOL
 from solorl.envs.guard import Guard, KeptOpen, own_time_limit, refuse_misleading
 from solorl.envs.infos import Info
 from solorl.envs.insulation import Insulation
 from solorl.flags.args import FORMAT_1, GIVEN, NO_ENV, Args, ResetOptions, shared, to_stored
+from solorl.flags.privacy import require_values
 from solorl.flags.ranges import words_of
 from solorl.flags.stored import given_names
 from solorl.flags.values import decoded, encoded
@@ -25,6 +26,7 @@ from solorl.spaces.masks import MaskRule
 from solorl.spaces.reading import Read, require_parts, too_fine_for_float32
 from solorl.spaces.spaces import Spaces
 
+PRIVILEGED = "privileged_state"  # what Playground's simulator knows and its robot does not
 # Ids that gymnasium has retired, and the task that behaves like each. They train only on a backend that has them.
 STAND_INS = {f"{name}-v3": f"{name}-v4" for name in ("HalfCheetah", "Hopper", "Swimmer", "Walker2d")}
 
@@ -64,6 +66,7 @@ class EnvSource:
     def of(args: Args, obs_form: str = "flat") -> "EnvSource":
         """By way of JSON, so that training gets the very values that a stored run will."""
         kind, stored = _source_type(args.env_adapter), to_stored(args)
+        require_values(stored)
         flags = {f.name: decoded(stored[f.name]) for f in fields(kind) if f.name in stored}
         flags |= {"read_as": words_of(shared(args, "read_as")), "obs_form": obs_form, "given": shared(args, "env")}
         source = kind(**flags)
@@ -95,11 +98,24 @@ class EnvSource:
         return options[number % len(options)] if isinstance(options, list) else options
 
     def id_runs_code(self) -> bool:
-        """envpool's arguments can name a program, as ViZDoom's vzd_path does."""
+        """Whether a model file may not choose this id. Finding out imports no module of the user's."""
         if self.given is not None or self.env_id == NO_ENV:
             return False
+        if self.id_imports_code():
+            return True
+        # envpool's arguments can name a program, as ViZDoom's vzd_path does.
         names_files = any(name.endswith(("_path", "_args", "_dir", "_file")) for name in self.env_kwargs)
         return self.spec().id == FACTORY or (self.spec().id == POOL and names_files)
+
+    def id_imports_code(self) -> bool:
+        """Beyond the environment packages that solorl supports."""
+        if self.given is not None or self.env_id == NO_ENV:
+            return False
+        from solorl.envs.lookup import is_supported, module_of
+
+        # The arguments of these name a module in turn.
+        forwards = "GymV" in self.env_id or any(name.startswith("solorl_") for name in self.env_kwargs)
+        return forwards or not is_supported(module_of(self.env_id))
 
     def flags_that_run_code(self) -> list[str]:
         """What a command line must name again, since a model file may not choose code to run."""
@@ -164,18 +180,17 @@ class EnvSource:
             from solorl.envs.mistakes import wrong_kind
 
             raise wrong_kind(self.env_id, env)
-        refuse_misleading(env := wrap(Guard(env)) if wrap else Guard(env))
-        if any(key.endswith(":any") for key in self.log_info):
-            from solorl.envs.info_log import EverTrue
-
-            env = EverTrue(env, self.log_info)
+        # A wrapper may be there to turn several objectives into one reward.
+        refuse_misleading(env := Guard(wrap(Guard(env, checks_reward=False))) if wrap else Guard(env))
         return self.read(env)
 
     def read(self, env: gym.Env) -> gym.Env:
         return read(env, self.obs_form, self.read_as)
 
-    def too_fine(self, env: gym.Env, obs: Any) -> list[str]:
+    def default_read_as(self, env: gym.Env, obs: Any) -> list[str]:
         """The words for --read-as that an environment from `make` needs, given one or more of its observations."""
+        if self.spec().id in HOMES and PRIVILEGED in getattr(env.observation_space, "spaces", ()):
+            return [] if any(word.startswith(f"{PRIVILEGED}=") for word in self.read_as) else [f"{PRIVILEGED}=skip"]
         return [] if self.is_builtin else too_fine_for_float32(env.observation_space, obs, self.read_as)
 
     def example(self) -> Example:

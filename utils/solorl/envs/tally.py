@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from solorl.envs.info_log import Totals
 from solorl.envs.infos import Info
 from solorl.system.errors import note
 
@@ -57,6 +58,7 @@ class Tally:
     ) -> None:
         self.counter, self.share, self.scores = counter, share, Scores(len(share), lambda: self.catch_up())
         self.from_info: list[Callable[[Info], Charts]] = []
+        self.totals = Totals((), len(share))
         self.on_rewards: Callable[[np.ndarray], None] | None = None
         self.catch_up: Callable[[], None] = lambda: None
         """Environments that count steps now and add them later do so here."""
@@ -75,6 +77,7 @@ class Tally:
     def restart(self) -> None:
         self.catch_up()
         self._returns[:] = self._lengths[:] = 0
+        self.totals.restart()
 
     def count(self, steps: int) -> int:
         """One vector step. Returns its `start`."""
@@ -99,6 +102,7 @@ class Tally:
         else:
             self._returns[rows] += reward
             self._lengths[rows] += 1
+        self.totals.add(infos, rows)
         self._vector_steps += 1
         if self._vector_steps == WINDOW:
             self._vector_steps = self._episodes_in_window = 0
@@ -110,7 +114,9 @@ class Tally:
         self._returns[restarted] = self._lengths[restarted] = 0
         self.scores.add(counted, returns)
         self.longest = int(lengths.max(initial=self.longest))
-        more = [self._charts_of(infos[place]) for place in places.tolist()] if self.from_info else []
+        pairs = zip(places.tolist(), counted.tolist(), strict=True) if self.from_info else ()
+        more = [self._charts_of(infos[place] | self.totals.of(row)) for place, row in pairs]
+        self.totals.restart(restarted)
         self._chart(np.array([places + self.number_of_step(start, 0), returns, lengths]), more)
 
     def _charts_of(self, info: Info) -> Charts:

@@ -14,6 +14,7 @@ from solorl.system.errors import UserError, near_match
 FORMAT_1 = "as in format 1"  # how its runs read observations: flat, text too, or as frames from 0 to 255
 GIVEN = "given in Python"  # stands for an environment in a stored run
 NO_ENV = "none"  # the id where a run on recorded data has no environment
+EVALUATIONS = 20
 BUDGET_FLAGS = {"step": "--total-timesteps", "update": "--total-updates"}
 ResetOptions = dict[str, Any] | list[dict[str, Any]]
 
@@ -44,7 +45,7 @@ class Args:
     action_mask: bool = True
     """honour the environment's action masks, if it gives any"""
     log_info: tuple[str, ...] = ()
-    """entries of an episode's last info to chart and evaluate, such as is_success; KEY:any is 1 if it was ever true"""
+    """info entries to log and evaluate: KEY for its last step, or KEY:sum, :max, :min, :mean or :any of an episode"""
     max_episode_steps: Count | None = None
     """a time limit, in place of the registered one"""
     env_backend: Literal["auto", "envpool", "sync", "async", "native", "ray", "jax"] = "auto"
@@ -60,9 +61,9 @@ class Args:
     stop_at_return: float | None = None
     """end early, at an evaluation with this mean return or more"""
     patience: Count | None = None
-    """end early, after this many evaluations in a row that are no better than the best"""
+    """end early with the best model, after this many evaluations in a row that are no better"""
     max_seconds: NonNegative | None = None
-    """end early, after this much training, counted over resumes and without evaluations"""
+    """a second budget, in seconds of training; schedules follow whichever budget is further spent"""
     seed: Whole = 1
     """the seed of all randomness in the run"""
 
@@ -79,7 +80,7 @@ class Args:
     save_model: bool = True
     """write model.pt with every checkpoint"""
     keep_models: bool = False
-    """keep the model of each evaluation in models/, and the best of them as models/best.pt"""
+    """keep the model of every evaluation in models/, and not only the best"""
     init_from: str | None = None
     """a model file or run folder, whose policy this run starts from"""
     eval_episodes: Whole = 10
@@ -99,9 +100,13 @@ class Args:
     wandb_entity: str | None = None
     """the Weights & Biases team"""
     upload_model: Annotated[bool, "not a copy's own"] = False
-    """publish the finished model on the Hugging Face Hub"""
+    """upload the finished model to a private repository on the Hugging Face Hub"""
+    hf_public: bool = False
+    """make that repository public"""
     hf_entity: Annotated[str | None, "not a copy's own"] = None
     """the Hugging Face user or organisation to publish under; by default, the one that is logged in"""
+    share_env_kwargs: bool = False
+    """let text in the arguments of environments and wrappers go to the Hub and to Weights & Biases"""
 
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
     """where the networks train; auto takes CUDA if it is there"""
@@ -138,6 +143,8 @@ class Args:
             raise UserError("--capture-video, --keep-models and --eval-interval need --eval-episodes of at least 1.")
         if self.ray_address and self.env_backend != "ray" and not self.resume:
             raise UserError("--ray-address needs --env-backend ray.")
+        if self.hf_public and not self.upload_model:
+            raise UserError("--hf-public needs --upload-model.")
         if self.device == "cuda" and not self.cuda:
             raise UserError("--device cuda contradicts --no-cuda: leave one out.")
 
@@ -152,10 +159,10 @@ def shared(args: Args, name: str) -> Any:
 
 
 def evaluation_interval(args: Args) -> int:
-    """A rule for ending early that needs evaluations gets twenty, unless an interval is given."""
+    """A rule for ending early that needs evaluations gets EVALUATIONS, unless an interval is given."""
     needs_some = shared(args, "stop_at_return") is not None or shared(args, "patience")
     needs_some = needs_some or (args.budget_unit == "update" and args.eval_episodes)  # it has no other returns to chart
-    return args.eval_interval or (max(1, args.total_timesteps // 20) if needs_some else 0)
+    return args.eval_interval or (max(1, args.total_timesteps // EVALUATIONS) if needs_some else 0)
 
 
 def to_stored(args: Args) -> dict[str, Any]:

@@ -7,13 +7,15 @@ from collections.abc import Collection, Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-import yaml
+from ruamel.yaml import YAML, YAMLError
+from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.reader import ReaderError
 
 from solorl.flags.args import GIVEN
 from solorl.flags.history import implied_flags
 from solorl.flags.offline import DERIVED
 from solorl.flags.ranges import flag
-from solorl.flags.stored import LOCATION
+from solorl.flags.stored import CONSENT, LOCATION
 from solorl.flags.values import decoded, encoded
 from solorl.system.errors import UserError, near_match
 
@@ -50,7 +52,7 @@ def _flags_in(path: Path, known: Mapping[str, Any] | None) -> dict[str, list[str
         if GIVEN in values["args"].values():
             raise UserError(f"The run of {path} was given its environment in Python, so no command can repeat it.")
         implied = {name: value for name, value in implied_flags(values).items() if not known or name in known}
-        left_out = {*LOCATION, "upload_model", *(DERIVED if values.get("budget_unit") == "update" else ())}
+        left_out = {*LOCATION, *CONSENT, *(DERIVED if values.get("budget_unit") == "update" else ())}
         values = {name: decoded(value) for name, value in (values["args"] | implied).items() if name not in left_out}
     for key, value in values.items():
         name = str(key).strip().lstrip("-").replace("-", "_")
@@ -83,7 +85,7 @@ def _read(path: Path) -> dict[Any, Any]:
     readers: dict[str, Any] = {
         ".toml": lambda data: tomllib.loads(data.decode("utf-8-sig")),
         ".json": lambda data: json.loads(data, object_pairs_hook=_without_repeats),
-        **dict.fromkeys((".yaml", ".yml"), lambda data: yaml.load(data, _Yaml)),
+        **dict.fromkeys((".yaml", ".yml"), _read_yaml),
     }
     if path.suffix.lower() not in readers:
         raise UserError(f"--config takes a file that ends in .toml, .yaml or .json, not {path}.")
@@ -91,9 +93,9 @@ def _read(path: Path) -> dict[Any, Any]:
         values = readers[path.suffix.lower()](path.read_bytes())
     except OSError as error:
         raise UserError(f"Cannot read {path}: {error.strerror}.") from error
-    except (UnicodeDecodeError, yaml.reader.ReaderError) as error:
+    except (UnicodeDecodeError, ReaderError) as error:
         raise UserError(f"{path} is not in UTF-8. Save it in that encoding.") from error
-    except (ValueError, yaml.YAMLError) as error:
+    except (ValueError, YAMLError) as error:
         raise UserError(f"Cannot read {path}: {' '.join(str(error).split())}") from error
     if not (values and isinstance(values, dict)):
         raise UserError(f"{path} holds no flags. It needs keys with their values, such as total-timesteps.")
@@ -107,12 +109,15 @@ def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
     return dict(pairs)
 
 
-class _Yaml(yaml.SafeLoader):
-    """PyYAML would let a repeated key overwrite the first, and take 1e-3 for text."""
+def _read_yaml(data: bytes) -> Any:
+    """As YAML 1.2, where NO and 9:30 are text, and 010 is ten."""
+    reader = YAML(typ="safe", pure=True)
+    reader.Constructor = _CoreSchema
+    return reader.load(data)
 
-    def construct_mapping(self, node: yaml.MappingNode, deep: bool = False) -> dict[Any, Any]:
-        _without_repeats([(str(key.value), None) for key, _ in node.value])
-        return super().construct_mapping(node, deep)
+
+class _CoreSchema(SafeConstructor):
+    """YAML 1.2 has no dates."""
 
 
-_Yaml.add_implicit_resolver("tag:yaml.org,2002:float", re.compile(r"^[-+]?(\d+\.?\d*|\.\d+)[eE][-+]?\d+$"), None)
+_CoreSchema.add_constructor("tag:yaml.org,2002:timestamp", SafeConstructor.construct_yaml_str)

@@ -2,6 +2,7 @@
 
 from typing import Any
 
+VALUE_FAMILIES = {"dqn"}  # their stored weights give values, in the units that --norm-reward stood for
 IN_EVERY_SCRIPT = {"precision": "fp32"}
 # By flags that only some scripts have together, which renamed copies have too, or else by name. A later entry wins.
 BY_SCRIPT: dict[tuple[str, ...], dict[str, Any]] = {
@@ -17,6 +18,8 @@ BY_SCRIPT: dict[tuple[str, ...], dict[str, Any]] = {
     ("policy_noise", "alpha"): {"beta": 0.0},
     ("q_lambda",): {"norm_reward": False},
     ("norm_value",): {"norm_reward": False},
+    ("ppo",): {"gamma_warmup": 0.0},
+    ("ppo_continuous",): {"gamma_warmup": 0.0},
 }
 
 

@@ -12,12 +12,13 @@ from solorl.flags.values import decoded
 
 LOCATION = {"resume", "auto_resume", "run_dir"}
 BUDGET = {"total_timesteps", "total_updates", "stop_at_return", "patience", "max_seconds"}
+CONSENT = ("upload_model", "hf_public", "share_env_kwargs")  # given for one command, and never taken from a stored run
 # Flags that leave the experiment what it was. The budget is among them so that a run can be extended.
 ADJUSTABLE = {
     *BUDGET,
     *("env_backend", "env_workers", "ray_address", "device", "cuda", "compile", "torch_threads"),
     *("checkpoint_seconds", "save_model", "keep_models", "eval_episodes", "eval_interval", "capture_video", "log_info"),
-    *("track", "wandb_project_name", "wandb_entity", "upload_model", "hf_entity"),
+    *("track", "wandb_project_name", "wandb_entity", "hf_entity", *CONSENT),
 }
 
 

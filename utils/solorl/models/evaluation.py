@@ -15,11 +15,12 @@ import numpy as np
 
 from solorl.envs.contract import CUT_OFF
 from solorl.envs.guard import own_time_limit
+from solorl.envs.info_log import InfoLog, Totals, parse_key
 from solorl.envs.infos import snapshot
 from solorl.envs.insulation import Insulation
 from solorl.envs.source import STAND_INS, EnvSource
 from solorl.models.player import Player
-from solorl.system.errors import NonFiniteError, note
+from solorl.system.errors import NonFiniteError, note, rounded
 from solorl.system.hardware import torch_threads
 from solorl.system.seeding import Stream, derive_seed, generators_kept, seed_globals
 
@@ -38,7 +39,7 @@ class Evaluation:
     std: float | None
     ci95: list[float] | None
     infos: dict[str, list[float | None]] = field(default_factory=dict)
-    """For each key of --log-info, its value in each episode's last info."""
+    """For each key of --log-info, its value for each episode."""
     agents: dict[str, list[float | None]] = field(default_factory=dict)
     """If there are several, each one's return in each episode that it took part in."""
     cut_off_at: int = 0
@@ -76,18 +77,19 @@ class Evaluation:
     def __str__(self) -> str:
         lines = [self._return_line()]
         if self.normalized_score is not None:
-            lines.append(f"Normalised score: {self.normalized_score:.1f}")
+            lines.append(f"Normalised score: {rounded(self.normalized_score, 1)}")
         for key, mean in self.info_means().items():
             count = len(self.returns) - self.infos[key].count(None)
-            lines.append(f"Mean {key} over {count} of {len(self.returns)} episodes: {mean:.4g}")
-        lines += [f"Mean return of {agent}: {mean:.2f}" for agent, mean in self.agent_means().items()]
+            name = key if parse_key(key)[1] else f"{key} at the last step"
+            lines.append(f"Mean {name} over {count} of {len(self.returns)} episodes: {mean:.4g}")
+        lines += [f"Mean return of {agent}: {rounded(mean)}" for agent, mean in self.agent_means().items()]
         return "\n".join(lines)
 
     def _return_line(self) -> str:
         if not self.ci95:
-            return f"Return on {self.env_id} in 1 episode: {self.mean:.2f}"
-        spread = f"std {self.std:.2f}, 95% interval {self.ci95[0]:.2f} to {self.ci95[1]:.2f}"
-        return f"Mean return on {self.env_id} over {len(self.returns)} episodes: {self.mean:.2f} ({spread})"
+            return f"Return on {self.env_id} in 1 episode: {rounded(self.mean)}"
+        spread = f"std {rounded(self.std or 0)}, 95% interval {rounded(self.ci95[0])} to {rounded(self.ci95[1])}"
+        return f"Mean return on {self.env_id} over {len(self.returns)} episodes: {rounded(self.mean)} ({spread})"
 
 
 def _means(columns: dict[str, list[float | None]]) -> dict[str, float]:
@@ -115,6 +117,7 @@ def evaluate(
     each_step: Callable[[], None] = lambda: None,
     longest_episode: int = 0,
     record: Callable[[gym.Env], gym.Env] | None = None,
+    stream: Stream = Stream.EVALUATION,
 ) -> Evaluation:
     """Play `episodes`, filming the first if `video` is given, and leave the global random generators as they were.
 
@@ -129,7 +132,7 @@ def evaluate(
         cleanup.enter_context(generators_kept())
         cleanup.enter_context(Insulation(0))
         cleanup.enter_context(torch_threads(1))
-        seed_globals(derive_seed(seed, Stream.EVALUATION))
+        seed_globals(derive_seed(seed, stream))
         env = cleanup.enter_context(closing(source.make(render=video is not None)))
         if opponent := getattr(source, "opponent", None):
             from solorl.models.opponents import against
@@ -138,10 +141,11 @@ def evaluate(
         env = record(env) if record else env
         limit = source.spec().max_episode_steps or own_time_limit(env) or max(CUT_OFF, longest_episode)
         for k in range(episodes):
-            seed_globals(episode_seed := derive_seed(seed, Stream.EVALUATION, k))
+            seed_globals(episode_seed := derive_seed(seed, stream, k))
             noise = Insulation(derive_seed(episode_seed, Stream.GLOBAL)) if needs_own_noise else nullcontext()
             obs, info = env.reset(seed=episode_seed, options=source.options_of(k))
             player, total, length, ended = Player(policy, env, stochastic, epsilon, source.action_mask), 0.0, 0, False
+            totals = Totals(log_info, 1)
             with _filming(env, video if k == 0 else None) as film:
                 while not ended and length < limit:
                     with noise:
@@ -150,11 +154,12 @@ def evaluate(
                     total, length, ended = total + np.asarray(reward, float).item(), length + 1, terminated or truncated
                     if not math.isfinite(total):
                         raise NonFiniteError(f"At step {length} of evaluation episode {k}, the reward is {reward}.")
+                    totals.add([info])
                     film()
                     each_step()
             returns.append(total)
             lengths.append(length)
-            last_infos.append(snapshot(source.last_infos(info)))
+            last_infos.append(snapshot(source.last_infos(info | totals.of(0))))
             by_agent.append(source.agent_returns(env))
             was_cut += not ended
     if was_cut:
@@ -168,10 +173,6 @@ def evaluate(
         low, high = source.reference_returns
         result = dataclasses.replace(result, normalized_score=100 * (result.mean - low) / (high - low))
     result.agents.update({agent: [own.get(agent) for own in by_agent] for agents in by_agent for agent in agents})
-    if not log_info:
-        return result
-    from solorl.envs.info_log import InfoLog
-
     last_values = list(map(InfoLog(log_info).values, last_infos))
     return dataclasses.replace(result, infos={key: [values.get(key) for values in last_values] for key in log_info})
 

@@ -15,11 +15,12 @@ def hub_for(needed_by: str) -> Any:
 
 def download(address: str) -> Path:
     """The model file alone, in the Hub's cache."""
-    if not (found := re.fullmatch(r"hf:[/\\]+([\w.-]+)[/\\]([\w.-]+)[/\\]?", address)):
-        raise UserError(f"A model on the Hub is hf://OWNER/NAME, not {address}.")
-    api, repo_id = hub_for("hf://").HfApi(), "/".join(found.groups())
-    with failure_named(f"Cannot download hf://{repo_id}", "Check its name. A private one needs: hf auth login"):
-        return Path(api.hf_hub_download(repo_id, "model.pt"))
+    if not (found := re.fullmatch(r"hf:[/\\]+([\w.-]+)[/\\]([\w.-]+)(?:@(\w[\w./\\-]*?))?[/\\]?", address)):
+        raise UserError(f"A model on the Hub is hf://OWNER/NAME or hf://OWNER/NAME@REVISION, not {address}.")
+    api, repo_id = hub_for("hf://").HfApi(), f"{found[1]}/{found[2]}"
+    revision = found[3] and found[3].replace("\\", "/")
+    with failure_named(f"Cannot download {address}", "Check its name. A private one needs: hf auth login"):
+        return Path(api.hf_hub_download(repo_id, "model.pt", revision=revision))
 
 
 @contextmanager

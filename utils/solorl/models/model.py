@@ -17,10 +17,6 @@ ROWS = 8
 def describe_model(
     policy: Any, config: dict[str, Any], source: EnvSource, envs: Envs, step: int, longest: int
 ) -> dict[str, Any]:
-    """The fingerprint is the policy's answers to a few observations."""
-    obs = map_fields(_varied, envs.latest["obs"])
-    with torch.no_grad():
-        fingerprint = {"obs": obs, "outputs": policy(obs).clone(), "actions": policy.act(obs, None, None)[0].clone()}
     return {
         **{key: config[key] for key in ("algorithm", "family", "is_copy", "args")},
         "env": source.to_stored(),
@@ -29,8 +25,15 @@ def describe_model(
         "step": step,
         "longest_episode": longest,
         "policy": policy.state_dict(),
-        "fingerprint": fingerprint,
+        "fingerprint": fingerprint(policy, envs.latest["obs"]),
     }
+
+
+@torch.no_grad()
+def fingerprint(policy: Any, seen: Any) -> dict[str, Any]:
+    """The policy's answers to a few observations, and to noisy copies of them."""
+    obs = map_fields(_varied, seen)
+    return {"obs": obs, "outputs": policy(obs).clone(), "actions": policy.act(obs, None, None)[0].clone()}
 
 
 def _varied(seen: np.ndarray | Tensor) -> Tensor:

@@ -9,24 +9,19 @@ from typing import Any
 import torch
 
 from solorl.flags.args import Args, shared, to_stored
-from solorl.flags.stored import LOCATION
+from solorl.flags.privacy import ARGUMENTS, without_text
+from solorl.flags.ranges import flag
+from solorl.flags.stored import CONSENT, LOCATION
 from solorl.models.card import model_card
 from solorl.models.evaluation import Evaluation
 from solorl.models.hub import failure_named, hub_for
+from solorl.models.model import fingerprint
 from solorl.models.reading import load
+from solorl.spaces.spaces import Spaces
 from solorl.system.errors import UserError, command_line, note
 
 # They say where and for whom a run was made, and nothing of how.
-PRIVATE = {
-    *LOCATION,
-    "config",
-    "ray_address",
-    "track",
-    "wandb_project_name",
-    "wandb_entity",
-    "upload_model",
-    "hf_entity",
-}
+PRIVATE = {*LOCATION, *CONSENT, "config", "ray_address", "track", "wandb_project_name", "wandb_entity", "hf_entity"}
 FOLDERS = re.compile(r"(^|[:=,])[\\/]+[^\\/]+[\\/]|^(~\w*|\.\.?|[A-Za-z]:)[\\/]|^/\w")
 
 
@@ -38,46 +33,49 @@ def check_can_publish(args: Args) -> None:
         raise UserError("--upload-model needs a Hugging Face token that can write. Set HF_TOKEN, or run: hf auth login")
 
 
-def publish(run_dir: Path, args: Args, run_id: str, evaluation: Evaluation | None, video: Path) -> str:
-    """In one commit, to a repository that is this run's alone. Gives its address."""
+def publish(
+    run_dir: Path, args: Args, run_id: str, policy: Any, evaluation: Evaluation | None, video: Path | None
+) -> str:
+    """In one commit, to a repository that is this run's alone. Gives its address, pinned to that commit."""
     hub, model, defaults = hub_for("--upload-model"), load(run_dir / "model.pt", "model"), to_stored(type(args)())
-    model["args"] = without_folders(model["args"] | {name: defaults[name] for name in PRIVATE})
-    model["env"] = without_folders(model["env"])
+    model["args"] |= {name: defaults[name] for name in PRIVATE}
+    model |= {part: _shared(model[part], args.share_env_kwargs) for part in ("args", "env")}
+    model["fingerprint"] = fingerprint(policy, Spaces.from_stored(model["spaces"]).blank_obs(1))
     torch.save(model, weights := io.BytesIO())
     files: dict[str, bytes | Path] = {"model.pt": weights.getvalue()}
-    files |= {
-        name: path for name, path in {"script.py": run_dir / "script.py", "replay.mp4": video}.items() if path.exists()
-    }
+    extras = {"script.py": run_dir / "script.py", "replay.mp4": video}
+    files |= {name: path for name, path in extras.items() if path and path.exists()}
     if evaluation:
         files["eval.json"] = evaluation.to_json().encode()
-    words = (
-        model["args"]["env_id"].rpartition(":")[2],
-        args.exp_name or model["algorithm"],
-        f"seed{args.seed}",
-        run_id[:6],
-    )
+    # A public repository is another one, so it neither shows the history of private uploads nor receives one.
+    tag = run_id[:6] if args.hf_public else run_id[6:12]
+    words = model["args"]["env_id"].rpartition(":")[2], args.exp_name or model["algorithm"], f"seed{args.seed}", tag
     name = "-".join(re.sub(r"[^A-Za-z0-9]+", "-", word)[:28].strip("-") or "x" for word in words)
-    again = command_line("--resume", run_dir, "--upload-model")
+    again = command_line("--resume", run_dir, *(flag(name) for name in CONSENT if getattr(args, name)))
     with failure_named("The model was not uploaded", f"The run is whole. To try again, run its script with {again}"):
         api = hub.HfApi()
         repo_id = f"{shared(args, 'hf_entity') or api.whoami()['name']}/{name}"
         files["README.md"] = model_card(repo_id, model, defaults, evaluation, "replay.mp4" in files).encode()
-        api.create_repo(repo_id, exist_ok=True)
+        api.create_repo(repo_id, private=not args.hf_public, exist_ok=True)
         additions = [hub.CommitOperationAdd(path, contents) for path, contents in files.items()]
-        api.create_commit(repo_id, additions, commit_message=f"Upload the model of {args.budget_unit} {model['step']}")
-    return f"hf://{repo_id}"
+        message = f"Upload the model of {args.budget_unit} {model['step']}"
+        return f"hf://{repo_id}@{api.create_commit(repo_id, additions, commit_message=message).oid}"
+
+
+def _shared(flags: dict[str, Any], shares_text: bool) -> dict[str, Any]:
+    flags = flags if shares_text else without_text(flags)
+    whole = ("env_id", "eval_env_id", "env_wrapper", *ARGUMENTS)
+    return {name: value if name in whole else without_folders(value) for name, value in flags.items()}
 
 
 def without_folders(value: Any) -> Any:
-    """Of any local path in a stored value, only the last name is left."""
+    """Of any local path in a flag, such as --dataset, only the last name is left."""
     if isinstance(value, dict):
         return {without_folders(key): without_folders(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
         return type(value)(map(without_folders, value))
     if not isinstance(value, str) or re.match("(hf|https?)://", value):
         return value
-    if '"' in value:  # a wrapper's arguments
-        return re.sub(r'"([^"]*)"', lambda found: f'"{without_folders(found[1])}"', value)
     is_path = FOLDERS.search(value) or os.path.exists(value)  # noqa: PTH110 (Path's raises on long text)
     if not is_path or (name := PureWindowsPath(value).name) in ("", value):
         return value

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from solorl.system.errors import UserError, note
+from solorl.system.errors import note
 
 TOO_MANY_VARIANTS = (
     "an update has been compiled {} times over, and runs uncompiled from here on. It depends on a Python number or a "
@@ -20,8 +20,6 @@ def compile_update(update: Callable[..., Any], device: torch.device, kept: dict[
     from torch._dynamo import config
 
     # A backward pass that is compiled apart can read running statistics that the forward pass has since overwritten.
-    if not hasattr(config, "trace_autograd_ops"):
-        raise UserError(f"--compile needs a newer torch than {torch.__version__}. Install 2.13, or drop the flag.")
     config.trace_autograd_ops = True
 
     groups = [group for part in kept.values() for group in getattr(part, "param_groups", ())]

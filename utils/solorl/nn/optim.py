@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from solorl.system.errors import UserError
 
 Average = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-HAS_KERNEL = hasattr(torch, "_fused_adam_") and hasattr(torch, "_foreach_copy_")
+HAS_KERNEL = hasattr(torch, "_fused_adam_") and hasattr(torch, "_foreach_copy_")  # private, so they may go
 
 
 def minimize(
@@ -67,8 +67,15 @@ class Optimizer(torch.optim.Optimizer):
         self._settings = self.defaults | param_group
         self.param_groups.append(self._settings)
 
-    def step(self, closure: None = None) -> None:  # type: ignore[override]
+    def step(self, closure: Callable[[], Any] | None = None) -> Any:
+        with torch.enable_grad():
+            loss = closure() if closure else None
         self.descend([torch.zeros_like(p) if p.grad is None else p.grad for p in self.weights], self._max_grad_norm)
+        return loss
+
+    def __getstate__(self) -> dict[str, Any]:
+        """torch's has its own attributes only. A scheduler's wrapper of `step` would move the original."""
+        return {name: value for name, value in vars(self).items() if name != "step"}
 
     def descend(self, gradients: Sequence[Tensor], max_grad_norm: float) -> Tensor | None:
         with torch.no_grad():
@@ -121,6 +128,13 @@ class Adam(Optimizer):
         if not all(0 <= beta < 1 for beta in betas):
             raise UserError(f"Adam's betas must be at least 0 and below 1, not {betas}.")
         super().__init__(modules, max_grad_norm, average, lr=lr, betas=betas, eps=eps)
+        self._make_gradient_buffer()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        super().__setstate__(state)
+        self._make_gradient_buffer()  # pickling parts the views from their buffer
+
+    def _make_gradient_buffer(self) -> None:
         sizes = [p.numel() for p in self.weights]
         # One buffer, so that clipping is one operation. The fused kernel needs each view laid out like its parameter.
         self._gradient = self.weights[0].new_zeros(sum(sizes))
@@ -153,7 +167,7 @@ class Adam(Optimizer):
 
 
 def _can_fuse() -> bool:
-    """The kernel is private to torch. The compiler does better with plain operations, which it can merge."""
+    """The compiler does better with plain operations, which it can merge."""
     return HAS_KERNEL and not torch.compiler.is_compiling()
 
 

@@ -13,8 +13,7 @@ TAKE_BFLOAT16 = (nn.ReLU, nn.Flatten, nn.LayerNorm)  # any other layer gets floa
 
 def has_fast_bfloat16(device: torch.device) -> bool:
     """Other processors emulate it, more slowly than float32."""
-    can_tell = device.type == "cpu" and hasattr(torch.cpu, "get_capabilities")  # older torch cannot
-    return can_tell and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
+    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def _is_wide(layer: nn.Module) -> bool:

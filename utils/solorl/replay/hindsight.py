@@ -3,14 +3,14 @@
 import json
 import math
 import sys
-from functools import lru_cache, partial
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from solorl.envs.goals import Goals, judge
+from solorl.envs.goals import Goals, Judge
 from solorl.envs.infos import Info
 from solorl.envs.vector import Envs
 from solorl.replay.part import Part
@@ -39,7 +39,9 @@ class Hindsight(Part):
     """
 
     def __init__(self, replay: Replay, envs: Envs, enabled: bool = True) -> None:
-        self._replay, self._envs, self._goals = replay, envs, envs.apply(Goals.of)[0] if enabled else None
+        self._replay, self._goals = replay, envs.apply(Goals.of)[0] if enabled else None
+        if enabled:
+            self._judge = Judge(envs.apply)
         self._last_step = np.zeros((replay.rows, replay.num_envs), np.int64)  # of its episode, once that is over
         self._infos = np.empty(self._last_step.shape, object)  # as text, which a checkpoint can hold safely
         self._starts, self._newest = np.zeros(replay.num_envs, np.int64), -1
@@ -101,12 +103,11 @@ class Hindsight(Part):
 
     def _judged(self, index: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, Any]:
         """By the copy that took each step, as copies may be set up differently."""
-        infos = list(map(_info_from, self._infos.ravel()[index]))
-        rewards, endings = zip(*self._envs.apply(partial(judge, achieved, desired, infos)), strict=True)
-        own = index % self._replay.num_envs, np.arange(len(index))
-        if not np.isfinite(reward := np.array(rewards, float)[own]).all():
+        infos = np.fromiter(map(_info_from, self._infos.ravel()[index]), object)
+        reward, terminated = self._judge(index % self._replay.num_envs, achieved, desired, infos)
+        if not np.isfinite(reward).all():
             raise UserError("compute_reward gave a reward that is not finite, for a goal that had been achieved.")
-        return reward, None if endings[0] is None else np.array(endings)[own]
+        return reward, terminated
 
     def _expect_no_change(self, is_changed: np.ndarray) -> None:
         """A few may differ, where rounding to float32 has taken a goal across a threshold."""

@@ -9,7 +9,13 @@ class Clock:
     def __init__(self, total: int, now: int = 0) -> None:
         self.total = total
         self.first = self.before = self.now = now
+        self.time_spent = 0.0
+        """The share of a limit in seconds."""
         self._marked_at = time.monotonic()
+
+    @property
+    def progress(self) -> float:
+        return min(1.0, max(self.now / self.total, self.time_spent))
 
     @property
     def is_spent(self) -> bool:

@@ -6,6 +6,7 @@ from typing import Any
 
 from solorl.flags.args import Args, shared
 from solorl.models.evaluation import Evaluation
+from solorl.system.errors import rounded
 
 
 class Ending:
@@ -23,8 +24,18 @@ class Ending:
     def state(self) -> dict[str, Any]:
         return self._state | {"seconds": self._state["seconds"] + time.monotonic() - self.started_at}
 
-    def add(self, result: Evaluation) -> None:
-        self._state |= {"latest": result.mean, "misses": self._state["misses"] + 1}
+    @property
+    def time_spent(self) -> float:
+        """The share of --max-seconds."""
+        return self.state()["seconds"] / self._limit if self._limit else 0.0
+
+    @property
+    def is_out_of_patience(self) -> bool:
+        return bool(self._patience) and self._state["misses"] >= self._patience
+
+    def add(self, result: Evaluation, has_updated: bool) -> None:
+        """Warm-up costs no patience."""
+        self._state |= {"latest": result.mean, "misses": self._state["misses"] + has_updated}
         if result.mean > self._state["best"] or result.outlasts(self._state.get("cut_off_at", 0)):
             self._state |= {"best": result.mean, "cut_off_at": result.cut_off_at, "misses": 0}
 
@@ -32,9 +43,9 @@ class Ending:
         """Empty while the run should go on."""
         state = self.state()
         if self._target is not None and state["latest"] >= self._target:
-            return f"an evaluation of {state['latest']:.2f} has reached --stop-at-return {self._target:g}"
-        if self._patience and state["misses"] >= self._patience:
-            return f"--patience {self._patience} has run out, with no evaluation above {state['best']:.2f}"
+            return f"an evaluation of {rounded(state['latest'])} has reached --stop-at-return {self._target:g}"
+        if self.is_out_of_patience:
+            return f"--patience {self._patience} has run out, with no evaluation above {rounded(state['best'])}"
         if self._limit is not None and state["seconds"] >= self._limit:
             return f"training has used up --max-seconds {self._limit:g}"
         return ""

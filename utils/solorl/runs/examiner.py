@@ -1,8 +1,13 @@
 """A run's evaluations."""
 
+import json
 import time
 from collections.abc import Callable
+from contextlib import suppress
+from copy import deepcopy
 from dataclasses import dataclass
+from pathlib import Path
+from statistics import fmean
 from typing import Any
 
 from torch import nn
@@ -10,14 +15,23 @@ from torch import nn
 from solorl.envs.making import Started
 from solorl.envs.source import EnvSource
 from solorl.envs.tally import Tally
-from solorl.flags.args import NO_ENV, Args, shared
+from solorl.flags.args import NO_ENV, Args, evaluation_interval, shared
 from solorl.models.evaluation import Evaluation, evaluate
+from solorl.models.keeping import BEST, keep_model
 from solorl.models.model import describe_model
+from solorl.models.reading import load
 from solorl.runs.ending import Ending
 from solorl.runs.recorder import Recorder
-from solorl.system.errors import Interrupted, command_line, note
+from solorl.runs.result import Result
+from solorl.system.errors import Interrupted, command_line, note, rounded
 from solorl.system.files import write_bytes
+from solorl.system.seeding import Stream
 
+EachStep = Callable[[], None]
+OTHER_RETURNS = (
+    "this run had finished, so nothing was trained, and {} keeps its mean of {}. The returns differ now. If you have "
+    "changed the environment, train on it in another run folder."
+)
 ZERO_SUM = (
     "Warning: the agents' returns cancel, so their mean is 0 for any policy. --patience and --stop-at-return are "
     "ignored, and neither best.pt nor solorl tune can rank models. Go by each agent's return."
@@ -32,79 +46,118 @@ class Examiner:
     tally: Tally
     recorder: Recorder
     ending: Ending
-    _charted_step: int = -1
+    _validated_step: int = -1
     _is_zero_sum: bool = False
 
     def describe(self, policy: nn.Module, step: int) -> dict[str, Any]:
         return describe_model(policy, self.recorder.config, self.source, self.started.envs, step, self.tally.longest)
 
-    def evaluate_along_the_way(self, policy: nn.Module, step: int, each_step: Callable[[], None]) -> None:
+    def evaluate_along_the_way(self, policy: nn.Module, step: int, has_updated: bool, each_step: EachStep) -> None:
         def now() -> None:
-            result = self.evaluate(policy, step, each_step)
+            result = self._validate(policy, step, video := self._video(step), each_step)
+            self._log(step, result, video)
             stakes = max((abs(own or 0) for returns in result.agents.values() for own in returns), default=0)
             if max(map(abs, result.returns)) < 1e-6 * stakes and not self._is_zero_sum:
                 self._is_zero_sum = True
                 note(ZERO_SUM)
             if not self._is_zero_sum:
-                self.ending.add(result)
+                self.ending.add(result, has_updated)
 
         if hasattr(self.started.backend, "waiting"):  # the environment cannot be open twice
             self.started.backend.waiting = now
         else:
             now()
 
-    def evaluate(self, policy: nn.Module, step: int, each_step: Callable[[], None]) -> Evaluation:
-        args, run_dir, charts, started = self.args, self.recorder.dir, self.recorder.charts, time.monotonic()
-        video = run_dir / "videos" / f"step-{step}.mp4" if args.capture_video else None
-        task = (self.recorder.config["algorithm"], self.source, args.eval_episodes, args.seed, video)
-        result = evaluate(
-            policy, *task, log_info=args.log_info, each_step=each_step, longest_episode=self.tally.longest
-        )
-        if step != self._charted_step and not (run_dir / "eval.json").exists():  # with one, it is only looked at again
-            self._charted_step = step
-            infos = {f"eval/info/{key}": mean for key, mean in result.info_means().items()}
-            agents = {f"eval/agents/{agent}/episodic_return": mean for agent, mean in result.agent_means().items()}
-            scaled = {} if result.normalized_score is None else {"eval/normalized_score": result.normalized_score}
-            charts.add(step, {"eval/episodic_return": result.mean} | scaled | infos | agents)
-            charts.flush()
-            if video:
-                self.recorder.add_video(step, video)
-        if args.keep_models:
-            from solorl.models.keeping import keep_model
+    def _video(self, step: int) -> Path | None:
+        return self.recorder.dir / "videos" / f"step-{step}.mp4" if self.args.capture_video else None
 
-            keep_model(run_dir / "models", self.describe(policy, step), result)
-        charts.timed_from += (seconds := time.monotonic() - started)  # charts/SPS is the speed of training
+    def _play(self, policy: nn.Module, stream: Stream, video: Path | None, each_step: EachStep) -> Evaluation:
+        args, started = self.args, time.monotonic()
+        task = (self.recorder.config["algorithm"], self.source, args.eval_episodes, args.seed, video)
+        how: dict[str, Any] = {"log_info": args.log_info, "longest_episode": self.tally.longest, "stream": stream}
+        result = evaluate(policy, *task, each_step=each_step, **how)
+        self.recorder.charts.timed_from += (seconds := time.monotonic() - started)  # SPS is the speed of training
         self.ending.started_at += seconds
         return result
 
-    def conclude(self, policy: nn.Module, step: int, each_step: Callable[[], None]) -> Evaluation | None:
-        """The closing evaluation, and the command that repeats it."""
-        run_dir, code, config, evaluation = self.recorder.dir, self.recorder.code, self.recorder.config, None
+    def _validate(self, policy: nn.Module, step: int, video: Path | None, each_step: EachStep) -> Evaluation:
+        """The best of many scores is the luckiest too, so these episodes are not the final evaluation's."""
+        result, self._validated_step = self._play(policy, Stream.VALIDATION, video, each_step), step
+        keep_model(self.recorder.dir, self.describe(policy, step), result, self.args.keep_models)
+        return result
+
+    def _log(self, step: int, result: Evaluation, video: Path | None) -> None:
+        infos = {f"eval/info/{key}": mean for key, mean in result.info_means().items()}
+        agents = {f"eval/agents/{agent}/episodic_return": mean for agent, mean in result.agent_means().items()}
+        scaled = {} if result.normalized_score is None else {"eval/normalized_score": result.normalized_score}
+        self.recorder.charts.add(step, {"eval/episodic_return": result.mean} | scaled | infos | agents)
+        self.recorder.charts.flush()
+        if video:
+            self.recorder.add_video(step, video)
+
+    def conclude(self, policy: nn.Module, step: int, each_step: EachStep) -> Result:
+        """Settle on the run's model, evaluate it, and say how to do that again."""
+        args, run_dir, evaluation = self.args, self.recorder.dir, None
         self.started.close()  # some simulators allow one open copy
-        if self.args.eval_episodes:
-            try:
-                evaluation = self.evaluate(policy, step, each_step)
-            except Interrupted:
-                self.recorder.say_how_to_resume(f"{self.args.budget_unit} {step:,}")
-                raise
-            write_bytes(run_dir / "eval.json", evaluation.to_json().encode() + b"\n")
-            print(evaluation)
-        if self.args.save_model:
-            words = ["python", "-m", f"evals.{config['family']}_eval", "--model-path", model := run_dir / "model.pt"]
-            words += ["--script", code.shown_path()] if config["is_copy"] else []
-            command = command_line(*words, *self.source.flags_that_run_code())
-            if self.source.given is not None:
-                script = f", script={str(code.shown_path())!r}" if config["is_copy"] else ""
-                wrappers = f", env_wrapper={list(self.source.env_wrapper)}" if self.source.env_wrapper else ""
-                command = f"evals.evaluate({str(model)!r}, env=...{script}{wrappers})"
-            command += " --env-id ID" * (self.source.env_id == NO_ENV)
-            print(f"Model: {model}\nEvaluate it with:\n  {command}")
-        if shared(self.args, "upload_model"):
+        try:
+            policy = self._chosen(policy, step, each_step)
+            if args.eval_episodes:
+                print(evaluation := self._evaluate_finally(policy, step, each_step))
+        except Interrupted:
+            self.recorder.say_how_to_resume(f"{args.budget_unit} {step:,}")
+            raise
+        if args.save_model:
+            print(f"Model: {run_dir / 'model.pt'}\nEvaluate it with:\n  {self._command()}")
+        if shared(args, "upload_model"):
             from solorl.models.publishing import publish
 
             video = run_dir / "videos" / f"step-{step}.mp4"
-            print(f"Published: {publish(run_dir, self.args, config['run_id'], evaluation, video)}")
-        return evaluation
+            address = publish(run_dir, args, self.recorder.config["run_id"], policy, evaluation, video)
+            print(f"Published, {'in public' if args.hf_public else 'privately'}: {address}")
+        return Result(run_dir, policy, evaluation)
+
+    def _chosen(self, policy: nn.Module, step: int, each_step: EachStep) -> nn.Module:
+        """The last policy, or the best one if patience ran out. A run that had finished keeps the model that it has."""
+        args, run_dir, is_new = self.args, self.recorder.dir, not self.recorder.has_result()
+        compares = args.eval_episodes and (evaluation_interval(args) or args.keep_models)
+        if compares and step != self._validated_step and is_new:
+            self._validate(policy, step, None, each_step)
+        path = run_dir / (BEST if is_new or not self.recorder.saves_model else "model.pt")
+        if not (self.ending.is_out_of_patience and path.exists()):
+            return policy
+        (policy := deepcopy(policy)).load_state_dict((model := load(path, "model"))["policy"])
+        if is_new:
+            note(f"The run's model is its best one, from {args.budget_unit} {model['step']:,}.")
+        if is_new and self.recorder.saves_model:
+            write_bytes(run_dir / "model.pt", path.read_bytes())
+        return policy
+
+    def _evaluate_finally(self, policy: nn.Module, step: int, each_step: EachStep) -> Evaluation:
+        """A finished run is only looked at again. Its eval.json gives way to nothing but more of the same episodes."""
+        path, video, stored = self.recorder.dir / "eval.json", self._video(step), None
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # a damaged one is written again
+            stored = list(json.loads(path.read_bytes())["returns"])
+        video = None if stored and video and video.exists() else video
+        result = self._play(policy, Stream.EVALUATION, video, each_step)
+        if not stored:
+            self._log(step, result, video)
+        if not stored or result.returns[: len(stored)] == stored:
+            write_bytes(path, result.to_json().encode() + b"\n")
+        elif result.returns != stored[: len(result.returns)]:
+            note(f"Warning: {OTHER_RETURNS.format(path, rounded(fmean(stored)))}")
+        return result
+
+    def _command(self) -> str:
+        code, config, model = self.recorder.code, self.recorder.config, self.recorder.dir / "model.pt"
+        if self.source.given is not None:
+            script = f", script={str(code.shown_path())!r}" if config["is_copy"] else ""
+            wrappers = f", env_wrapper={list(self.source.env_wrapper)}" if self.source.env_wrapper else ""
+            return f"evals.evaluate({str(model)!r}, env=...{script}{wrappers})"
+        words = ["python", "-m", f"evals.{config['family']}_eval", "--model-path", model]
+        words += ["--script", code.shown_path()] if config["is_copy"] else []
+        return command_line(*words, *self.source.flags_that_run_code()) + " --env-id ID" * (
+            self.source.env_id == NO_ENV
+        )
 
 
 def sources_of(args: Args, source: EnvSource) -> tuple[EnvSource, EnvSource]:

@@ -4,6 +4,7 @@ import os
 import sys
 import time
 from collections.abc import Iterator
+from contextlib import suppress
 from copy import deepcopy
 from dataclasses import asdict, dataclass
 from pathlib import Path
@@ -17,7 +18,7 @@ from torch import nn
 from solorl.envs.source import EnvSource
 from solorl.envs.tally import Tally
 from solorl.envs.vector import Envs
-from solorl.flags.args import Args
+from solorl.flags.args import EVALUATIONS, Args
 from solorl.models.player import remember_training
 from solorl.runs.clock import Clock
 from solorl.runs.ending import Ending
@@ -26,7 +27,7 @@ from solorl.runs.logged import Logged
 from solorl.runs.parts import refuse_ignored_lr
 from solorl.runs.recorder import Recorder
 from solorl.runs.result import Result
-from solorl.system.errors import Interrupted, NonFiniteError, UserError, WorkerDied, note
+from solorl.system.errors import CannotWrite, Interrupted, NonFiniteError, UserError, WorkerDied, note
 from solorl.system.seeding import random_state
 from solorl.system.signals import StopRequests, Watchdog
 
@@ -60,6 +61,7 @@ class Loop:
         self._clock, self._phase, self._first_policy = self.steps, "", self._frozen_policy()
         self.result: Result | None = None
         self._reason = ""
+        self._failure: Exception | None = None
         self._begun: set[str] = set()
         self._episodes: list[tuple[int, dict[str, float]]] = []
         self._seconds_between_saves = self.args.checkpoint_seconds
@@ -111,11 +113,11 @@ class Loop:
             return False
         if clock.has_passed(chart_interval):
             self._chart_logged()
-        shows_its_start = eval_interval and self.args.init_from and not clock.now
-        if clock.has_passed(eval_interval) or shows_its_start:
-            self.tally.catch_up()  # a fault in a step must stop the run before a model is kept
-            with self.watchdog:
-                self.examiner.evaluate_along_the_way(self._frozen_policy(), clock.now, self.stop_if_asked)
+        time_before = self.steps.time_spent
+        if self.ending.is_possible:
+            self.steps.time_spent = self.ranks.gather(self.ending.time_spent)[0]
+        if eval_interval and self._evaluation_is_due(eval_interval, time_before):
+            self._evaluate()
         if self.ending.is_possible and not self._phase and (reason := self.ranks.gather(self.ending.reason())[0]):
             self._reason = reason
             return False
@@ -125,6 +127,29 @@ class Loop:
             self._save()
         clock.begin_pass()
         return True
+
+    def _evaluation_is_due(self, interval: int, time_before: float) -> bool:
+        """The default interval is a share of whichever budget is further spent."""
+        clock = self.steps
+        if not self.args.eval_interval and clock.now > clock.before and clock.time_spent > clock.now / clock.total:
+            return int(EVALUATIONS * clock.time_spent) > int(EVALUATIONS * time_before)
+        return clock.has_passed(interval) or bool(self.args.init_from and not clock.now)
+
+    def _evaluate(self) -> None:
+        """The state is whole meanwhile, so a failure saves the run first, in every process."""
+        self.tally.catch_up()  # a fault in a step must stop the run before a model is kept
+        policy, failure = self._frozen_policy(), None
+        try:
+            with self.watchdog:
+                self.examiner.evaluate_along_the_way(policy, self.steps.now, self._is_new(policy), self.stop_if_asked)
+        except Exception as error:
+            failure = error
+        if any(self.ranks.gather(failure is not None)):
+            self._failure = failure or RuntimeError("The evaluation failed in process 0.")
+            raise self._failure
+
+    def _is_new(self, policy: nn.Module) -> bool:
+        return not all(map(torch.equal, policy.parameters(), self._first_policy.parameters()))
 
     def count_updates(self, phase: str, total: int, chart_interval: int) -> Iterator[int]:
         self.leave_phase()
@@ -166,7 +191,8 @@ class Loop:
 
     def _save(self) -> None:
         started = time.monotonic()
-        self._chart_logged()
+        with suppress(CannotWrite):  # saving reports it, after trying the other files
+            self._chart_logged()
         self.ranks.require_equal(self.parts["policy"])
         step, phases = self.steps.now, self.phases | ({self._phase: self._clock.now} if self._phase else {})
         position = {"step": step, "phases": phases, "spaces": asdict(self.envs.spaces)}
@@ -184,12 +210,15 @@ class Loop:
         # The state is whole when an environment fails. But processes save together, and the others have moved on.
         has_looped = self.steps.before > self.steps.first
         env_failed = isinstance(error, WorkerDied) or (error is self.envs.failure and has_looped)
+        disk_failed = isinstance(error, CannotWrite) and not error.outcome  # in anything but a save
+        saves_alone = (env_failed or disk_failed) and self.ranks.count == 1
         if error is None:
             self.leave_phase()
             self.phases = {name: done for name, done in self.phases.items() if done == OVER}
-        elif not (isinstance(error, Interrupted) or (env_failed and self.ranks.count == 1)):
+        elif not (isinstance(error, Interrupted) or error is self._failure or saves_alone):
             return
-        self._save()
+        if not self.ranks.gather(self.recorder.has_result())[0]:
+            self._save()
         self.result = Result(self.dir, policy := self._frozen_policy(), None)
         if error:
             self._say_how_to_resume()
@@ -199,7 +228,7 @@ class Loop:
         self.recorder.progress.close()
         if self._reason:
             self.recorder.say_why_it_ended(self.steps.now, self._reason)
-        if trained and all(map(torch.equal, policy.parameters(), self._first_policy.parameters())):
+        if trained and not self._is_new(policy):
             self.ranks.on_rank_0(lambda: note(UNCHANGED))
         with self.watchdog:
-            self.result = Result(self.dir, policy, self.examiner.conclude(policy, self.steps.now, self.stops.check))
+            self.result = self.examiner.conclude(policy, self.steps.now, self.stops.check) or self.result

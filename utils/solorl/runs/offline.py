@@ -43,7 +43,7 @@ class OfflineRun(Run):
         note(f"Evaluation: {self._evaluated_in} {self._evaluated_in.env_kwargs or ''}" if has_env else NO_EVALUATION)
         example = (shown := self._evaluated_in if has_env else spaces_alone(recorded, source)).example()
         with damage_named(args.dataset):
-            words = shown.too_fine(example.env, recorded[0].observations) if recorded.total_steps else []
+            words = shown.default_read_as(example.env, recorded[0].observations) if recorded.total_steps else []
         if (precise := self._precise(shown, words)) is not shown:
             example, self._evaluated_in = precise.example(), self._precise(self._evaluated_in, words)
         require_fit(self._script, args.dataset, example, "OfflineArgs")

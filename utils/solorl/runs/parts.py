@@ -2,11 +2,17 @@
 
 import io
 import pickle
+from collections.abc import Iterator, Mapping
+from types import ModuleType
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
+from torch.optim.lr_scheduler import LRScheduler
 
+from solorl.nn.rewards import RewardNormalizer, RewardScaler
+from solorl.nn.scaling import Normalizer
 from solorl.system.errors import NonFiniteError, UserError
 
 
@@ -21,6 +27,37 @@ def check_storable(parts: dict[str, Any]) -> None:
                 f"run.keep cannot store {name}. It takes a tensor, or an object whose state_dict() holds only tensors "
                 "and Python's plain values."
             ) from error
+
+
+def unkept_among(variables: Mapping[str, Any], parts: Mapping[str, Any]) -> list[str]:
+    """Those of a script's variables that training is bound to change, and that no kept part holds."""
+    kept = [found for part in parts.values() for found in _within(part)]
+    modules = [module for part in kept if isinstance(part, nn.Module) for module in part.modules()]
+    saved = {id(x) for x in [*kept, *modules, *(p for module in modules for p in module.parameters(recurse=False))]}
+    found = [(name, part) for name, value in variables.items() for part in _within(value)]
+    optimizers = [part for part in [*kept, *(part for _, part in found)] if isinstance(part, Optimizer)]
+    trained = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
+    # A second network of a kept one's own class is its target or its average.
+    copied = {type(part) for part in kept if isinstance(part, nn.Module) and "torch.nn" not in type(part).__module__}
+
+    def changes(part: Any) -> bool:
+        if isinstance(part, nn.Module):
+            weights = {id(p) for p in part.parameters()} - saved
+            is_statistics = isinstance(part, Normalizer | RewardNormalizer | RewardScaler)
+            return is_statistics or bool(weights & trained) or (bool(weights) and type(part) in copied)
+        return id(part) in trained if isinstance(part, Tensor) else True
+
+    return list(dict.fromkeys(name for name, part in found if id(part) not in saved and changes(part)))
+
+
+def _within(value: Any, depth: int = 2) -> Iterator[Any]:
+    """Networks, tensors, optimisers and schedulers, also in a list, a dict or an object of the script's own."""
+    if isinstance(value, nn.Module | Tensor | Optimizer | LRScheduler):
+        yield value
+    elif depth and not isinstance(value, type | ModuleType) and not type(value).__module__.startswith("solorl."):
+        inner = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
+        for part in inner.values() if isinstance(inner, dict) else inner:
+            yield from _within(part, depth - 1)
 
 
 def refuse_ignored_lr(parts: dict[str, Any]) -> None:

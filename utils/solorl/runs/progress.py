@@ -8,7 +8,7 @@ from statistics import fmean
 
 from tqdm import tqdm
 
-from solorl.system.errors import note
+from solorl.system.errors import note, rounded
 
 SECONDS_BETWEEN_LINES = 10
 
@@ -34,7 +34,7 @@ class Progress:
             return
         self._shown = now
         speed = (step - self._first_step) / max(now - self._started, 1e-9)
-        score = f"{fmean(self._returns):.1f}" if self._returns else "-"
+        score = rounded(fmean(self._returns), 1) if self._returns else "-"
         left = tqdm.format_interval(max(self._total - step, 0) / speed) if speed else "?"
         where = (
             f"{self._phase} {step:,}/{self._total:,}"

@@ -8,14 +8,17 @@ from pathlib import Path
 from typing import Any
 
 from solorl.flags.args import BUDGET_FLAGS, GIVEN
+from solorl.flags.ranges import flag
+from solorl.flags.stored import CONSENT
 from solorl.models import formats
+from solorl.models.keeping import set_result_aside
 from solorl.runs import folder
 from solorl.runs.charts import Charts
 from solorl.runs.parts import states_of
 from solorl.runs.progress import Progress
 from solorl.scripts.code import Code
-from solorl.system.errors import command_line, note
-from solorl.system.files import delete, write_bytes
+from solorl.system.errors import CannotWrite, command_line, note
+from solorl.system.files import write_bytes
 
 
 class Recorder:
@@ -34,7 +37,7 @@ class Recorder:
         note(f"{doing} on {config['device']}: {run_dir}")
         self.config = folder.record(run_dir, code, config | {"ended_early": ""}, step)
         if step < config["args"]["total_timesteps"] and not is_over:
-            delete(run_dir / "eval.json")
+            set_result_aside(run_dir, step, bool(config.get("ended_early")))
         elif not is_over:
             note(f"Note: this run has spent its budget. A larger {BUDGET_FLAGS[unit]} trains it further.")
         self.charts = self._step_charts = cleanup.enter_context(closing(self._charts(run_dir, step, "")))
@@ -62,17 +65,39 @@ class Recorder:
         if self._tracker:
             self._tracker.add("", step, {"eval/video": path})
 
+    def has_result(self) -> bool:
+        return (self.dir / "eval.json").exists() and ((self.dir / "model.pt").exists() or not self.saves_model)
+
+    @property
+    def saves_model(self) -> bool:
+        """A model that was left behind would pass for the result."""
+        return self.config["args"]["save_model"] or (self.dir / "model.pt").exists()
+
     def save(self, position: dict[str, Any], parts: dict[str, Any], model: Callable[[], dict[str, Any]]) -> None:
-        """A part that has `files()`, giving contents by name, gets those written too."""
-        for charts in {self._step_charts, self.charts}:
-            charts.flush(to_disk=True)
-        formats.save(self.dir / "checkpoint.pt", "checkpoint", position | {"parts": states_of(parts, position["step"])})
-        # A model that was left behind would pass for the result.
-        if self.config["args"]["save_model"] or (self.dir / "model.pt").exists():
-            formats.save(self.dir / "model.pt", "model", model())
+        """Each file is tried, as a model may fit where a checkpoint does not. A part's `files()` are written too."""
+        checkpoint = position | {"parts": states_of(parts, position["step"])}
+        writes: list[tuple[str, Callable[[], None]]]
+        writes = [("", partial(charts.flush, to_disk=True)) for charts in {self._step_charts, self.charts}]
+        writes += [("checkpoint.pt", partial(formats.save, self.dir / "checkpoint.pt", "checkpoint", checkpoint))]
+        writes += [("model.pt", lambda: formats.save(self.dir / "model.pt", "model", model()))] * self.saves_model
         for part in parts.values():
-            for name, contents in part.files().items() if callable(getattr(part, "files", None)) else ():
-                write_bytes(self.dir / name, contents)
+            files = part.files() if callable(getattr(part, "files", None)) else {}
+            writes += [("", partial(write_bytes, self.dir / name, contents)) for name, contents in files.items()]
+        failures: dict[str, CannotWrite] = {}
+        for name, write in writes:
+            try:
+                write()
+            except CannotWrite as error:
+                failures.setdefault(name, error)
+        for failure in failures.values():
+            states = (self._state_of(name, name in failures, position["step"]) for name, _ in writes if name)
+            failure.outcome = " ".join(states)
+            raise failure
+
+    def _state_of(self, name: str, has_failed: bool, step: int) -> str:
+        if not has_failed:
+            return f"{name} is saved, at {self._unit} {step:,}."
+        return f"{name} is from an earlier save." if (self.dir / name).exists() else f"There is no {name}."
 
     def say_why_it_ended(self, step: int, reason: str) -> None:
         formats.save(self.dir / "config.json", "config", self.config | {"ended_early": reason})
@@ -81,11 +106,12 @@ class Recorder:
     def say_how_to_resume(self, where: str) -> None:
         self.progress.close()
         code, processes = self.code, self.config["processes"]
-        launcher = ["torchrun", "--nproc-per-node", processes] if processes > 1 else ["python"]
+        launcher = ["solorl", "torchrun", "--nproc-per-node", processes] if processes > 1 else ["python"]
         program = ["-m", code.module] if code.module else [code.shown_path()]
-        command = command_line(*launcher, *program, "--resume", self.dir)
+        consent = [name for name in CONSENT if self.config["args"][name]]
+        command = command_line(*launcher, *program, "--resume", self.dir, *map(flag, consent))
         if (
             given := "".join(f", {name}=..." for name, value in self.config["args"].items() if value == GIVEN)
         ) or not code.path:
-            command = f"train(Args(resume={str(self.dir)!r}{given}))"
+            command = f"train(Args(resume={str(self.dir)!r}{given}{''.join(f', {name}=True' for name in consent)}))"
         note(f"Stopped at {where} and saved. To go on:\n  {command}")

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from solorl.flags.args import BUDGET_FLAGS, FORMAT_1, GIVEN, AnyArgs, Args, shared, to_stored
 from solorl.flags.ranges import flag
-from solorl.flags.stored import ADJUSTABLE, LOCATION, from_stored, given_names
+from solorl.flags.stored import ADJUSTABLE, CONSENT, LOCATION, from_stored, given_names
 from solorl.models.reading import load
 from solorl.runs.ending import Ending
 from solorl.runs.loop import OVER
@@ -45,7 +45,7 @@ def stored_args(args: AnyArgs) -> AnyArgs | None:
                 if was_given
                 else f"This run has no {name} from Python, and resuming cannot change that. Leave {name} out."
             )
-    result = from_stored(type(args), stored | {name: getattr(args, name) for name in LOCATION})
+    result = from_stored(type(args), stored | {name: getattr(args, name) for name in (*LOCATION, *CONSENT)})
     vars(result).update({name: getattr(args, name) for name in stored if stored[name] == GIVEN})
     return result
 
@@ -91,7 +91,10 @@ def _load_checkpoint(folder: Path) -> dict[str, Any]:
         saved = load(folder / "checkpoint.pt", "checkpoint")
         return saved if saved["step"] or any(saved["phases"].values()) else {}
     if (folder / "model.pt").exists() or (folder / "eval.json").exists():
-        raise UserError(f"{folder} has lost its checkpoint.pt, and starting over would overwrite its results.")
+        raise UserError(
+            f"{folder} has lost its checkpoint.pt, and starting over would overwrite its results. A new run can start "
+            "from its model, with --init-from."
+        )
     return {}
 
 

@@ -1,5 +1,6 @@
 """What a script sees of its run: a front for the clock, the environments and the recorder."""
 
+import inspect
 import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
@@ -24,7 +25,7 @@ from solorl.runs.examiner import Examiner, sources_of
 from solorl.runs.limits import check_limits, check_memory
 from solorl.runs.logged import Logged
 from solorl.runs.loop import Loop
-from solorl.runs.parts import check_storable
+from solorl.runs.parts import check_storable, unkept_among
 from solorl.runs.processes import processes
 from solorl.runs.recorder import Recorder
 from solorl.runs.result import Result
@@ -133,7 +134,7 @@ class Run:
         args = self._args
         source = EnvSource.of(args, self._config["obs_form"])
         example = source.example()
-        if (precise := self._precise(source, source.too_fine(example.env, example.obs))) is not source:
+        if (precise := self._precise(source, source.default_read_as(example.env, example.obs))) is not source:
             source, example = precise, precise.example()
         source, self._evaluated_in = sources_of(args, source)
         share = self._ranks.share(args.num_envs)
@@ -165,9 +166,12 @@ class Run:
         return data
 
     def _load(self, recorded: Any, name: str, env: Any, takes_masks: bool) -> "Dataset":
+        from solorl.data.environment import refuse_evaluation_episodes
         from solorl.data.loading import load
 
         data, checksum = load(recorded, name, env, takes_masks, self.device)
+        if self._args.eval_episodes and not self._resumed_dir:
+            refuse_evaluation_episodes(recorded, self._args.seed)
         if self._config.setdefault("dataset_checksums", {}).setdefault(name, checksum) != checksum:
             raise UserError(f"The dataset {name} has changed since this run began. Put it back, or start a new run.")
         return data
@@ -195,8 +199,8 @@ class Run:
 
     @property
     def progress(self) -> float:
-        """The share of the budget that is spent."""
-        return min(1.0, self._steps.now / self._steps.total)
+        """The share of the budget that is spent, or of --max-seconds if that is more. Schedules follow this."""
+        return self._steps.progress
 
     def new_updates(self, after: int, every: int, times: int = 1) -> range:
         """The numbers, counted from 1, of the updates due in this pass: `times` at each `every`th step past `after`."""
@@ -208,6 +212,7 @@ class Run:
             raise RuntimeError("Call run.keep before the loop, or a resumed run could not restore what it names.")
         check_storable(parts := others if policy is None else {"policy": policy, **others})
         self._parts |= parts
+        self._scripts_frame = getattr(inspect.currentframe(), "f_back", None)
         args, ranks, envs = self._args, self._ranks, self._started.envs
         limit = min(self._thread_limit, usable_cores() - self._started.busy_cores)
         torch.set_num_threads(args.torch_threads or threads_that_fit(self._parts.values(), limit, envs.num_envs))
@@ -270,11 +275,21 @@ class Run:
         if "_loop" in vars(self):
             self._loop.stop_if_asked()
 
+    def _require_all_kept(self) -> None:
+        frame, self._scripts_frame = self._scripts_frame, None
+        if not (names := unkept_among(frame.f_locals if frame else {}, self._parts)):
+            return
+        fix = f"Pass it to run.keep, as in run.keep({names[0]}={names[0]})."
+        if not self._resumed_dir:
+            raise UserError(f"A resumed run would start {' and '.join(names)} afresh. {fix}")
+        self.warn(f"the checkpoint lacks {' and '.join(names)}, which starts afresh.")
+
     @cached_property
     def _loop(self) -> Loop:
         """The first use of this takes the folder and starts to listen for signals."""
         if "policy" not in self._parts:
             raise RuntimeError("Call run.keep(policy, ...) before the loop.")
+        self._require_all_kept()
         if self._args.compile and not self._compiles:
             self.warn("--compile does nothing in this script.")
         if shared(self._args, "precision") == "bf16" and self._config["precision"] == "fp32":

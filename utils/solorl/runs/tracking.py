@@ -7,6 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
+from solorl.flags.privacy import without_text
 from solorl.system.errors import UserError, import_extra, note
 
 # W&B advises 1,000 rows a minute at most.
@@ -72,9 +73,10 @@ def tracking(folder: Path, config: dict[str, Any]) -> Iterator[Tracker]:
             resume="allow",
             reinit="create_new",  # the caller's own run stays open, and stays wandb.run
             dir=folder,
-            config=args | {"algorithm": config["algorithm"]},
+            config=(args if args["share_env_kwargs"] else without_text(args)) | {"algorithm": config["algorithm"]},
             allow_val_change=True,
-            settings=wandb.Settings(console="off"),
+            # Its metadata has the whole command line.
+            settings=wandb.Settings(console="off", x_disable_meta=not args["share_env_kwargs"]),
         )
     except wandb.Error as error:
         raise UserError(f"--track: {error} Run `wandb login`, or set WANDB_MODE=offline.") from error

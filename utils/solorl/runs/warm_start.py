@@ -8,6 +8,7 @@ import torch
 from torch import nn
 
 from solorl.flags.config import by_flag
+from solorl.flags.history import VALUE_FAMILIES
 from solorl.flags.ranges import flag
 from solorl.flags.stored import given_names
 from solorl.models.opening import matches_fingerprint, read_model
@@ -29,7 +30,7 @@ def keep_typed_flags(args: Any, words: list[str]) -> None:
 def fit_args_to_model(args: Any) -> None:
     """The network's flags follow the model's, unless they are given."""
     theirs = (model := read_model(args.init_from))["args"]
-    if model["family"] != "dqn":  # only a policy that gives values depends on the units of rewards
+    if model["family"] not in VALUE_FAMILIES:  # no other policy depends on the units of rewards
         theirs.pop("norm_reward", None)
     for name in sorted((NETWORK_FLAGS - given_names(args) | BUILT_INTO_WEIGHTS) & vars(args).keys() & theirs.keys()):
         ours, value = getattr(args, name), theirs[name]

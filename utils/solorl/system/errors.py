@@ -31,8 +31,11 @@ class WorkerDied(RuntimeError):
 class CannotWrite(OSError):
     """A file could not be written, as on a full disk."""
 
+    outcome = ""
+    """What has been saved all the same."""
+
     def __str__(self) -> str:
-        return f"Cannot write {self.filename}: {self.strerror}. What was saved before is whole, and can be resumed."
+        return f"Cannot write {self.filename}: {self.strerror}. {self.outcome}".rstrip()
 
 
 class Interrupted(KeyboardInterrupt):
@@ -46,6 +49,11 @@ class Interrupted(KeyboardInterrupt):
 def note(message: str) -> None:
     """Print to standard error without tearing the progress bar."""
     tqdm.write(message, file=sys.stderr)
+
+
+def rounded(score: float, decimals: int = 2) -> str:
+    """With at least three significant digits, whatever its units."""
+    return f"{score:.{decimals}f}" if abs(score) >= 10 ** (2 - decimals) or not score else f"{score:#.3g}"
 
 
 def command_line(*words: object) -> str:

@@ -15,6 +15,9 @@ class Stream(IntEnum):
     TRAINING = 1
     EVALUATION = 2
     SPACES = 3
+    # Episodes that choose a model, or that it may learn from, must not be those that score it.
+    VALIDATION = 4
+    RECORDING = 5
 
 
 def derive_seed(seed: int, stream: Stream, *position: int) -> int:

@@ -12,13 +12,14 @@ COMMANDS = {
     "sweep": "train scripts on environments with seeds",
     "tune": "search a script's flags",
     "report": "draw and compare runs",
+    "torchrun": "train in several processes on this machine",
 }
 
 
 def main() -> None:
     name, *words = sys.argv[1:] or ["--help"]
     if name in ("-h", "--help"):
-        print("usage: solorl COMMAND --help", *(f"  {name:8}{job}" for name, job in COMMANDS.items()), sep="\n")
+        print("usage: solorl COMMAND --help", *(f"  {name:10}{job}" for name, job in COMMANDS.items()), sep="\n")
         return
     with clean_exit():
         if name not in COMMANDS:

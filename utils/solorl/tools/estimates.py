@@ -75,3 +75,9 @@ def mean_curve(runs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarra
         )
         first = max(first, filled[0] if len(filled) else bins - 1)
     return centres[first:], _bootstrap([np.array(curves).T[first:]], np.mean, RESAMPLES // 5)
+
+
+def mean_at_points(runs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, Estimate]:
+    """The same without bins, for evaluations, which are few and are means already."""
+    at = np.unique(runs[0][0].clip(max=min(x.max() for x, _ in runs)))
+    return at, _bootstrap([np.array([np.interp(at, x, y) for x, y in runs]).T], np.mean, RESAMPLES // 5)

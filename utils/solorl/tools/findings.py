@@ -14,6 +14,7 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Tuple
 from gymnasium.utils.env_checker import check_env, data_equivalence
 
+from solorl.envs.adapters.games.game import Game
 from solorl.envs.adapters.teams.team import Team
 from solorl.envs.making import reading_of
 from solorl.envs.sameness import SAME_COPIES, copies_repeat_each_other
@@ -166,6 +167,8 @@ def _examine_seeding(source: EnvSource, seed: int, findings: Findings) -> None:
             return [repr(moment.frozen()) if _has_nan(moment) else moment.frozen() for moment in start_of(env)]
 
     def start_of(env: gym.Env) -> Iterator[Moment]:
+        if isinstance(game := env.unwrapped, Game):
+            game.games = 0  # it is solorl that changes seats from one game to the next
         return islice(play(env, source, 0, seed), REPLAYED_STEPS)
 
     def on_a_new_copy(global_seed: int) -> list[Any]:

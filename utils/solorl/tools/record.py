@@ -32,8 +32,12 @@ class Record:
     evaluation: float | None = None
     remarks: list[str] = field(default_factory=list)
     variant: str = ""
-    traces: dict[str, np.ndarray] = field(default_factory=dict)
-    """The values of the charts that tell whether another folder continues this one."""
+    evaluations: np.ndarray = field(default_factory=lambda: np.zeros((0, 3)))
+    """As `points`, of the evaluations' mean returns."""
+
+    @property
+    def is_held_out(self) -> bool:
+        return any(self.flags.get(name, "null") != "null" for name in ("eval_env", "eval_env_id", "eval_env_kwargs"))
 
 
 def grouped(records: Iterable[Record], key: Callable[[Record], Any]) -> dict[Any, list[Record]]:

@@ -68,7 +68,7 @@ def load_records(dirs: Sequence[Path], env_id: str | None, notes: list[str], met
 
 def _read_run(folder: Path, metric: str) -> Record | str:
     """Or why it is left out."""
-    events = read_events(folder, [RETURN, *sb3_runs.TRACES, EVALUATION, *([metric] if metric else [])])
+    events = read_events(folder, [RETURN, sb3_runs.RETURN, EVALUATION, *([metric] if metric else [])])
     if counts_updates := _counts_updates(folder):  # it plays no episodes in training
         events.points[RETURN] = events.points[EVALUATION]
     is_sb3 = not len(events.points[RETURN]) and (
@@ -80,11 +80,11 @@ def _read_run(folder: Path, metric: str) -> Record | str:
         return f"{folder} is left out. {why}"
     steps = max(events.last_step, int(points[:, 0].max()))
     record = Record(folder, "", "", points, steps, events.began, events.ended, counts_updates=counts_updates)
+    record.evaluations = events.points[EVALUATION]
     if events.is_damaged:
         record.remarks.append("an event file is damaged, and is read as far as the damage.")
     if is_sb3:
         record.source, record.algorithm = "Stable-Baselines3", "SB3 " + re.sub(r"_\d+$", "", folder.resolve().name)
-        record.traces = {tag: events.points[tag][:, 2] for tag in sb3_runs.TRACES}
     elif (folder / "config.json").exists():
         try:
             _fill_in_from_config(record)
@@ -155,8 +155,8 @@ def _name_variants(records: list[Record], notes: list[str]) -> None:
             notes.append(f"On {env_id}, the steps of {', '.join(offline)} are updates, and the curves are evaluations.")
         if any(record.flags.get("env") == GIVEN for record in ours):
             notes.append(f"{env_id} was given in Python, and is known by its name alone. Name each task with env_id.")
-        if any(record.flags.get(name, "null") != "null" for record in ours for name in TASK_FLAGS if "eval" in name):
-            notes.append(f"On {env_id}, evaluations are in a held-out environment. Curves are of training episodes.")
+        if any(record.is_held_out for record in ours):
+            notes.append(f"On {env_id}, evaluations are in a held-out environment.")
         if changed := sorted(_differing(ours) & set(TASK_FLAGS)):
             notes.append(f"On {env_id}, runs differ in {', '.join(changed)}, so their returns may not compare.")
 

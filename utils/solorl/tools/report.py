@@ -1,15 +1,17 @@
 """solorl report: curves, final scores and comparisons from run folders."""
 
 import itertools
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
+from statistics import fmean
 from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import tyro
 
 from solorl.system import files
-from solorl.system.errors import UserError, import_extra, note
+from solorl.system.errors import UserError, import_extra, note, rounded
 from solorl.tools.metric import MetricFlags, latest_value
 from solorl.tools.pages import Document
 from solorl.tools.record import NEARLY_ALL, Record, grouped
@@ -20,6 +22,7 @@ if TYPE_CHECKING:
     from solorl.tools.estimates import Estimate
 
 ENOUGH_SEEDS = 5
+FEWEST_POINTS = 5  # that make a curve
 MOST_PAIRS = 28  # of eight variants
 SOMETIMES_WRITTEN = ("scores.csv", "iqm.*", "improvement.*")
 Scores = dict[str, dict[str, np.ndarray]]  # by variant, then by environment
@@ -34,7 +37,7 @@ class Flags(MetricFlags):
     out: Path
     """the folder for the report"""
     score: Literal["auto", "eval", "train"] = "auto"
-    """a run's final score: its closing evaluation, or its last training episodes; auto takes eval if all have one"""
+    """the measure for curves and tables: evaluations or training episodes; auto takes eval if all runs have a curve"""
     score_ranges: ScoreRanges = ()
     """ENV_ID LOW HIGH for each environment: the returns that count as 0 and 1; else its worst and best run's"""
     env_id: str | None = None
@@ -53,16 +56,10 @@ def main(flags: Flags) -> int:
     finished = [record for record in records if record.is_finished]
     notes += [f"{r.folder} is unfinished, at step {r.steps:,}, and has no score." for r in records if not r.is_finished]
     ranges = given_ranges(flags.score_ranges, sorted({record.env_id for record in finished}))
-    use_eval = flags.score != "train" and not metric and all(record.evaluation is not None for record in finished)
-    if flags.score == "eval" and not use_eval:
-        raise UserError(
-            f"{next(r.folder for r in finished if r.evaluation is None)} has no eval.json for --score eval."
-        )
+    use_eval = not metric and _goes_by_evaluations(flags.score, finished)
 
     def score_of(record: Record) -> float:
-        if use_eval and record.evaluation is not None:
-            return record.evaluation
-        return latest_value(metric, record.points, record.steps)
+        return _score(record, use_eval, metric)
 
     basis = f"its mean {metric or 'training return'} over its last tenth of steps"
     if use_eval or metric.startswith("eval/"):
@@ -73,13 +70,13 @@ def main(flags: Flags) -> int:
     scores: Scores = {}
     for (env_id, variant), runs in cells.items():
         scores.setdefault(variant, {})[env_id] = np.array([score_of(record) for record in runs])
-    warnings = _warnings(cells)
+    warnings = _warnings(cells) + ([] if metric else [*_disagreements(cells, use_eval, flags.minimize)])
     document.paragraph(
         f"Runs: {len(records)}. Variants: {len(variants)}. Environments: {len({r.env_id for r in records})}."
     )
     if warnings:
         document.bullets(warnings)
-    _add_curves(document, records, variants, metric)
+    _add_curves(document, records, variants, metric, use_eval)
     if finished:
         _add_scores(document, cells, scores, basis, flags.minimize)
         scores = dict(sorted(scores.items(), key=lambda item: variants.index(item[0])))
@@ -100,6 +97,41 @@ def main(flags: Flags) -> int:
     return 0
 
 
+def _goes_by_evaluations(asked: str, finished: list[Record]) -> bool:
+    if lacking := [record.folder for record in finished if record.evaluation is None]:
+        if asked == "eval":
+            raise UserError(f"{lacking[0]} has no eval.json for --score eval.")
+        return False
+    has_curves = bool(finished) and all(len(record.evaluations) >= FEWEST_POINTS for record in finished)
+    return asked == "eval" or (asked == "auto" and (has_curves or any(record.is_held_out for record in finished)))
+
+
+def _score(record: Record, use_eval: bool, metric: str = "") -> float:
+    if use_eval and record.evaluation is not None:
+        return record.evaluation
+    return latest_value(metric, record.points, record.steps)
+
+
+def _disagreements(cells: dict[tuple[str, str], list[Record]], use_eval: bool, minimize: bool) -> Iterator[str]:
+    """Where the measure that the report does not use would put two variants the other way round."""
+    means = {
+        key: [fmean(_score(run, by_eval) for run in runs) for by_eval in (use_eval, not use_eval)]
+        for key, runs in cells.items()
+        if all(run.evaluation is not None for run in runs)
+    }
+    used, other = ("evaluations", "training episodes")[:: 1 if use_eval else -1]
+    said = set()
+    ranked = sorted(means.items(), key=lambda item: item[1][0], reverse=not minimize)
+    for ((env_id, x), ours), ((same, y), theirs) in itertools.combinations(ranked, 2):
+        if env_id == same and env_id not in said and (ours[0] - theirs[0]) * (ours[1] - theirs[1]) < 0:
+            said.add(env_id)
+            yield (
+                f"On {env_id}, the measures disagree. This report goes by {used}, where {x} is ahead of {y}. By "
+                f"{other} it is behind, with {rounded(ours[1])} against {rounded(theirs[1])}: see --score "
+                f"{'train' if use_eval else 'eval'}."
+            )
+
+
 def _warnings(cells: dict[tuple[str, str], list[Record]]) -> list[str]:
     warnings = []
     if (fewest := min(map(len, cells.values()), default=ENOUGH_SEEDS)) < ENOUGH_SEEDS:
@@ -113,13 +145,14 @@ def _warnings(cells: dict[tuple[str, str], list[Record]]) -> list[str]:
     return warnings
 
 
-def _add_curves(document: Document, records: list[Record], variants: list[str], metric: str) -> None:
-    from solorl.tools.estimates import mean_curve
+def _add_curves(document: Document, records: list[Record], variants: list[str], metric: str, use_eval: bool) -> None:
+    from solorl.tools.estimates import mean_at_points, mean_curve
     from solorl.tools.figures import Curves, draw_curves
 
     document.heading("Learning curves")
+    measure = "Evaluations" if use_eval else f"{metric or 'The returns of training episodes'}, averaged within bins"
     document.paragraph(
-        f"{metric or 'The returns of training episodes'}, averaged within bins. "
+        f"{measure}. "
         "A line is the mean over seeds, as far as they all go, "
         "and its band a 95% bootstrap interval. Unfinished runs are drawn only where a variant has no finished one. "
         "Time counts from each run's first event, without the gaps between resumes, and compares only on like machines."
@@ -128,13 +161,19 @@ def _add_curves(document: Document, records: list[Record], variants: list[str], 
     for column, axis in enumerate(("steps", "seconds")):
         curves: Curves = {}
         for (env_id, variant), runs in grouped(records, lambda record: (record.env_id, record.variant)).items():
-            drawn = [run for run in runs if run.is_finished] or runs
-            x, curve = mean_curve([(run.points[:, column], run.points[:, 2]) for run in drawn])
+            drawn = [run.evaluations if use_eval else run.points for run in [r for r in runs if r.is_finished] or runs]
+            if not (drawn := [points for points in drawn if len(points)]):
+                continue
+            x, curve = (mean_at_points if use_eval else mean_curve)(
+                [(points[:, column], points[:, 2]) for points in drawn]
+            )
             curves.setdefault(env_id, {})[variant] = x, curve
             for point in zip(x, *(part if part is not None else [None] * len(x) for part in curve), strict=True):
                 names = ("Environment", "Variant", "Axis", "X", "Mean", "Low", "High")
                 rows.append(dict(zip(names, (env_id, variant, axis, *point), strict=True)))
-        picture = draw_curves(curves, variants, bool(column), metric or "Episode return")
+        picture = draw_curves(
+            curves, variants, bool(column), metric or f"{'Evaluation' if use_eval else 'Training'} return"
+        )
         document.figure(f"curves-{axis}", f"{'The metric' if metric else 'Return'} against {axis}", picture)
     document.data("curves", rows)
 
@@ -175,6 +214,11 @@ def _add_aggregates(
     if not ranges:
         pooled = {env_id: np.concatenate([own.get(env_id, []) for own in scores.values()]) for env_id in env_ids}
         ranges = {env_id: (values.min(), values.max()) for env_id, values in pooled.items()}
+        if tied := [env_id for env_id, (low, high) in ranges.items() if low == high]:
+            document.paragraph(f"All runs tie on {', '.join(tied)}, which is left out of any comparison below.")
+        if not (env_ids := [env_id for env_id in env_ids if env_id not in tied]):
+            return
+        scores = {name: {key: own[key] for key in own if key in env_ids} for name, own in scores.items()}
     if minimize:  # 1 is always the best
         ranges = {env_id: (high, low) for env_id, (low, high) in ranges.items()}
     listed = "; ".join(f"{env_id}: {ranges[env_id][0]:,.6g} to {ranges[env_id][1]:,.6g}" for env_id in env_ids)
@@ -206,7 +250,7 @@ def _add_aggregates(
 
 
 def _normalised(scores: np.ndarray, low: float, high: float) -> np.ndarray:
-    return (scores - low) / (high - low) if high != low else np.full(len(scores), 0.5)
+    return (scores - low) / (high - low)
 
 
 def _add_comparisons(document: Document, scores: Scores, variants: list[str]) -> None:

@@ -6,7 +6,7 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from solorl.system.errors import UserError, command_line, note
+from solorl.system.errors import UserError, command_line, note, rounded
 from solorl.tools.jobs import (
     Algo,
     Job,
@@ -102,4 +102,4 @@ def _flags_that_some_lack(algos: list[Algo], grid: Collection[str], passed_on: s
 def _describe(job: Job, ending: Ending) -> str:
     if ending.state == "failed":
         return f"FAILED. {ending.reason} See {job.log}"
-    return "finished" if (mean := job.mean_return()) is None else f"finished, return {mean:.2f}"
+    return "finished" if (mean := job.mean_return()) is None else f"finished, return {rounded(mean)}"

@@ -40,7 +40,6 @@ class Order:
         """What only a backend that holds a Python object for each environment can give."""
         needs: dict[str, Any]
         needs = {"--reset-options": self.source.reset_options, "--env-wrapper": self.source.env_wrapper}
-        needs |= {"--log-info KEY:any": any(key.endswith(":any") for key in self.source.log_info)}
         return next((name for name, given in (needs | {"calls_envs=True": self.calls_envs}).items() if given), "")
 
     def lacks_id(self) -> str:

@@ -8,9 +8,10 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from solorl.envs.adapters.pools.twins import MINIGRID, SHARED_INFO, is_twin, pool_name
+from solorl.envs.adapters.pools.twins import CAN_FAIL, MINIGRID, SHARED_INFO, is_twin, pool_name
 from solorl.envs.backends.choice import Order
 from solorl.envs.contract import POOL, Backend, Copy, Outcome, Start
+from solorl.envs.info_log import parse_key
 from solorl.envs.infos import Info, InfoRows, resets
 from solorl.spaces.codec import Codec
 from solorl.spaces.fields import Fields, map_fields, put_rows
@@ -42,10 +43,12 @@ def obstacle(order: Order) -> str:
         return f"{needs} needs gymnasium"
     if not source.adapter and not RowReader(order.example.env.observation_space, np).can_read:
         return "its text is read, and envpool gives none"
-    if missing := [key for key in args.log_info if key not in shared]:
+    if missing := [key for key in args.log_info if parse_key(key)[0] not in shared]:
         return f"envpool's info has no {missing[0]} for --log-info"
     if not find_spec("envpool"):
         return "envpool is not installed"
+    if args.env_backend == "auto" and pool_name(source.env_id) in CAN_FAIL:
+        return "envpool reports a failure on the last step as a truncation"
     is_slower = args.env_backend == "auto" and args.num_envs == 1 and not (source.adapter or order.lacks_id())
     return "envpool is slower for one environment" if is_slower else ""
 

@@ -13,6 +13,7 @@ from gymnasium.vector.utils import iterate
 from solorl.envs.backends import sync
 from solorl.envs.backends.choice import Order
 from solorl.envs.contract import Backend, Copy, Outcome, Start
+from solorl.envs.guard import require_one_reward
 from solorl.envs.infos import Info, InfoRows, snapshot
 from solorl.envs.vector_class import batched, make_vector, split_final
 from solorl.spaces.codec import Codec
@@ -86,6 +87,7 @@ class NativeBackend(Backend):
                 "This script steps only some environments, which a vector class cannot. Use --env-backend sync."
             )
         obs, reward, terminated, truncated, info = self._vector.step(batched(self._vector, actions))
+        require_one_reward(reward[0])
         infos, was_spare, endings = self._infos(info), self._is_spare, np.array([terminated, truncated], bool)
         ended, is_same_step = endings.any(0) & ~was_spare, self._mode == AutoresetMode.SAME_STEP
         self._keep_time(ended | was_spare)

@@ -5,6 +5,7 @@ from typing import Any
 import gymnasium as gym
 
 from solorl.envs.adapters.teams.parallel import agents_mask_method
+from solorl.envs.guard import require_one_reward
 from solorl.envs.infos import Info
 from solorl.spaces.masks import KEY
 from solorl.system.errors import UserError
@@ -20,7 +21,7 @@ class Game(gym.Env):
 
     def __init__(self, env: Any, limit: int | None) -> None:
         self.env = self.solorl_core = env
-        self._limit, self._games = limit, 0
+        self._limit, self.games = limit, 0
         self.metadata, self.render_mode = env.metadata, getattr(env, "render_mode", None)
         first, *others = env.possible_agents
         self.observation_space, self.action_space = env.observation_space(first), env.action_space(first)
@@ -31,8 +32,8 @@ class Game(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         self.env.reset(seed=seed, options=options)
-        self.seat = self.env.agents[self._games % len(self.env.agents)]
-        self._games, self._moves, self._returns = self._games + 1, 0, dict.fromkeys(self.env.agents, 0.0)
+        self.seat = self.env.agents[self.games % len(self.env.agents)]
+        self.games, self._moves, self._returns = self.games + 1, 0, dict.fromkeys(self.env.agents, 0.0)
         return self._view(self.env.agent_selection)
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:
@@ -53,6 +54,7 @@ class Game(gym.Env):
     def _move(self, action: Any) -> None:
         self.env.step(action)
         for agent, reward in self.env.rewards.items():
+            require_one_reward(reward)
             self._returns[agent] = self._returns.get(agent, 0.0) + float(reward)
 
     def _is_out(self, agent: Any) -> bool:

@@ -7,7 +7,7 @@ and mix time limits with terminations.
 import dataclasses
 from collections.abc import Callable, Collection
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import gymnasium as gym
@@ -142,8 +142,22 @@ def _playground(task: str, /, **kwargs: Any) -> Simulator:
     # The default, Warp, keeps contacts outside the state of a copy, and is 15 times as slow on a CPU.
     config.update_from_flattened_dict(({"impl": "jax"} if "impl" in config else {}) | kwargs)
     env = registry.load(task, config)
-    simulator = _physics(env, config.episode_length, config.action_repeat)
+    simulator = _ending_on_nan(_physics(env, config.episode_length, config.action_repeat))
     return _filmed(simulator, lambda state: env.render([state])[0], env.dt * config.action_repeat)
+
+
+def _ending_on_nan(simulator: Simulator) -> Simulator:
+    """Playground's tasks terminate when their physics diverges. That step shows the observation before, and pays 0."""
+
+    def move(key: jax.Array, before: Any, action: jax.Array) -> Any:
+        state, obs, reward, terminated, *rest = simulator.move(key, _copied(before), action)
+
+        def mended(new: jax.Array, old: Any) -> jax.Array:
+            return jnp.where(jnp.logical_and(terminated, ~jnp.isfinite(new)), old, new)
+
+        return state, jax.tree.map(mended, obs, before.obs), mended(reward, 0), terminated, *rest
+
+    return dataclasses.replace(simulator, move=move)
 
 
 def _filmed(simulator: Simulator, draw: Callable[[Any], np.ndarray], frame_seconds: float) -> Simulator:
@@ -153,9 +167,14 @@ def _filmed(simulator: Simulator, draw: Callable[[Any], np.ndarray], frame_secon
 def _physics(env: Any, time_limit: int, repeat: int) -> Simulator:
     """For a state that holds its own `obs`, `reward`, `done` and `metrics`. Both libraries act between -1 and 1."""
 
+    # A GPU would multiply in TF32, whose three digits make the physics drift.
+    in_float32 = partial(jax.default_matmul_precision, jax.config.jax_default_matmul_precision or "highest")
+
+    @in_float32()
     def begin(key: jax.Array) -> Any:
         return (state := env.reset(key)), state.obs
 
+    @in_float32()
     def move(_: jax.Array, state: Any, action: jax.Array) -> Any:
         state = env.step(state, action)
         for _repetition in range(repeat - 1):

@@ -35,6 +35,8 @@ MINIGRID = _each(
     "MemoryS7 MemoryS9 MemoryS11 MemoryS13 MemoryS13Random MemoryS17Random",
     "MultiRoom-N2-S4 MultiRoom-N4-S5 MultiRoom-N6",
 )
+# These can terminate with no reward, which envpool cannot tell from its time limit on the same step.
+CAN_FAIL = [env_id for env_id in MINIGRID if re.search("Lava|DistShift|Memory|RedBlueDoors", env_id)]
 TWINS = (*CLASSIC, *WALKERS, *ARMS, *CHAOTIC, *BOX2D, *DM_CONTROL, *MINIGRID)
 # The entries of a step's info that the tests find alike too. The others are left out.
 SHARED_INFO = dict.fromkeys(WALKERS, ("x_position", "x_velocity"))

@@ -35,7 +35,7 @@ class Source(EnvSource):
         env = to_parallel(env)
         return Guard(Team(wrap(with_masks_in_infos(env)) if wrap else env, self, spec.max_episode_steps))
 
-    def too_fine(self, env: Any, obs: Any) -> list[str]:
+    def default_read_as(self, env: Any, obs: Any) -> list[str]:
         return env.unwrapped.too_fine(self.read_as)
 
     def agent_returns(self, env: Any) -> dict[str, float]:

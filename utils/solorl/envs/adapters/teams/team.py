@@ -11,8 +11,8 @@ import numpy as np
 from solorl.envs.adapters.teams.layout import Layout
 from solorl.envs.adapters.teams.parallel import agents_mask_method
 from solorl.envs.adapters.teams.state import State
-from solorl.envs.guard import OLD_API
-from solorl.envs.info_log import Ever
+from solorl.envs.guard import OLD_API, require_one_reward
+from solorl.envs.info_log import Totals
 from solorl.envs.infos import Info, snapshot
 from solorl.envs.source import EnvSource
 from solorl.spaces.codec import FIELDS
@@ -87,7 +87,7 @@ class Team(gym.Env):
         self._elapsed, self._mean_return = 0, 0.0
         self._returns: dict[Any, float] = {}
         self._last_infos: dict[Any, Info] = {}
-        self._ever = {agent: Ever(self._source.log_info) for agent in self._index}
+        self._totals = {agent: Totals(self._source.log_info, 1) for agent in self._index}
         rows, *_, info = self._take_in(result[0], {}, {}, {}, result[1])
         vars(self.observation_space)["solorl_notes"] |= self._state.notes
         if not self._acting:
@@ -107,6 +107,8 @@ class Team(gym.Env):
         self, obs: dict, rewards: dict, terminations: dict, truncations: dict, infos: dict
     ) -> tuple[Any, float, bool, bool, Info]:
         acted, involved = self._acting, [*self._acting, *self._waiting]
+        for own in rewards.values():
+            require_one_reward(own)
         self._given, listed = obs, list(self.env.agents)
         if unknown := [agent for agent in listed if agent not in self._index]:
             raise UserError(f"The agent {unknown[0]!r} is not in the environment's possible_agents. Add it.")
@@ -144,7 +146,9 @@ class Team(gym.Env):
         for agent in self._returns:  # a reward for joining, or one paid after leaving, is part of the score too
             if infos.get(agent) or (agent in infos and agent in involved) or agent not in self._last_infos:
                 info = snapshot(infos.get(agent) or {})
-                self._last_infos[agent] = self._ever[agent].add(info) if self._elapsed else info
+                if self._elapsed:
+                    self._totals[agent].add([info])
+                self._last_infos[agent] = info | self._totals[agent].of(0)
             self._returns[agent] += float(np.asarray(rewards.get(agent, 0.0)).item())
         mean_before, self._mean_return = self._mean_return, sum(self._returns.values()) / max(1, len(self._returns))
 

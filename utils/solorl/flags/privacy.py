@@ -1,0 +1,64 @@
+"""The flags that may leave the machine. Any text in an environment's arguments may be a secret, so none is judged."""
+
+import json
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from solorl.flags.ranges import flag
+from solorl.flags.values import decoded
+from solorl.system.errors import UserError, command_line
+
+WITHHELD = "<withheld>"
+ARGUMENTS = ("env_kwargs", "eval_env_kwargs", "reset_options")
+
+
+def without_text(flags: Mapping[str, Any]) -> dict[str, Any]:
+    """Stored flags, with WITHHELD for each argument of an environment or a wrapper that has text anywhere in it."""
+    shared = {name: _withheld(flags[name]) for name in ARGUMENTS if flags.get(name)}
+    shared["env_wrapper"] = [
+        name + (json.dumps(_withheld(kwargs)) if kwargs else "") for name, kwargs in _wrappers(flags["env_wrapper"])
+    ]
+    return {**flags, **shared}
+
+
+def _withheld(arguments: Any) -> Any:
+    if isinstance(arguments, list):  # reset options for each environment
+        return list(map(_withheld, arguments))
+    if not all(isinstance(name, str) and name.isidentifier() for name in decoded(arguments)):
+        return {WITHHELD: WITHHELD}  # these keys are data, and not the names of arguments
+    return {name: WITHHELD if _has_text(decoded(value)) else value for name, value in arguments.items()}
+
+
+def _has_text(value: Any) -> bool:
+    if isinstance(value, dict | list | tuple):
+        return any(map(_has_text, value.items() if isinstance(value, dict) else value))
+    return not isinstance(value, int | float | None)
+
+
+def _wrappers(words: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
+    for word in words:
+        name, brace, rest = word.partition("{")
+        yield name, json.loads(brace + rest) if brace else {}
+
+
+def completed(stored: Any, given: Any) -> Any:
+    """Arguments that are given replace the stored ones, unless they are there to fill in what was withheld."""
+    fills_in = isinstance(stored, dict) and isinstance(given, dict) and WITHHELD in stored.values()
+    return {name: value for name, value in stored.items() if name != WITHHELD} | given if fills_in else given
+
+
+def require_values(flags: Mapping[str, Any]) -> None:
+    """Ask by name for the arguments that were withheld."""
+    words = []
+    for name in ARGUMENTS:
+        if isinstance(value := flags.get(name), dict) and WITHHELD in value.values():
+            words += [flag(name), json.dumps({key: WITHHELD for key in value if value[key] == WITHHELD})]
+        elif isinstance(value, list) and any(WITHHELD in options.values() for options in value):
+            words += [flag(name), json.dumps(value)]
+    if any(WITHHELD in word for word in flags["env_wrapper"]):
+        words += ["--env-wrapper", *flags["env_wrapper"]]
+    if words:
+        raise UserError(
+            f"The model was shared without the text in its environment's arguments. Give your own for each {WITHHELD}: "
+            + command_line(*words)
+        )

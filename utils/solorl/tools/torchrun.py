@@ -1,0 +1,33 @@
+"""solorl torchrun: torchrun on one machine, out of the network's reach."""
+
+import os
+import socket
+from dataclasses import dataclass
+from functools import partial
+
+LOOPBACK = "127.0.0.1"
+
+
+@dataclass
+class Flags:
+    """Start a script in several processes that listen on loopback alone. It takes torchrun's arguments, as in:
+
+    solorl torchrun --nproc-per-node 2 algos/ppo_atari.py
+    """
+
+
+def split(words: list[str]) -> tuple[list[str], list[str]]:
+    return (["--help"], []) if words in ([], ["-h"], ["--help"]) else ([], words)
+
+
+def main(flags: Flags, words: list[str]) -> int:
+    from torch.distributed import run
+    from torch.distributed.elastic.rendezvous import static_tcp_rendezvous as rendezvous
+
+    # The store has no password and listens on every interface, whatever address it is given, unless it gets a socket.
+    listener = socket.create_server((LOOPBACK, 0))
+    port = listener.getsockname()[1]
+    vars(rendezvous)["TCPStore"] = partial(rendezvous.TCPStore, master_listen_fd=listener.detach())
+    os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
+    run.main([f"--master-addr={LOOPBACK}", f"--master-port={port}", f"--local-addr={LOOPBACK}", *words])
+    return 0

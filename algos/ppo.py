@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative
+from solorl import Count, Fraction, NonNegative, Whole
 
 SCRIPT = solorl.Script(
     globals(),
@@ -51,8 +51,8 @@ class Args(solorl.Args):
     """lower the learning rate linearly to zero"""
     gamma: Fraction = 0.995
     """the discount factor"""
-    gamma_warmup: Fraction = solorl.by_budget(0.1, under=1_000_000, towards=0.5)
-    """the share of the budget in which gamma rises from 0.9; goes linearly to 0.5 for budgets under 1,000,000"""
+    gamma_warmup: Whole = 100_000
+    """the discount factor rises from 0.9 over these steps, or over 3/4 of the budget if that is less"""
     gae_lambda: Fraction = 0.98
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     clip_coef: NonNegative = 0.2
@@ -148,9 +148,9 @@ def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> t
     return solorl.stack(transitions), obs
 
 
-def discount(progress: float, args: Args) -> float:
+def discount(step: int, progress: float, args: Args) -> float:
     """The horizon 1 / (1 - gamma) grows geometrically. A long one teaches a clumsy policy to end a costly episode."""
-    left = 1 - progress / args.gamma_warmup if progress < args.gamma_warmup else 0
+    left = max(0, 1 - max(step / args.gamma_warmup, progress / 0.75)) if args.gamma_warmup else 0
     return min(args.gamma, 1 - (1 - args.gamma) ** (1 - left) / 10**left)
 
 
@@ -219,7 +219,7 @@ def train(args: Args) -> solorl.Result:
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, 1 - run.progress)
             rollout, obs = collect(policy, envs, obs, args.num_steps)
-            gamma = reward_normalizer.gamma = discount(run.progress, args)
+            gamma = reward_normalizer.gamma = discount(run.step, run.progress, args)
             rollout.reward = reward_normalizer(rollout)
             batch = make_batch(policy, critic, rollout, gamma, args)
 

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative
+from solorl import Count, Fraction, NonNegative, Whole
 
 SCRIPT = solorl.Script(globals(), family="ppo", actions=["continuous"], images=True, first_choice=True)
 
@@ -50,8 +50,8 @@ class Args(solorl.Args):
     """lower the learning rate linearly to zero"""
     gamma: Fraction = 0.993
     """the discount factor"""
-    gamma_warmup: Fraction = solorl.by_budget(0.1, under=1_000_000, towards=0.5)
-    """the share of the budget in which gamma rises from 0.9; goes linearly to 0.5 for budgets under 1,000,000"""
+    gamma_warmup: Whole = 225_000
+    """the discount factor rises from 0.9 over these steps, or over 3/4 of the budget if that is less"""
     gae_lambda: Fraction = 0.98
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     clip_coef: NonNegative = 0.2
@@ -163,9 +163,9 @@ def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, noises: Tensor) -> t
     return solorl.stack(transitions), obs
 
 
-def discount(progress: float, args: Args) -> float:
+def discount(step: int, progress: float, args: Args) -> float:
     """The horizon 1 / (1 - gamma) grows geometrically. A long one teaches a clumsy policy to end a costly episode."""
-    left = 1 - progress / args.gamma_warmup if progress < args.gamma_warmup else 0
+    left = max(0, 1 - max(step / args.gamma_warmup, progress / 0.75)) if args.gamma_warmup else 0
     return min(args.gamma, 1 - (1 - args.gamma) ** (1 - left) / 10**left)
 
 
@@ -238,7 +238,7 @@ def train(args: Args) -> solorl.Result:
                 correlate(noises, args.noise_correlation)
                 noises *= 2  # so that a reward is found before the policy learns to cancel the noise
             rollout, obs = collect(policy, envs, obs, noises)
-            gamma = reward_normalizer.gamma = discount(run.progress, args)
+            gamma = reward_normalizer.gamma = discount(run.step, run.progress, args)
             rollout.reward = reward_normalizer(rollout)
             batch = make_batch(policy, critic, rollout, gamma, args)
 

@@ -7,9 +7,9 @@ distribution of returns and noisy layers.
 Departures from the paper: the budget is 10 million steps rather than 50, and evaluation turns the noise off. The
 gradient is clipped as in the dueling paper (Wang et al., 2016), and importance weights are scaled by their batch's
 largest. Rewards are normalised, and are clipped first only in Atari games; --no-norm-reward only clips them. The
-convolutions start as in He et al., 2015, and a short budget shortens the warm-up and the target interval and raises the
-learning rate. The distribution of returns starts narrow. Warm-up play is uniformly random, and each life starts with
-FIRE, unless --no-press-fire.
+convolutions start as in He et al., 2015, and a short budget shortens the warm-up, the horizon and the target interval
+and raises the learning rate. The distribution of returns starts narrow. Warm-up play is uniformly random, and each life
+starts with FIRE, unless --no-press-fire.
 
     python algos/rainbow_atari.py --env-id BreakoutNoFrameskip-v4
 """
@@ -44,8 +44,8 @@ class Args(solorl.PixelArgs):
     """transitions in each update"""
     learning_rate: NonNegative = solorl.by_budget(6.25e-5, under=1_000_000, towards=4e-4)
     """Adam's learning rate; goes linearly to 4e-4 for budgets under 1,000,000"""
-    gamma: Fraction = 0.99
-    """the discount factor"""
+    gamma: Fraction = solorl.by_budget(0.99, under=500_000, towards=0.945)
+    """the discount factor; goes linearly to 0.945 for budgets under 500,000"""
     n_step: Count = 3
     """rewards summed before the target bootstraps"""
     n_atoms: Count = 51

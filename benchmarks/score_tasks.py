@@ -117,7 +117,7 @@ TABLES = {
         *rows("ppo_atari", {SEEK: 100_000, CROSSING: 100_000}),
         *rows("pqn_atari", {CATCH: 200_000, CROSSING: 100_000}),
         *rows("dqn_atari", {CATCH: 50_000, CROSSING: 50_000}),
-        *rows("rainbow_atari", {SEEK: 80_000, CROSSING: 50_000}),
+        *rows("rainbow_atari", {SEEK: 60_000, CROSSING: 50_000}),
         *rows("mappo", {SPEAKER: 300_000, SPREAD: 500_000}),
         *rows("ppo_selfplay", {TIC_TAC_TOE: 200_000, GO: 200_000}),
         *rows("bc", {PENDULUM: 10_000, REACHER: 10_000}, skilled=1),

@@ -2,6 +2,7 @@
 
 import itertools
 import json
+import sys
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
 from dataclasses import replace
@@ -175,7 +176,9 @@ def _source_of(model: dict[str, Any], flags: dict[str, Any], env: Any) -> EnvSou
     if overrides.keys() & {"env_id", "env_kwargs"}:
         for name in sorted(stored.keys() - overrides.keys()):
             note(f"Note: {command_line(flag(name), json.dumps(stored[name]))} carries over from the run.")
-    if ("env_id" not in overrides and source.id_runs_code()) or ("env_wrapper" not in overrides and source.env_wrapper):
+    if ("env_id" not in overrides and source.id_runs_code(sys.modules)) or (
+        "env_wrapper" not in overrides and source.env_wrapper
+    ):
         raise UserError(
             "This model's environment is built by code that runs only if you name it again. If you trust it, add: "
             + command_line(*source.flags_that_run_code())

@@ -47,6 +47,16 @@ class OneAtATime(Trail):
         return bool(np.linalg.norm(achieved_goal - desired_goal) == 0)
 
 
+class Careless(Trail):
+    """Written for one step, it gives a batch the right shape and one answer. It counts the steps that it has judged."""
+
+    judged = 0
+
+    def compute_reward(self, achieved_goal, desired_goal, info):
+        self.judged += achieved_goal.size // 2
+        return super().compute_reward(achieved_goal, desired_goal, info) * np.all(achieved_goal == desired_goal)
+
+
 class Destination(Trail):
     """Its real goal is met at the third step, for a reward of -4 in place of -5. If it `stops`, that terminates."""
 
@@ -107,5 +117,5 @@ class Fork(gym.ObservationWrapper):
         return obs, reward, *endings, {"paid": reward}
 
 
-for env_type in (Trail, Destination, OneAtATime, Needle, Fork):
+for env_type in (Trail, Careless, Destination, OneAtATime, Needle, Fork):
     gym.register(f"Goal{env_type.__name__}-v0", env_type)

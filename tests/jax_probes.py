@@ -96,6 +96,23 @@ class PhysicsFork(brax.Env):
         return state.replace(obs=jax.nn.one_hot(place, 3), reward=reward, done=done.astype(float))
 
 
+class Robot(PhysicsFork):
+    """Its physics diverges at the third step. As Playground's robots do, it terminates then, and knows a secret."""
+
+    def view(self, time):
+        return {"state": time * jnp.ones((2, 2)) @ jnp.array([0.5, 0.5]), "privileged_state": jnp.full(5, time)}
+
+    def reset(self, rng):
+        return brax.State(None, self.view(0.0), jnp.zeros(()), jnp.zeros(()))
+
+    def step(self, state, action):
+        time = jnp.where(state.obs["state"][0] == 2, jnp.nan, state.obs["state"][0] + 1)
+        return state.replace(obs=self.view(time), reward=time, done=jnp.isnan(time).astype(float))
+
+
+dm_control_suite.register_environment(
+    "Robot", Robot, lambda: ml_collections.config_dict.create(episode_length=9, action_repeat=1, real_ending=False)
+)
 for probe in (Fork, Clock, Parts):
     gymnax.register(probe.__name__, probe)
 brax.register_environment("Fork", PhysicsFork)

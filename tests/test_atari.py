@@ -243,13 +243,15 @@ def test_own_images_are_resized_and_stacked(shape, channels, backend, capsys):
 def test_schedules_last_for_the_longer_of_budget_and_anneal_steps(anneal_steps, left, monkeypatch):
     ranges, loss = [], ppo_atari.ppo_loss
     monkeypatch.setattr(ppo_atari, "ppo_loss", lambda *given: ranges.append(float(given[2])) or loss(*given))
-    rates = charts(train(ppo_atari, anneal_steps=anneal_steps).run_dir)["charts/learning_rate"]
+    rates = charts(train(ppo_atari, anneal_steps=anneal_steps, clip_coef=0.1, learning_rate=2.5e-4).run_dir)[
+        "charts/learning_rate"
+    ]
     assert ranges[-1] == pytest.approx(0.1 * left)
     assert rates[-1][1] == pytest.approx(2.5e-4 * (1 + left) / 2)  # the mean of four rollouts
 
 
 def test_older_run_keeps_the_schedules_of_its_budget():
-    config = json.loads((train(ppo_atari, run_dir="old").run_dir / "config.json").read_bytes())
+    config = json.loads((train(ppo_atari, learning_rate=2.5e-4, run_dir="old").run_dir / "config.json").read_bytes())
     del config["args"]["anneal_steps"]
     Path("old/config.json").write_text(json.dumps(config))
     assert script_command(ppo_atari, "--resume", "old", "--total-timesteps", 320) == 0

@@ -205,9 +205,10 @@ def save(run_dir, name="mine/played-v0", *more):
 
 def test_recording_is_the_evaluation_and_replays_in_minari(capsys):
     run_dir = train(sac, max_episode_steps=7, env_kwargs={"g": 3.0}).run_dir
-    assert save(run_dir) == 0 and list(minari.list_local_datasets()) == ["mine/played-v0"]
+    recorded = evals.evaluate(run_dir, eval_episodes=3, save_dataset="mine/played-v0")
+    assert list(minari.list_local_datasets()) == ["mine/played-v0"]
     env = (dataset := minari.load_dataset("mine/played-v0")).recover_environment()
-    assert [sum(e.rewards) for e in dataset] == pytest.approx(evals.evaluate(run_dir, eval_episodes=3).returns)
+    assert [sum(e.rewards) for e in dataset] == pytest.approx(recorded.returns)
     for episode, about in zip(dataset, dataset.storage.get_episode_metadata(range(3)), strict=True):
         seen = [env.reset(seed=about["seed"])[0], *(env.step(action)[0] for action in episode.actions)]
         assert np.array_equal(seen, episode.observations) and episode.truncations.tolist() == [False] * 6 + [True]
@@ -242,7 +243,7 @@ def test_images_are_recorded_and_read_without_loss():
 
 @pytest.mark.parametrize("env_id", ["own_probes:Cockpit-v0", "own_probes:Drive-v0"])
 def test_text_nested_actions_and_masks_go_from_a_model_to_its_clone(env_id):
-    assert save(train(ppo, env_id=env_id, max_episode_steps=None).run_dir) == 0
+    assert save(train(ppo, env_id=env_id, max_episode_steps=None).run_dir, "mine/played-v0", "--env-id", env_id) == 0
     (batch,) = loaded("mine/played-v0", env_id=env_id).batches()
     assert (batch.mask is not None) == ("Drive" in env_id) and len(by_path(vars(batch))) == 8
     assert cloned("mine/played-v0", env_id=env_id).evaluation.lengths == [1]

@@ -78,17 +78,27 @@ def test_config_file():
     )
 
 
+HEADER = "episode,level,flow,valve,reward,failed"
+TABLES = {
+    "plain": [HEADER, "7,1,2,25,0.5,0", "7,3,4,100,-1,1", "7,5,6,,,", "8,0,1,50,2,0", "8,2,3,,,"],
+    "closing_row": [HEADER, "7,1,2,25,0.5,0", "7,3,4,100,-1,0", "7,5,6,,,1", "8,0,1,50,2,0", "8,2,3,,,0", "", ""],
+    "spreadsheet": [
+        *('"episode","level","flow","valve","reward","failed"', '"Tank A, Mon","1","2","25","0.5",FALSE'),
+        *("B,0,1,50,2,FALSE", '"Tank A, Mon",3,4,100,-1,TRUE', '"Tank A, Mon",5,6', "B,2,3,,,", ",,,,,"),
+    ],
+}
+
+
+def test_table_with_other_separators_is_named():
+    Path("log.csv").write_text("\n".join(TABLES["plain"]).replace(",", ";"))
+    with pytest.raises(AssertionError, match="separated by commas"):
+        exec(block("offline.md", "python"), {})
+
+
 @pytest.mark.filterwarnings("ignore::UserWarning")
-def test_table_becomes_a_dataset():
-    rows = [
-        "episode,level,flow,valve,reward,failed",
-        "7,1,2,25,0.5,0",
-        "7,3,4,100,-1,1",
-        "7,5,6,,,",
-        "8,0,1,50,2,0",
-        "8,2,3,,,",
-    ]
-    Path("log.csv").write_bytes("\r\n".join(rows).encode("utf-8-sig"))
+@pytest.mark.parametrize("name", TABLES)
+def test_table_becomes_a_dataset(name):
+    Path("log.csv").write_bytes("\r\n".join(TABLES[name]).encode("utf-8-sig"))
     exec(block("offline.md", "python"), {})
     with solorl.OfflineRun(bc.Args(dataset="mine/tank-v0"), script=bc.SCRIPT) as run:
         (batch,) = run.dataset.batches()

@@ -51,16 +51,10 @@ def test_train_save_and_reload_without_envpool(script, without_training_librarie
     assert "\r" not in trained.stderr and f"step {step}/256, return" in trained.stderr
 
     module = f"evals.{script.SCRIPT.family}_eval"
-    assert trained.stdout.splitlines()[-1].split() == [
-        "python",
-        "-m",
-        module,
-        "--model-path",
-        str(run_dir / "model.pt"),
-    ]
-    rerun = python(
-        "-m", module, "--model-path", run_dir, "--eval-episodes", 2, "--json", env=without_training_libraries
-    )
+    own = ["--env-id", standard_env(script)] * (":" in standard_env(script))
+    words = ["-m", module, "--model-path", str(run_dir / "model.pt"), *own]
+    assert trained.stdout.splitlines()[-1].split() == ["python", *words]
+    rerun = python(*words, "--eval-episodes", 2, "--json", env=without_training_libraries)
     assert json.loads(rerun.stdout) == json.loads((run_dir / "eval.json").read_text())
 
 

@@ -31,6 +31,7 @@ from evals import export, onnx_files
 from solorl.runs import examiner
 from solorl.spaces.codec import Codec
 from solorl.spaces.fields import by_path
+from solorl.system.seeding import Stream
 
 
 def check_export(script, **settings):
@@ -93,9 +94,12 @@ def test_export_never_writes_over_the_model(capsys):
 def test_each_evaluations_model_is_kept_and_the_best_outlasts_a_resume(monkeypatch):
     means, played, evaluate = iter([1, 5, 2, 3, 4, 0]), [], examiner.evaluate
 
-    def with_those_means(*given, **options):
-        played.append(evaluate(*given, **options))
-        return replace(played[-1], mean=next(means))
+    def with_those_means(policy, *given, stream, **options):
+        result = evaluate(policy, *given, stream=Stream.EVALUATION, **options)
+        if stream != Stream.VALIDATION:
+            return result
+        played.append(result)
+        return replace(result, mean=next(means))
 
     monkeypatch.setattr(examiner, "evaluate", with_those_means)
     train(ppo_continuous, keep_models=True, eval_interval=64, run_dir="run")

@@ -41,7 +41,8 @@ def test_model_gives_its_actions(folder):
 
 @saved("model.pt")
 def test_model_replays_to_its_returns(folder):
-    expected, found = json.loads((folder / "returns.json").read_bytes()), evals.evaluate(folder, eval_episodes=3)
+    expected, env_id = json.loads((folder / "returns.json").read_bytes()), load(folder / "model.pt")["env"]["env_id"]
+    found = evals.evaluate(folder, eval_episodes=3, env_id=env_id if ":" in env_id else None)
     assert found.lengths == expected["lengths"] and found.returns == pytest.approx(expected["returns"], rel=1e-4)
 
 

@@ -105,11 +105,19 @@ def test_new_goal_terminates_if_real_ones_do_with_no_compute_terminated(stops, r
     assert is_met.any() and torch.equal(batch.terminated, is_met & stops)
 
 
-@pytest.mark.parametrize("bonus", [0, 1])
-def test_rewards_that_compute_reward_does_not_know_are_warned_of(bonus, capsys):
-    with trail(bonus=bonus) as envs:
+def test_rewards_that_compute_reward_does_not_know_are_refused():
+    with trail(bonus=1) as envs, pytest.raises(solorl.UserError, match="compute_reward does not give the rewards"):
         sample(*filled(envs, 5), share=0.8)
-    assert ("compute_reward does not give the rewards" in capsys.readouterr().err) == bool(bonus)
+
+
+@pytest.mark.parametrize("backend", ["sync", ASYNC])
+def test_wrong_answers_to_a_batch_are_not_trusted_and_each_copy_judges_its_own_steps(backend):
+    with trail("Careless", backend) as envs:
+        replay, hindsight = filled(envs, 20)
+        assert_every_future_goal_and_no_other(replay, sample(replay, hindsight))
+        envs.set_attr("judged", 0)
+        assert_every_future_goal_and_no_other(replay, sample(replay, hindsight))
+        assert sum(judged := envs.call("judged")) == 4000 and min(judged) > 1000
 
 
 @pytest.mark.parametrize("reads_info", [False, True])

@@ -7,14 +7,28 @@ import threading
 import zipfile
 from pathlib import Path
 
+import gymnasium as gym
 import pytest
+import torch
 from data_probes import record
 from hub_stand_in import Hub
-from support import UNDER_WINE, edited, flags, python, same_weights, script_command, train, words_of
+from support import (
+    UNDER_WINE,
+    edited,
+    flags,
+    load,
+    needs_wandb,
+    on_probe,
+    python,
+    same_weights,
+    script_command,
+    train,
+    words_of,
+)
 
 import evals
 import solorl
-from algos import bc, ppo
+from algos import bc, mappo, ppo
 from solorl.data.opening import folder_of
 from solorl.models.publishing import without_folders
 
@@ -80,7 +94,8 @@ def test_no_local_path_goes_up(hub, tmp_path):
     archive = zipfile.ZipFile(io.BytesIO(files["model.pt"]))
     for contents in (*files.values(), *map(archive.read, archive.namelist())):
         assert tmp_path.name.encode() not in contents
-    assert "--dataset=data-v0" in files["README.md"].decode() and evals.evaluate(address).mean > 0
+    assert "--dataset=data-v0" in files["README.md"].decode()
+    assert evals.evaluate(address, reset_options={"log": "mine.txt"}).mean > 0
 
 
 @pytest.mark.parametrize(
@@ -97,12 +112,118 @@ def test_no_local_path_goes_up(hub, tmp_path):
         ("../ann/prices.csv", "prices.csv"),
         ("sqlite:////home/ann/prices.db", "prices.db"),
         ("file:///home/ann/prices.csv", "prices.csv"),
-        ('my:Wrapper{"path": "/home/ann/a.txt"}', 'my:Wrapper{"path": "a.txt"}'),
         *((text, text) for text in ("ALE/Pong-v5", "mine/hopper-v0", "hf://lab/model", "my.envs:Maze-v0", "", ".")),
     ],
 )
 def test_only_folders_are_taken_out(given, left):
     assert without_folders({"a": [given]}) == {"a": [left]}
+
+
+def everything_in(files):
+    archive = zipfile.ZipFile(io.BytesIO(files["model.pt"]))
+    return b"".join([*files.values(), *map(archive.read, archive.namelist())])
+
+
+class Account(gym.Wrapper):
+    def __init__(self, env=None, password="", folders=(), pay=1):
+        super().__init__(env or gym.make("CartPole-v1"))
+        assert password.startswith("hunter")
+        self.pay = pay
+
+    def step(self, action):
+        obs, reward, *rest = super().step(action)
+        return obs, self.pay * reward, *rest
+
+
+SECRETS = {
+    "env_id": "test_hub:Account",
+    "env_kwargs": {"password": "hunter1", "folders": [{"hunter2/prices": 1}], "pay": 3},
+    "eval_env_kwargs": {"password": "hunter3"},
+    "reset_options": {"token": Path("hunter4"), "low": -0.01},
+    "env_wrapper": ("test_hub:Account", '{"password": "hunter5", "pay": 2}'),
+}
+
+
+def test_text_in_arguments_stays_here_and_is_asked_for_by_name(hub):
+    result = train(ppo, **SECRETS, upload_model=True)
+    address, files = only(hub)
+    assert b"hunter" not in everything_in(files) and list(hub.is_public.values()) == [False]
+    with pytest.raises(solorl.UserError, match=r"password.*folders.*token.*test_hub:Account.*password"):
+        evals.evaluate(address)
+    given = {"env_kwargs": {"password": "hunter", "folders": []}, "reset_options": {"token": ""}}
+    given |= {name: SECRETS[name] for name in ("env_id", "env_wrapper")}
+    assert evals.evaluate(address, eval_episodes=2, **given) == result.evaluation
+    with pytest.raises(solorl.UserError, match="Give your own"):
+        train(ppo, env_kwargs={"password": "<withheld>"})
+
+
+def test_text_and_the_public_each_take_a_flag_and_a_resume_inherits_none(hub):
+    run_dir = train(ppo, **SECRETS, upload_model=True, share_env_kwargs=True).run_dir
+    assert b"hunter5" in everything_in(only(hub)[1])
+    assert script_command(ppo, "--resume", run_dir, "--total-timesteps", 320) == 0
+    ppo.train(ppo.Args(resume=str(run_dir), total_timesteps=384))
+    assert script_command(ppo, "--config", run_dir / "config.json") == 0 and len(hub.commits) == 1
+    assert script_command(ppo, "--resume", run_dir, "--upload-model", "--hf-public") == 0
+    private, public = hub.repos
+    assert hub.is_public == {private: False, public: True} and b"hunter" not in everything_in(hub.repos[public])
+
+
+def test_interrupted_run_prints_the_flags_that_publish_it(hub, tripwire, capsys):
+    tripwire(100, "SIGINT")
+    assert script_command(ppo, *flags(ppo, **on_probe(ppo, "Tripwire"), upload_model=True)) == 130
+    assert capsys.readouterr().err.endswith(" --upload-model\n") and not hub.repos
+
+
+@needs_wandb
+def test_text_in_arguments_does_not_go_to_wandb():
+    Path("a.json").write_text(json.dumps({name: SECRETS[name] for name in ("env_id", "env_wrapper")}))
+    words = "--config", "a.json", "--env-kwargs", '{"password": "hunter1", "pay": 1234567}'
+    python(ppo.__file__, *flags(ppo, env_id=None, run_dir="run", track=True), *words)
+    (folder,) = Path("run/wandb").glob("offline-run-*")
+    sent = b"".join(path.read_bytes() for path in [*folder.glob("*.wandb"), *folder.glob("files/*.*")])
+    assert b"1234567" in sent and b"hunter" not in sent
+
+
+def test_published_model_has_no_real_observation(hub):
+    real = load(train(ppo, upload_model=True).run_dir / "model.pt")["fingerprint"]["obs"][:8]
+    shared = load(io.BytesIO(only(hub)[1]["model.pt"]))["fingerprint"]["obs"]
+    train(ppo, upload_model=True, seed=2)
+    other = load(io.BytesIO([*hub.repos.values()][-1]["model.pt"]))["fingerprint"]["obs"]
+    assert shared.equal(other) and not torch.isin(real, shared).any()
+
+
+def test_revision_pins_a_model(hub, capsys):
+    first = train(ppo, upload_model=True)
+    (pinned,) = re.findall("hf://.*@[0-9a-f]{40}", capsys.readouterr().out)
+    second = ppo.train(ppo.Args(resume=str(first.run_dir), total_timesteps=320, upload_model=True))
+    for address, result in {pinned: first, Path(pinned): first, only(hub)[0]: second}.items():
+        assert evals.load_policy(address).actor[0].weight.equal(result.policy.actor[0].weight)
+
+
+@pytest.mark.parametrize(
+    "env",
+    [
+        *(
+            {"env_id": env_id}
+            for env_id in ("planted:CartPole-v1", "planted", "planted.x", "shimmy:GymV26Environment-v0")
+        ),
+        {"env_id": "gymnax/CartPole-v1", "env_kwargs": {"solorl_module": "planted"}},
+    ],
+    ids=str,
+)
+def test_model_chooses_no_import(env):
+    Path("planted.py").write_text("raise SystemExit('imported')")
+    model = load(train(ppo, run_dir="run").run_dir / "model.pt")
+    torch.save(model | {"env": model["env"] | env}, "model.pt")
+    for load_it in (evals.evaluate, evals.make_env):
+        with pytest.raises(solorl.UserError, match=f"If you trust it, add: --env-id {env['env_id']}"):
+            load_it("model.pt")
+
+
+def test_supported_package_is_not_taken_from_the_working_directory():
+    train(mappo, env_id="mpe2.simple_v4", run_dir="run")
+    Path("mpe2.py").write_text("raise SystemExit('imported')")
+    assert "Mean return" in python("-P", "-m", "evals", "--model-path", "run").stdout
 
 
 def test_failed_upload_loses_nothing_and_is_repeated(hub, capsys):

@@ -265,6 +265,32 @@ def test_infos_are_charted(script):
     assert [2 + (start > 0.5) for _, start in found["info/start"]] == [n for _, n in found["charts/episodic_length"]]
 
 
+def test_infos_are_reduced_over_episodes():
+    train(ppo, **CLOCK, env_kwargs={"length": 2}, log_info=["start", "start:sum"], run_dir="run")
+    starts, sums, lengths = (
+        np.array(charts("run")[tag])[:, 1] for tag in ("info/start", "info/start:sum", "charts/episodic_length")
+    )
+    assert sums == pytest.approx(starts * lengths, rel=1e-5)
+
+
+@pytest.mark.parametrize(("read_as", "size"), [((), 2), (("privileged_state=vector",), 7)])
+def test_playgrounds_robot_keeps_its_secret_and_may_end_on_nan(read_as, size):
+    env_id = "jax_probes:playground/Robot"
+    result = train(flash_sac, env_id=env_id, env_backend="jax", read_as=read_as)
+    assert result.policy.normalizer.mean.shape == (size,) and result.evaluation.returns == [3, 3]
+    assert {total for _, total in charts(result.run_dir)["charts/episodic_return"]} == {3}
+    assert evals.evaluate(result.run_dir, eval_episodes=2) == result.evaluation
+
+
+def test_physics_multiplies_in_float32():
+    import jax
+
+    simulator = EnvSource("jax_probes:playground/Robot").make().unwrapped._simulator
+    position, _ = simulator.reset(key := jax.random.PRNGKey(0))
+    traces = jax.make_jaxpr(simulator.reset)(key), jax.make_jaxpr(simulator.step)(position, np.zeros(1))
+    assert all("HIGHEST" in str(trace) for trace in traces)
+
+
 def test_wrappers_fall_back_to_one_copy_at_a_time(capsys):
     train(ppo, **CLOCK, env_wrapper=["gymnasium.wrappers:FlattenObservation"])
     assert "on sync (--env-wrapper cannot reach" in capsys.readouterr().err

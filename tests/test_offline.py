@@ -187,8 +187,11 @@ def test_td3_bcs_actor_balances_value_and_distance_in_any_units(unit):
 def test_ppos_first_evaluation_is_the_clones(clone, script, env_id):
     start = train(clone, dataset=record(env_id, max_episode_steps=20), eval_episodes=2, eval_interval=100)
     result = train_online(script, init_from=str(start.run_dir), hidden_size=None, eval_interval=128)
+    again = train(clone, dataset="test/data-v0", init_from=str(start.run_dir), eval_episodes=2, eval_interval=100)
     (step, first), *later = charts(result.run_dir)["eval/episodic_return"]
-    assert (step, first) == (0, pytest.approx(start.evaluation.mean)) and steps_of(later) == [128, 256]
+    assert (step, first) == (0, pytest.approx(charts(again.run_dir)["eval/episodic_return"][0][1])) and steps_of(
+        later
+    ) == [128, 256]
 
 
 @pytest.mark.parametrize("more", [[], ["--auto-resume"]])

@@ -187,7 +187,7 @@ def test_score_that_was_cut_off_does_not_stay_the_best(monkeypatch):
 
     settings = {"max_episode_steps": None, "eval_interval": 128, "total_timesteps": 640}
     train(ppo, env=make, env_id=None, **settings, keep_models=True, patience=2, run_dir="run")
-    assert charts("run")["eval/episodic_return"] == [(128, -30), (256, -50), (384, -50), (512, -50)]
+    assert charts("run")["eval/episodic_return"] == [(128, -30), (256, -50), (384, -50), (512, -50), (512, -50)]
     assert load("run/models/best.pt")["score"] == -50
 
 

@@ -138,12 +138,12 @@ def test_function_keeps_the_arguments_that_it_binds():
 @pytest.fixture
 def scores(monkeypatch):
     """Each evaluation's mean, by its step in 64s."""
-    evaluate = examiner.Examiner.evaluate
+    play = examiner.Examiner._play
 
-    def scripted(own, policy, step, each_step):
-        return replace(evaluate(own, policy, step, each_step), mean=[0, 1, 5, 5, 2, 6, 9, 9, 9][step // 64])
+    def scripted(own, *given):
+        return replace(play(own, *given), mean=[0, 1, 5, 5, 2, 6, 9, 9, 9][own.tally.counter.now // 64])
 
-    monkeypatch.setattr(examiner.Examiner, "evaluate", scripted)
+    monkeypatch.setattr(examiner.Examiner, "_play", scripted)
 
 
 @pytest.mark.parametrize(
@@ -154,8 +154,8 @@ def test_run_ends_early_as_a_finished_one_and_stays_so(rule, step, more, later, 
     limit = {"stop_at_return": 5, "patience": 2}[rule]
     train(ppo, **{rule: limit}, total_timesteps=512, eval_interval=64, run_dir="run")
     assert f"Ended at step {step}" in capsys.readouterr().err and load_records([Path("run")], None, [])[0].is_finished
-    assert script_command(ppo, "--resume", "run") == 0 and load("run/model.pt")["step"] == step
-    assert steps_of(charts("run")["eval/episodic_return"]) == list(range(64, step + 1, 64))
+    assert script_command(ppo, "--resume", "run") == 0 and load("run/checkpoint.pt")["step"] == step
+    assert steps_of(charts("run")["eval/episodic_return"]) == [*range(64, step + 1, 64), step]
     ppo.train(ppo.Args(resume="run", **{rule: more}))
     assert load("run/model.pt")["step"] == later
 
@@ -199,6 +199,12 @@ def test_config_is_read_and_flags_beside_it_win(name, encoding):
     assert args == ppo.Args(learning_rate=1e-4, norm_obs=False, seed=4, log_info=("b",), env_kwargs={"rate": 1e-3})
 
 
+def test_yaml_is_read_as_version_1_2():
+    Path("a.yaml").write_text("env_kwargs: {country: NO, opens: 9:30, code: 010, day: 2020-01-01, on: true, x: ~}")
+    expected = {"country": "NO", "opens": "9:30", "code": 10, "day": "2020-01-01", "on": True, "x": None}
+    assert parsed(ppo.Args, "--config", "a.yaml").env_kwargs == expected
+
+
 def test_runs_own_config_repeats_it():
     train(ppo, gamma=0.5, env_kwargs={"sutton_barto_reward": True}, run_dir="first")
     assert script_command(ppo, "--config=first/config.json", "--run-dir", "again") == 0 and same_weights(
@@ -210,10 +216,10 @@ def test_runs_own_config_repeats_it():
     ("name", "text", "message"),
     [
         ("a.toml", "learning-rat = 1", "Did you mean learning_rate?"),
-        ("a.yaml", "seed: 1\nseed: 2", "seed twice"),
+        ("a.yaml", "seed: 1\nseed: 2", 'line 2: found duplicate key "seed"'),
         ("a.json", '{"num-envs": 1, "num_envs": 2}', "--num-envs twice"),
         ("a.yaml", "ppo:\n  seed: 1", "no sections"),
-        ("a.yaml", "env_kwargs: {start: 2020-01-01}", "cannot hold the date"),
+        ("a.toml", "env_kwargs = {start = 2020-01-01}", "cannot hold the date"),
         ("a.json", '{"seed": 1,}', "line 1"),
         ("a.yaml", "", "holds no flags"),
         ("a.toml", "", "holds no flags"),

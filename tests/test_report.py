@@ -4,6 +4,7 @@ import csv
 import itertools
 import json
 import os
+import re
 import shutil
 from contextlib import closing
 from html.parser import HTMLParser
@@ -21,14 +22,14 @@ from solorl.models import formats
 from solorl.runs.charts import Charts
 from solorl.tools import cli, estimates, figures
 from solorl.tools.events import read_events
-from solorl.tools.records import RETURN, load_records
+from solorl.tools.records import EVALUATION, RETURN, load_records
 
 NUMBERS = itertools.count()
 needs_symlinks = pytest.mark.skipif(os.name == "nt", reason="Windows lets only administrators make links")
 
 
-def fake_run(score, seed, env_id="A-v0", algorithm="ppo", sha256="a" * 64, steps=100, **flags):
-    """Its training return rises to half of its evaluation's."""
+def fake_run(score, seed, env_id="A-v0", algorithm="ppo", sha256="a" * 64, steps=100, trained=None, every=100, **flags):
+    """Its training return rises to half of its evaluation's, or of `trained`."""
     (folder := Path(f"runs/{next(NUMBERS)}")).mkdir(parents=True)
     args = {"env_id": env_id, "seed": seed, "total_timesteps": 100, "eval_episodes": 1, "gamma": 0.9} | flags
     config = {"algorithm": algorithm, "family": "", "run_id": "", "args": args, "resumes": []}
@@ -36,7 +37,8 @@ def fake_run(score, seed, env_id="A-v0", algorithm="ppo", sha256="a" * 64, steps
     formats.save(folder / "config.json", "config", config)
     with closing(Charts(folder, 0, None)) as writer:
         for step in range(1, steps + 1):
-            writer.add(step, {RETURN: score * min(step, 50) / 100})
+            evaluation = {EVALUATION: score * step / 100} if step % every == 0 else {}
+            writer.add(step, {RETURN: (score if trained is None else trained) * min(step, 50) / 100} | evaluation)
     if steps >= args["total_timesteps"]:
         (folder / "eval.json").write_text(json.dumps({"mean": score}))
     return folder
@@ -100,13 +102,13 @@ def test_scores_aggregates_and_verdicts(no_figures):
             fake_run(scale * seed, seed, env_id, "low")
             fake_run(scale * (seed + 4), seed, env_id, "high")
     unfinished = fake_run(999, 5, steps=30, algorithm="low")
-    assert report() == 0
+    assert report("--score", "eval") == 0
     assert [(row["Seeds"], float(row["Mean"])) for row in table("scores")] == [("5", x) for x in (6, 2, 600, 200)]
     assert float(table("scores")[0]["95% high"]) == pytest.approx(6 + 2.776 * 0.5**0.5, abs=1e-3)
     assert [float(row["Interquartile mean"]) for row in table("iqm")] == [6 / 8, 2 / 8]
     (pair,) = table("improvement")
     assert (pair["X"], float(pair["P(X > Y)"]), pair["Verdict"]) == ("high", pytest.approx(24.5 / 25), "X is better")
-    assert [float(row["Mean"]) for row in table("curves") if row["Axis"] == "steps"][-1] == 100
+    assert [float(row["Mean"]) for row in table("curves") if row["Axis"] == "steps"][-1] == 200
     text = Path("out/report.md").read_text()
     assert (
         "A-v0: 0 to 8; B-v0: 0 to 800" in text and f"{unfinished.name} is unfinished" in text and "too few" not in text
@@ -114,6 +116,27 @@ def test_scores_aggregates_and_verdicts(no_figures):
 
     assert report("--score", "train", "--score-ranges", "A-v0", -1, 9, "B-v0", -100, 900) == 0
     assert [float(row["Interquartile mean"]) for row in table("iqm")] == pytest.approx([0.4, 0.2])
+
+
+@pytest.mark.parametrize(
+    ("every", "words", "ahead"), [(100, (), "ppo"), (10, (), "dqn"), (100, ("--score", "eval"), "dqn")]
+)
+def test_curves_and_tables_go_by_one_measure_and_the_other_is_named(every, words, ahead, no_figures, capsys):
+    fake_run(10, 1, algorithm="dqn", trained=2, every=every)
+    fake_run(5, 1, algorithm="ppo", trained=8, every=every)
+    assert report(*words) == 0
+    ends = {row["Variant"]: float(row["Mean"]) for row in table("curves") if row["Axis"] == "steps"}
+    assert ends == {row["Variant"]: float(row["Mean"]) for row in table("scores")} and max(ends, key=ends.get) == ahead
+    assert re.search(f"measures disagree.* where {ahead} is ahead", capsys.readouterr().err)
+
+
+def test_task_on_which_all_runs_tie_is_not_pooled(no_figures):
+    for seed, (name, score) in itertools.product(range(5), {"high": 2, "low": 1}.items()):
+        fake_run(score, seed, "A-v0", name)
+        fake_run(-200, seed, "B-v0", name)
+    assert report() == 0 and "All runs tie on B-v0" in Path("out/report.md").read_text()
+    assert [float(row["Interquartile mean"]) for row in table("iqm")] == [1, 0]
+    assert [(row["Environments"], row["P(X > Y)"]) for row in table("improvement")] == [("1", "1.0")]
 
 
 def test_few_seeds_and_unequal_budgets_are_pointed_out(no_figures):
@@ -187,10 +210,10 @@ def test_any_figure_can_be_compared_and_lower_can_be_better(no_figures, capsys):
 
 @pytest.mark.parametrize(
     ("first_step", "first_return", "steps"),
-    [(0, 0, [100] * 12), (0, 100, [1200]), (100, 0, [1200])],
+    [(0, 0, [100] * 12), (0, 100, [100] * 12), (100, 0, [1200])],
     ids=["seeds", "returns_go_on", "steps_go_on"],
 )
-def test_sb3_model_that_learns_again_is_one_run(first_step, first_return, steps):
+def test_sb3_folders_are_one_run_only_if_their_steps_go_on(first_step, first_return, steps):
     for n in range(12):
         (folder := Path(f"runs/PPO_{n + 1}")).mkdir(parents=True)
         with closing(Charts(folder, 0, None)) as writer:
@@ -198,26 +221,7 @@ def test_sb3_model_that_learns_again_is_one_run(first_step, first_return, steps)
                 writer.add(n * first_step + step, {"rollout/ep_rew_mean": min(n * first_return + step, 300) + n % 3})
     records = load_records([Path("runs")], "A-v0", notes := [])
     assert [record.steps for record in records] == steps and all(record.is_finished for record in records)
-    assert sum("counted as a part" in text for text in notes) == 12 - len(steps)
-
-
-def test_sb3_seeds_that_learn_little_are_not_joined_by_their_noise():
-    generator = np.random.default_rng(0)
-    for n in range(60):
-        (folder := Path(f"runs/PPO_{n + 1}")).mkdir(parents=True)
-        returns = generator.normal(-1200, 250, 5).cumsum() / np.arange(1, 6)
-        with closing(Charts(folder, 0, None)) as writer:
-            for point, mean in enumerate(returns, 1):
-                writer.add(10 * point, {"rollout/ep_rew_mean": mean, "train/entropy_loss": -1.42 + point / 100})
-    assert len(load_records([Path("runs")], "A-v0", [])) == 60
-
-
-def test_sb3_folders_that_cannot_be_told_from_one_run_are_named():
-    for n in (1, 2):
-        (folder := Path(f"runs/PPO_{n}")).mkdir(parents=True)
-        with closing(Charts(folder, 0, None)) as writer:
-            writer.add(10, {"rollout/ep_rew_mean": n})
-    assert len(load_records([Path("runs")], "A-v0", notes := [])) == 2 and "too little to tell" in notes[0]
+    assert "each folder whose steps start from 0 is a run" in notes[0]
 
 
 @pytest.mark.parametrize("tag", ["info/is_success", "eval/info/is_success"])
@@ -278,7 +282,7 @@ def test_names_stay_text_and_the_page_stands_alone():
     assert {(row["Environment"], row["Variant"]) for row in table("scores")} == {
         ("'@" + name, v) for v in ("'" + name, "_plain")
     }
-    assert table("scores")[1]["Mean"] == "-1.5"
+    assert table("scores")[1]["Mean"] == "-0.75"
     parser, tags, texts = HTMLParser(), [], []
     parser.handle_starttag, parser.handle_data = lambda *tag: tags.append(tag), texts.append
     parser.feed(Path("out/report.html").read_text(encoding="utf-8"))

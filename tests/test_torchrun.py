@@ -4,6 +4,7 @@ import json
 import signal
 import subprocess
 import sys
+import textwrap
 import time
 from pathlib import Path
 
@@ -87,3 +88,25 @@ def test_compiled_ranks_match_eager_ones():
     for name, compiled in (("eager", False), ("compiled", True)):
         python(*TORCHRUN, ppo_atari.__file__, *flags(ppo_atari, compile=compiled, total_timesteps=64, run_dir=name))
     torch.testing.assert_close(load("compiled/model.pt")["policy"], load("eager/model.pt")["policy"], atol=2e-4, rtol=0)
+
+
+def test_no_process_listens_beyond_loopback():
+    """Each process notes the listening sockets that it or the launcher holds."""
+    note = """    import glob, os, json
+    held = {os.path.realpath(fd).rpartition("[")[2][:-1] for p in (os.getpid(), os.getppid()) for fd in glob.glob(f"/proc/{p}/fd/*")}
+    rows = [line.split() for name in glob.glob("/proc/net/tcp*") for line in open(name)]
+    json.dump([row[1] for row in rows if row[3] == "0A" and row[9] in held], open(f"{os.getpid()}.sockets", "w"))
+"""  # noqa: E501
+    edited(
+        ppo_atari, "        obs = envs.reset()", textwrap.indent(note, "    ") + "        obs = envs.reset()", "a.py"
+    )
+    python(*TORCHRUN, "a.py", *flags(ppo_atari))
+    sockets = [address for path in Path().glob("*.sockets") for address in json.loads(path.read_text())]
+    assert len(sockets) >= 4 and {address.partition(":")[0] for address in sockets} == {"0100007F"}
+
+
+def test_failed_evaluation_saves_in_every_process():
+    line = "        obs = envs.reset()"
+    edited(ppo_atari, line, "        solorl.runs.examiner.evaluate = lambda *_, **__: 1 / 0\n" + line, "a.py")
+    failed = python(*TORCHRUN, "a.py", *flags(ppo_atari, eval_interval=128, run_dir="run"), succeeds=False)
+    assert load("run/checkpoint.pt")["step"] == 128 and "ZeroDivisionError" in failed.stderr

@@ -26,18 +26,34 @@ class InfoLog:
     def __init__(self, keys: Sequence[str]) -> None:
         self.keys = keys
         self._noted: set[str] = set()
+        self._successes: set[str] = set()  # keys that have had a value, and for which having none is a failure
 
     def values(self, infos: Sequence[Info]) -> dict[str, float]:
         values = {}
         for key in self.keys:
-            numbers, is_given = _numbers(infos, key)
+            numbers, is_given = self._look_up(infos, key)
             if is_given.any() and math.isfinite(mean := fmean(numbers[is_given])):
                 values[key] = mean
+            elif key in self._successes and not is_given.any():
+                values[key] = 0.0
             elif key not in self._noted:
                 self._noted.add(key)
                 known = ", ".join(sorted({str(name) for info in infos for name in info})) or "nothing"
                 note(f"Warning: an episode has no finite {key}, so it is left out. Its last info has: {known}.")
         return values
+
+    def columns(self, episodes: Sequence[Sequence[Info]]) -> dict[str, list[float | None]]:
+        """Each key's value in each episode."""
+        for key in self.keys:
+            self._look_up([info for infos in episodes for info in infos], key)
+        rows = list(map(self.values, episodes))
+        return {key: [row.get(key) for row in rows] for key in self.keys}
+
+    def _look_up(self, infos: Sequence[Info], key: str) -> tuple[np.ndarray, np.ndarray]:
+        numbers, is_given = _numbers(infos, key)
+        if is_given.any() and parse_key(key)[0] in ("is_success", "success"):
+            self._successes.add(key)
+        return numbers, is_given
 
 
 class Totals:

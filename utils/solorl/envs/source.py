@@ -2,7 +2,7 @@
 
 import importlib
 import warnings
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Sequence
 from contextlib import closing
 from copy import deepcopy
 from dataclasses import dataclass, field, fields, replace
@@ -97,25 +97,20 @@ class EnvSource:
         options = self.reset_options
         return options[number % len(options)] if isinstance(options, list) else options
 
-    def id_runs_code(self) -> bool:
+    def id_runs_code(self, imported: Container[str] = ()) -> bool:
         """Whether a model file may not choose this id. Finding out imports no module of the user's."""
         if self.given is not None or self.env_id == NO_ENV:
             return False
-        if self.id_imports_code():
-            return True
+        if "GymV" in self.env_id or any(name.startswith("solorl_") for name in self.env_kwargs):
+            return True  # their arguments name a module in turn
+        if self.env_id not in gym.registry:
+            from solorl.envs.lookup import is_supported, module_of
+
+            if not is_supported(module := module_of(self.env_id)) and module not in imported:
+                return True
         # envpool's arguments can name a program, as ViZDoom's vzd_path does.
         names_files = any(name.endswith(("_path", "_args", "_dir", "_file")) for name in self.env_kwargs)
         return self.spec().id == FACTORY or (self.spec().id == POOL and names_files)
-
-    def id_imports_code(self) -> bool:
-        """Beyond the environment packages that solorl supports."""
-        if self.given is not None or self.env_id == NO_ENV:
-            return False
-        from solorl.envs.lookup import is_supported, module_of
-
-        # The arguments of these name a module in turn.
-        forwards = "GymV" in self.env_id or any(name.startswith("solorl_") for name in self.env_kwargs)
-        return forwards or not is_supported(module_of(self.env_id))
 
     def flags_that_run_code(self) -> list[str]:
         """What a command line must name again, since a model file may not choose code to run."""

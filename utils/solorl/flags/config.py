@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ruamel.yaml import YAML, YAMLError
-from ruamel.yaml.constructor import SafeConstructor
+from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.reader import ReaderError
 
 from solorl.flags.args import GIVEN
@@ -113,7 +113,10 @@ def _read_yaml(data: bytes) -> Any:
     """As YAML 1.2, where NO and 9:30 are text, and 010 is ten."""
     reader = YAML(typ="safe", pure=True)
     reader.Constructor = _CoreSchema
-    return reader.load(data)
+    try:
+        return reader.load(data)
+    except DuplicateKeyError as error:  # its own text says how to turn the check off
+        raise ValueError(f"line {error.problem_mark.line + 1}: {error.problem}") from error
 
 
 class _CoreSchema(SafeConstructor):

@@ -173,8 +173,7 @@ def evaluate(
         low, high = source.reference_returns
         result = dataclasses.replace(result, normalized_score=100 * (result.mean - low) / (high - low))
     result.agents.update({agent: [own.get(agent) for own in by_agent] for agents in by_agent for agent in agents})
-    last_values = list(map(InfoLog(log_info).values, last_infos))
-    return dataclasses.replace(result, infos={key: [values.get(key) for values in last_values] for key in log_info})
+    return dataclasses.replace(result, infos=InfoLog(log_info).columns(last_infos))
 
 
 def _filming(env: gym.Env, path: Path | None) -> AbstractContextManager[Callable[[], None]]:

@@ -23,8 +23,9 @@ from solorl.system.hardware import to_array, to_tensor
 
 ARRAY = "solorl_array"
 DISAGREES = (
-    "Warning: compute_reward does not give the rewards that the environment's steps gave for the same goals, so "
-    "relabelled steps teach another task. Does a wrapper change rewards or goals, or does it read the current state?"
+    "compute_reward does not give the rewards that the environment's steps gave for the same goals, so relabelled "
+    "steps would teach another task. It must not read the current state, and a wrapper that changes rewards or goals "
+    "needs a compute_reward of its own. --hindsight-share 0 trains without it."
 )
 IGNORES_GOALS = (
     "Warning: no step's reward has changed with its goal, so hindsight teaches nothing or the wrong thing. Does "
@@ -91,7 +92,7 @@ class Hindsight(Part):
             terminated = reward.astype("f") > self._best_going_on
         reward, given = reward[: len(index)].astype("f"), to_array(batch.reward)
         change, size, has_new_goal = abs(reward - given), abs(given), to_array(chosen)
-        # Each tolerance leans away from a false warning.
+        # Each tolerance leans away from a false alarm.
         self._expect_no_change((change > 1e-4 + 1e-3 * size)[~has_new_goal])
         self._expect_a_change((change > 1e-8 + 1e-5 * size)[has_new_goal])
         batch.reward = to_tensor(np.where(has_new_goal, reward, given), later.device)
@@ -111,12 +112,10 @@ class Hindsight(Part):
 
     def _expect_no_change(self, is_changed: np.ndarray) -> None:
         """A few may differ, where rounding to float32 has taken a goal across a threshold."""
-        if self._real_rows >= 0:
-            self._real_rows += len(is_changed)
-            self._mismatches += int(is_changed.sum())
-            if self._mismatches > 10 + self._real_rows / 1000:
-                self._real_rows = -1
-                note(DISAGREES)
+        self._real_rows += len(is_changed)
+        self._mismatches += int(is_changed.sum())
+        if self._mismatches > 10 + self._real_rows / 1000:
+            raise UserError(DISAGREES)
 
     def _expect_a_change(self, is_changed: np.ndarray) -> None:
         if self._unchanged_rows >= 0:

@@ -29,25 +29,27 @@ def check_storable(parts: dict[str, Any]) -> None:
             ) from error
 
 
-def unkept_among(variables: Mapping[str, Any], parts: Mapping[str, Any]) -> list[str]:
-    """Those of a script's variables that training is bound to change, and that no kept part holds."""
+def unkept_among(variables: Mapping[str, Any], parts: Mapping[str, Any]) -> tuple[list[str], dict[str, nn.Module]]:
+    """Of a script's variables that no kept part holds: those that training is bound to change, and those that it may.
+
+    The latter are networks of a kept one's own class, which may be its target, or may only be room to work in.
+    """
     kept = [found for part in parts.values() for found in _within(part)]
     modules = [module for part in kept if isinstance(part, nn.Module) for module in part.modules()]
     saved = {id(x) for x in [*kept, *modules, *(p for module in modules for p in module.parameters(recurse=False))]}
-    found = [(name, part) for name, value in variables.items() for part in _within(value)]
+    found = [(name, part) for name, value in variables.items() for part in _within(value) if id(part) not in saved]
     optimizers = [part for part in [*kept, *(part for _, part in found)] if isinstance(part, Optimizer)]
-    trained = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]}
-    # A second network of a kept one's own class is its target or its average.
-    copied = {type(part) for part in kept if isinstance(part, nn.Module) and "torch.nn" not in type(part).__module__}
+    trained = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]} - saved
 
     def changes(part: Any) -> bool:
         if isinstance(part, nn.Module):
-            weights = {id(p) for p in part.parameters()} - saved
             is_statistics = isinstance(part, Normalizer | RewardNormalizer | RewardScaler)
-            return is_statistics or bool(weights & trained) or (bool(weights) and type(part) in copied)
+            return is_statistics or not trained.isdisjoint(map(id, part.parameters()))
         return id(part) in trained if isinstance(part, Tensor) else True
 
-    return list(dict.fromkeys(name for name, part in found if id(part) not in saved and changes(part)))
+    kinds = {type(part) for part in kept if isinstance(part, nn.Module)}
+    copies = {name: part for name, part in found if type(part) in kinds and part is variables[name]}
+    return list(dict.fromkeys(name for name, part in found if changes(part))), copies
 
 
 def _within(value: Any, depth: int = 2) -> Iterator[Any]:

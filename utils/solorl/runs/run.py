@@ -276,13 +276,18 @@ class Run:
             self._loop.stop_if_asked()
 
     def _require_all_kept(self) -> None:
+        """What a resume would start afresh is refused. A network that might be a target is saved without asking."""
         frame, self._scripts_frame = self._scripts_frame, None
-        if not (names := unkept_among(frame.f_locals if frame else {}, self._parts)):
-            return
-        fix = f"Pass it to run.keep, as in run.keep({names[0]}={names[0]})."
-        if not self._resumed_dir:
-            raise UserError(f"A resumed run would start {' and '.join(names)} afresh. {fix}")
-        self.warn(f"the checkpoint lacks {' and '.join(names)}, which starts afresh.")
+        names, copies = unkept_among(frame.f_locals if frame else {}, self._parts)
+        if names and not self._resumed_dir:
+            fix = ", ".join(f"{name}={name}" for name in names)
+            raise UserError(f"A resumed run would start {' and '.join(names)} afresh. Add run.keep({fix}).")
+        if names:
+            self.warn(f"the checkpoint lacks {' and '.join(names)}, which starts afresh.")
+        for name, copy in copies.items():
+            self._parts[key := f"unkept {name}"] = copy
+            if state := self._checkpoint.get("parts", {}).get(key):
+                copy.load_state_dict(state)
 
     @cached_property
     def _loop(self) -> Loop:

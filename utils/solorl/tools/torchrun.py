@@ -10,9 +10,9 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass
 class Flags:
-    """Start a script in several processes that listen on loopback alone. It takes torchrun's arguments, as in:
+    """Start a script in several processes that listen on loopback alone.
 
-    solorl torchrun --nproc-per-node 2 algos/ppo_atari.py
+    It takes torchrun's arguments, such as --nproc-per-node 2 algos/ppo_atari.py.
     """
 
 

@@ -31,7 +31,7 @@ def test_maze_is_checked_solved_and_reloaded():
     checked, trained, reloaded = (python(*shlex.split(line)[1:]).stdout for line in lines)
     assert "Nothing found" in checked and "Warning" not in checked and "with action masks" in checked
     for output in (trained, reloaded):
-        assert "10 episodes: -6.00" in output and "is_success over 10 of 10 episodes: 1\n" in output
+        assert "10 episodes: -6.00" in output and "is_success at the last step over 10 of 10 episodes: 1\n" in output
 
 
 @pytest.mark.thorough

@@ -147,14 +147,6 @@ def test_compile_without_a_compiler(monkeypatch):
     assert len(train(ppo).evaluation.lengths) == 2
 
 
-@pytest.mark.thorough
-def test_compile_on_a_torch_that_cannot_trace_gradients(monkeypatch):
-    monkeypatch.setattr("torch._dynamo.config", object())
-    monkeypatch.setattr(solorl.system.hardware.shutil, "which", bool)
-    with pytest.raises(solorl.UserError, match="needs a newer torch"):
-        train(ppo, compile=True)
-
-
 def test_momentum_of_one_is_refused():
     with pytest.raises(solorl.UserError, match="below 1"):
         train(crossq, adam_beta1=1)

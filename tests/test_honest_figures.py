@@ -102,9 +102,10 @@ def test_exploration_follows_the_seconds(script, a_second_a_step, monkeypatch):
     assert rates[-1] == pytest.approx(0.25)
 
 
-def test_seconds_give_the_run_that_as_many_steps_would(a_second_a_step):
-    settings = on_probe(ppo, "Clock", length=9, bonus=1) | {"stop_at_return": 1e9}
+def test_seconds_give_the_run_that_as_many_steps_would(a_second_a_step, capsys):
+    settings = on_probe(ppo, "Clock", length=9, bonus=1) | {"stop_at_return": 1e9, "gamma_warmup": 0}
     by_seconds = train(ppo, **settings, total_timesteps=10**9, max_seconds=1280)
+    assert capsys.readouterr().err.count(" 00:00 left") == 1
     by_steps = train(ppo, **settings, total_timesteps=1280)
     torch.testing.assert_close(by_seconds.policy.state_dict(), by_steps.policy.state_dict())
     steps = [{step for step, _ in charts(run.run_dir)["eval/episodic_return"]} for run in (by_seconds, by_steps)]

@@ -221,7 +221,7 @@ def test_model_chooses_no_import(env):
 
 
 def test_supported_package_is_not_taken_from_the_working_directory():
-    train(mappo, env_id="mpe2.simple_v4", run_dir="run")
+    train(mappo, env_id="mpe2.simple_v3", run_dir="run")
     Path("mpe2.py").write_text("raise SystemExit('imported')")
     assert "Mean return" in python("-P", "-m", "evals", "--model-path", "run").stdout
 

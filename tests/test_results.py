@@ -148,7 +148,12 @@ def test_trained_part_that_is_not_kept_is_refused(old, new, name):
 
 def test_fixed_network_need_not_be_kept():
     script = edited(ppo, "obs = envs.reset()", "obs, teacher = envs.reset(), nn.Linear(2, 2)", "mine.py")
-    assert same_weights(train(script).run_dir, train(ppo).run_dir)
+    assert load(train(script).run_dir / "checkpoint.pt")["parts"].keys() == {
+        "policy",
+        "critic",
+        "optimizer",
+        "reward_normalizer",
+    }
 
 
 def test_target_that_is_not_kept_resumes_all_the_same():

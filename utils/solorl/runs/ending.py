@@ -30,6 +30,10 @@ class Ending:
         return self.state()["seconds"] / self._limit if self._limit else 0.0
 
     @property
+    def seconds_left(self) -> float:
+        return math.inf if self._limit is None else self._limit - self.state()["seconds"]
+
+    @property
     def is_out_of_patience(self) -> bool:
         return bool(self._patience) and self._state["misses"] >= self._patience
 

@@ -1,5 +1,6 @@
 """What a run does between the passes of a loop that the script owns, and after the last one."""
 
+import math
 import os
 import sys
 import time
@@ -116,6 +117,7 @@ class Loop:
         time_before = self.steps.time_spent
         if self.ending.is_possible:
             self.steps.time_spent = self.ranks.gather(self.ending.time_spent)[0]
+            self.recorder.progress.time_limit_left = math.inf if self._phase else self.ending.seconds_left
         if eval_interval and self._evaluation_is_due(eval_interval, time_before):
             self._evaluate()
         if self.ending.is_possible and not self._phase and (reason := self.ranks.gather(self.ending.reason())[0]):

@@ -38,6 +38,9 @@ def unkept_among(variables: Mapping[str, Any], parts: Mapping[str, Any]) -> tupl
     modules = [module for part in kept if isinstance(part, nn.Module) for module in part.modules()]
     saved = {id(x) for x in [*kept, *modules, *(p for module in modules for p in module.parameters(recurse=False))]}
     found = [(name, part) for name, value in variables.items() for part in _within(value) if id(part) not in saved]
+    kinds = {type(part) for part in kept if isinstance(part, nn.Module)}
+    copies = {name: part for name, part in found if type(part) in kinds and part is variables[name]}
+    found = [(name, part) for name, part in found if name not in copies]
     optimizers = [part for part in [*kept, *(part for _, part in found)] if isinstance(part, Optimizer)]
     trained = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]} - saved
 
@@ -47,8 +50,6 @@ def unkept_among(variables: Mapping[str, Any], parts: Mapping[str, Any]) -> tupl
             return is_statistics or not trained.isdisjoint(map(id, part.parameters()))
         return id(part) in trained if isinstance(part, Tensor) else True
 
-    kinds = {type(part) for part in kept if isinstance(part, nn.Module)}
-    copies = {name: part for name, part in found if type(part) in kinds and part is variables[name]}
     return list(dict.fromkeys(name for name, part in found if changes(part))), copies
 
 

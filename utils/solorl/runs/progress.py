@@ -1,5 +1,6 @@
 """Progress in the terminal: a bar, or plain lines when the output is piped."""
 
+import math
 import shutil
 import sys
 import time
@@ -20,6 +21,7 @@ class Progress:
         self._started = self._shown = time.monotonic()
         self._returns: deque[float] = deque(maxlen=20)
         self._bar = None
+        self.time_limit_left = math.inf
         if sys.stderr.isatty():
             layout = "{percentage:3.0f}%|{bar}| {desc}"
             width = min(shutil.get_terminal_size().columns - 3, 110)  # leaves room for an echoed ^C
@@ -35,7 +37,7 @@ class Progress:
         self._shown = now
         speed = (step - self._first_step) / max(now - self._started, 1e-9)
         score = rounded(fmean(self._returns), 1) if self._returns else "-"
-        left = tqdm.format_interval(max(self._total - step, 0) / speed) if speed else "?"
+        left = tqdm.format_interval(max(0, min((self._total - step) / speed, self.time_limit_left))) if speed else "?"
         where = (
             f"{self._phase} {step:,}/{self._total:,}"
             if self._phase

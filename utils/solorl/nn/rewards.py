@@ -60,7 +60,8 @@ class RewardNormalizer(nn.Module):
         lost = gamma * offset  # by a termination
         centred = reward - (offset - lost) - lost * terminated
         variance = variance + lost * (lost * termination_variance - 2 * covariance)
-        self.largest.clamp_(min=pooled(centred.abs().reshape(-1, *self.largest.shape).amax(0)))
+        # Through a view, as torch.compile drops a change to a float64 scalar if nothing uses the call's result.
+        self.largest.view(-1).clamp_(min=pooled(centred.abs().reshape(-1, *self.largest.shape).amax(0)))
         floor = torch.maximum(self.largest / LARGEST, ROUNDING * mean.abs()).clamp(min=1e-30)
         spread = (variance.abs() * horizon).sqrt()
         # While rewards hardly vary, values lie below a new network's zero, so that what is unvisited looks better.

@@ -216,7 +216,7 @@ def train(args: Args) -> solorl.Result:
 
         obs = envs.reset()
         while run.unfinished():
-            left = 1 - min(run.step / args.anneal_steps, run.progress)
+            left = 1 - run.progress * min(1, args.total_timesteps / args.anneal_steps)
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, left)
             # A tensor, as a compiled update would be compiled again for each new number.

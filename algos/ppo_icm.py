@@ -52,7 +52,7 @@ class Args(solorl.Args):
     gamma: Fraction = 0.99
     """the discount factor"""
     int_coef: NonNegative = 0.1
-    """the initial weight of the standardised bonus, which is added to the reward; it falls linearly to zero"""
+    """the initial weight of the standardised bonus, which is added to the reward; it is 0 by 60% of the budget"""
     gae_lambda: Fraction = 0.95
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     clip_coef: NonNegative = 0.2
@@ -245,7 +245,7 @@ def train(args: Args) -> solorl.Result:
                 bonus, _ = curiosity(rollout.obs, rollout.action, rollout.next_obs)
             run.log({"charts/intrinsic_reward": bonus.mean()})
             bonus = (bonus - bonus.mean()) / (bonus.std(correction=0) + 1e-30)
-            rollout.reward = reward_normalizer(rollout) + args.int_coef * (1 - run.progress) * bonus
+            rollout.reward = reward_normalizer(rollout) + args.int_coef * max(0, 1 - run.progress / 0.6) * bonus
             batch = make_batch(policy, critic, rollout, args)
 
             for _ in range(args.update_epochs):

@@ -133,9 +133,12 @@ def make_env(
     env_id: str | None = None,
     env_wrapper: Sequence[str] | None = None,
     env: Any = None,
+    env_kwargs: dict[str, Any] | None = None,
+    reset_options: ResetOptions | None = None,
 ) -> gym.Env:
     """The model's environment as its policy sees it, with any preprocessing. With `render`, it draws RGB arrays."""
-    return _source_of(read_model(path), {"env_id": env_id, "env_wrapper": env_wrapper}, env).make(render)
+    overrides = {"env_id": env_id, "env_kwargs": env_kwargs, "reset_options": reset_options, "env_wrapper": env_wrapper}
+    return _source_of(read_model(path), overrides, env).make(render)
 
 
 def _source_of(model: dict[str, Any], flags: dict[str, Any], env: Any) -> EnvSource:

@@ -53,6 +53,8 @@ class Handler(BaseHTTPRequestHandler):
         files = self.server.repos.get(repo_id, {}) if revision == "main" else self.server.commits.get(revision, {})
         if "whoami" in self.path:
             self.answer({"name": "me"})
+        elif (repo_id := self.path.removeprefix("/api/models/").partition("?")[0]) in self.server.repos:
+            self.answer({"id": repo_id, "private": not self.server.is_public[repo_id]})
         elif (contents := files.get(name)) is None:
             self.answer({}, 404)
         else:

@@ -1,6 +1,7 @@
 """What a run prints and logs means what its reader takes it to mean."""
 
 import copy
+import json
 import pickle
 import re
 
@@ -12,7 +13,7 @@ import pytest
 import torch
 from data_probes import played, write
 from minari.data_collector import EpisodeBuffer
-from support import ASYNC, charts, command, flags, needs_envpool, on_probe, script_command, scripts_where, train
+from support import ASYNC, charts, command, flags, load, needs_envpool, on_probe, script_command, scripts_where, train
 
 import evals
 import solorl
@@ -100,6 +101,14 @@ def test_exploration_follows_the_seconds(script, a_second_a_step, monkeypatch):
     monkeypatch.setattr(script, "exploration_rate", lambda *given: rates.append(rate(*given)) or rates[-1])
     train(script, **on_probe(script, "Clock", length=9), total_timesteps=10**5, max_seconds=256, end_e=0.25)
     assert rates[-1] == pytest.approx(0.25)
+
+
+def test_default_warm_up_takes_a_tenth_of_the_seconds(a_second_a_step):
+    run_dir = train(
+        dqn, **on_probe(dqn, "Clock", length=9), total_timesteps=10**6, learning_starts=None, max_seconds=400
+    ).run_dir
+    assert json.loads((run_dir / "config.json").read_bytes())["args"]["learning_starts"] == 40
+    assert load(run_dir / "checkpoint.pt")["parts"]["optimizer"]["count"] == (400 - 40) // 8
 
 
 def test_seconds_give_the_run_that_as_many_steps_would(a_second_a_step, capsys):

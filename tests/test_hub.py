@@ -153,6 +153,7 @@ def test_text_in_arguments_stays_here_and_is_asked_for_by_name(hub):
     given = {"env_kwargs": {"password": "hunter", "folders": []}, "reset_options": {"token": ""}}
     given |= {name: SECRETS[name] for name in ("env_id", "env_wrapper")}
     assert evals.evaluate(address, eval_episodes=2, **given) == result.evaluation
+    assert evals.make_env(address, **given).get_wrapper_attr("pay") == 2
     with pytest.raises(solorl.UserError, match="Give your own"):
         train(ppo, env_kwargs={"password": "<withheld>"})
 
@@ -166,6 +167,13 @@ def test_text_and_the_public_each_take_a_flag_and_a_resume_inherits_none(hub):
     assert script_command(ppo, "--resume", run_dir, "--upload-model", "--hf-public") == 0
     private, public = hub.repos
     assert hub.is_public == {private: False, public: True} and b"hunter" not in everything_in(hub.repos[public])
+
+
+def test_repository_that_was_made_public_gets_no_private_upload(hub):
+    run_dir = train(ppo, upload_model=True).run_dir
+    hub.is_public = dict.fromkeys(hub.repos, True)
+    assert script_command(ppo, "--resume", run_dir, "--total-timesteps", 320, "--upload-model") == 2
+    assert len(hub.commits) == 1
 
 
 def test_interrupted_run_prints_the_flags_that_publish_it(hub, tripwire, capsys):
@@ -223,6 +231,10 @@ def test_model_chooses_no_import(env):
 def test_supported_package_is_not_taken_from_the_working_directory():
     train(mappo, env_id="mpe2.simple_v3", run_dir="run")
     Path("mpe2.py").write_text("raise SystemExit('imported')")
+    Path("minigrid.py").write_text("raise SystemExit('imported')")
+    model = load("run/model.pt")
+    torch.save(model | {"env": model["env"] | {"env_id": "os:MiniGrid-Empty-5x5-v0"}}, "odd.pt")
+    assert "imported" not in python("-P", "-m", "evals", "--model-path", "odd.pt", succeeds=False).stderr
     assert "Mean return" in python("-P", "-m", "evals", "--model-path", "run").stdout
 
 

@@ -155,7 +155,7 @@ def test_run_ends_early_as_a_finished_one_and_stays_so(rule, step, more, later, 
     train(ppo, **{rule: limit}, total_timesteps=512, eval_interval=64, run_dir="run")
     assert f"Ended at step {step}" in capsys.readouterr().err and load_records([Path("run")], None, [])[0].is_finished
     assert script_command(ppo, "--resume", "run") == 0 and load("run/checkpoint.pt")["step"] == step
-    assert steps_of(charts("run")["eval/episodic_return"]) == [*range(64, step + 1, 64), step]
+    assert steps_of(charts("run")["eval/episodic_return"]) == [*range(64, step + 1, 64), *[step] * (rule != "patience")]
     ppo.train(ppo.Args(resume="run", **{rule: more}))
     assert load("run/model.pt")["step"] == later
 

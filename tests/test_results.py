@@ -46,7 +46,8 @@ def test_patience_gives_the_best_model_and_scores_it_afresh(validations):
     validations += [1, 5, 2, 3]
     result = train(ppo_continuous, eval_interval=64, patience=2, total_timesteps=640, run_dir="run")
     assert (load("run/model.pt")["step"], load("run/checkpoint.pt")["step"]) == (128, 256)
-    again = ppo_continuous.train(ppo_continuous.Args(resume="run"))
+    again = ppo_continuous.train(ppo_continuous.Args(resume="run", patience=9, max_seconds=0))
+    assert [mean for _, mean in charts("run")["eval/episodic_return"]] == [1, 5, 2, 3]
     for policy in (result.policy, again.policy, evals.load_policy("run")):
         torch.testing.assert_close(policy.state_dict(), load("run/models/best.pt")["policy"], rtol=0, atol=0)
     assert result.evaluation == again.evaluation == evals.evaluate("run", eval_episodes=2)
@@ -65,16 +66,17 @@ def test_episodes_that_choose_a_model_do_not_score_it():
     assert len(set(chosen_by)) == 1 and final == pytest.approx(result.evaluation.mean) and final != chosen_by[0]
 
 
-def test_failed_evaluation_saves_first(capsys):
+@pytest.mark.parametrize(("interval", "step"), [(128, 128), (0, 256)])
+def test_failed_evaluation_saves_first(interval, step, capsys):
     class Broken(probes.Clock):
         def step(self, action):
             raise ConnectionError("the simulator went away")
 
     with pytest.raises(ConnectionError):
-        train(ppo, **on_probe(ppo, "Clock", length=3), eval_env=lambda: Broken("discrete"), eval_interval=128)
+        train(ppo, **on_probe(ppo, "Clock", length=3), eval_env=lambda: Broken("discrete"), eval_interval=interval)
     (run_dir,) = Path("runs").iterdir()
-    assert load(run_dir / "model.pt")["step"] == load(run_dir / "checkpoint.pt")["step"] == 128
-    assert "Stopped at step 128 and saved" in capsys.readouterr().err
+    assert load(run_dir / "model.pt")["step"] == load(run_dir / "checkpoint.pt")["step"] == step
+    assert f"Stopped at step {step} and saved" in capsys.readouterr().err
 
 
 @contextmanager
@@ -137,6 +139,7 @@ def test_finished_run_is_not_overwritten_by_another_environment(capsys):
     [
         *((f", {name}={name}", "", name) for name in ("critic", "optimizer", "reward_normalizer")),
         ("obs = envs.reset()", "obs, lr = envs.reset(), torch.optim.lr_scheduler.StepLR(optimizer, 9)", "lr"),
+        ("obs = envs.reset()", "obs, critic.own = envs.reset(), torch.optim.SGD(critic.parameters())", "critic"),
         ("obs = envs.reset()", "obs, more = envs.reset(), [torch.optim.SGD(critic.parameters())]", "more"),
     ],
 )
@@ -148,12 +151,9 @@ def test_trained_part_that_is_not_kept_is_refused(old, new, name):
 
 def test_fixed_network_need_not_be_kept():
     script = edited(ppo, "obs = envs.reset()", "obs, teacher = envs.reset(), nn.Linear(2, 2)", "mine.py")
-    assert load(train(script).run_dir / "checkpoint.pt")["parts"].keys() == {
-        "policy",
-        "critic",
-        "optimizer",
-        "reward_normalizer",
-    }
+    train(script, run_dir="run")
+    script.train(script.Args(resume="run", total_timesteps=320))
+    assert load("run/model.pt")["step"] == 320
 
 
 def test_target_that_is_not_kept_resumes_all_the_same():

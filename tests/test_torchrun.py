@@ -100,7 +100,7 @@ def test_no_process_listens_beyond_loopback():
     edited(
         ppo_atari, "        obs = envs.reset()", textwrap.indent(note, "    ") + "        obs = envs.reset()", "a.py"
     )
-    python(*TORCHRUN, "a.py", *flags(ppo_atari))
+    python(*TORCHRUN, "--standalone", "a.py", *flags(ppo_atari))
     sockets = [address for path in Path().glob("*.sockets") for address in json.loads(path.read_text())]
     assert len(sockets) >= 4 and {address.partition(":")[0] for address in sockets} == {"0100007F"}
 

@@ -43,7 +43,7 @@ def open_dataset(name: str) -> Any:
     if not (homes := [home for home in (folder / "data", folder) if (home / "metadata.json").is_file()]):
         raise UserError(
             f"{folder} is not a Minari dataset, which is a folder with data/metadata.json in it. The manual's page on "
-            "recorded data shows how to make one from arrays or a table."
+            "recorded data shows how to make one from arrays or a table." + _how_to_fetch_again(name)
         )
     with damage_named(name):
         if not {"observation_space", "action_space"} <= MinariStorage.read_raw_metadata(homes[0]).keys():
@@ -83,6 +83,10 @@ def damage_named(name: str) -> Iterator[None]:
             raise UserError(f"The dataset {name} does not fit in memory.") from error
         if isinstance(error, ImportError):
             raise UserError(f"The dataset {name} needs a package to be read: {error}") from error
-        advice = f" If it is a download, delete {folder_of(name)} to fetch it again." if ID.fullmatch(name) else ""
         detail = f"{type(error).__name__}: {error}"
-        raise UserError(f"The dataset {name} is damaged or cut short ({detail}).{advice}") from error
+        raise UserError(f"The dataset {name} is damaged or cut short ({detail}).{_how_to_fetch_again(name)}") from error
+
+
+def _how_to_fetch_again(name: str) -> str:
+    is_id = ID.fullmatch(name) and not Path(name).exists()
+    return f" If it is a download, delete {folder_of(name)} to fetch it again." if is_id else ""

@@ -45,7 +45,7 @@ def import_module(module: str) -> ModuleType:
     parts = module.split(".")
     if not all(part.isidentifier() for part in parts) or parts[-1] == "py" or "__main__" in parts:
         raise UserError(f"{module!r} is not a module's name. For a file envs/maze.py, write envs.maze:Name-v0.")
-    if not is_supported(module):
+    if not (is_supported(module) or module in sys.modules):
         search_first(Path.cwd())
     try:
         return importlib.import_module(module)

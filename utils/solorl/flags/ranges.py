@@ -53,6 +53,16 @@ def fit_to_budget(args: Any) -> None:
             setattr(args, name, _settled(value.rule, args.total_timesteps))
 
 
+def end_warm_ups(args: Any, step: int, time_spent: float) -> dict[str, int]:
+    """A default that goes to 0 with the budget is a share of it, and so is over at that share of a time limit too."""
+    rules = {name: value.rule for name, value in vars(args).items() if isinstance(value, _Integer) and value > step}
+    ended = {
+        name: step for name, (value, towards, under) in rules.items() if not towards and time_spent >= value / under
+    }
+    vars(args).update(ended)
+    return ended
+
+
 def _settled(rule: tuple[float, float, int], budget: int) -> Any:
     value, towards, under = rule
     number = value if budget >= under else towards + (value - towards) * budget / under

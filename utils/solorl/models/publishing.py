@@ -57,6 +57,8 @@ def publish(
         repo_id = f"{shared(args, 'hf_entity') or api.whoami()['name']}/{name}"
         files["README.md"] = model_card(repo_id, model, defaults, evaluation, "replay.mp4" in files).encode()
         api.create_repo(repo_id, private=not args.hf_public, exist_ok=True)
+        if not (args.hf_public or api.repo_info(repo_id).private):
+            raise PermissionError(f"{repo_id} has been made public, and this upload has no --hf-public")
         additions = [hub.CommitOperationAdd(path, contents) for path, contents in files.items()]
         message = f"Upload the model of {args.budget_unit} {model['step']}"
         return f"hf://{repo_id}@{api.create_commit(repo_id, additions, commit_message=message).oid}"

@@ -95,15 +95,15 @@ class Examiner:
         if video:
             self.recorder.add_video(step, video)
 
-    def conclude(self, policy: nn.Module, step: int, each_step: EachStep) -> Result:
+    def conclude(self, last: nn.Module, step: int, each_step: EachStep) -> Result:
         """Settle on the run's model, evaluate it, and say how to do that again."""
         args, run_dir, evaluation = self.args, self.recorder.dir, None
         self.started.close()  # some simulators allow one open copy
         try:
-            policy = self._chosen(policy, step, each_step)
+            policy = self._chosen(last, step, each_step)
             if args.eval_episodes:
-                print(evaluation := self._evaluate_finally(policy, step, each_step))
-        except Interrupted:
+                print(evaluation := self._evaluate_finally(policy, step, policy is last, each_step))
+        except (Interrupted, Exception):
             self.recorder.say_how_to_resume(f"{args.budget_unit} {step:,}")
             raise
         if args.save_model:
@@ -123,23 +123,24 @@ class Examiner:
         if compares and step != self._validated_step and is_new:
             self._validate(policy, step, None, each_step)
         path = run_dir / (BEST if is_new or not self.recorder.saves_model else "model.pt")
-        if not (self.ending.is_out_of_patience and path.exists()):
+        takes_best = self.ending.is_out_of_patience or (not is_new and self.recorder.saves_model)
+        if not (takes_best and (run_dir / BEST).exists()) or (model := load(path, "model"))["step"] == step:
             return policy
-        (policy := deepcopy(policy)).load_state_dict((model := load(path, "model"))["policy"])
+        (policy := deepcopy(policy)).load_state_dict(model["policy"])
         if is_new:
             note(f"The run's model is its best one, from {args.budget_unit} {model['step']:,}.")
         if is_new and self.recorder.saves_model:
             write_bytes(run_dir / "model.pt", path.read_bytes())
         return policy
 
-    def _evaluate_finally(self, policy: nn.Module, step: int, each_step: EachStep) -> Evaluation:
+    def _evaluate_finally(self, policy: nn.Module, step: int, is_last: bool, each_step: EachStep) -> Evaluation:
         """A finished run is only looked at again. Its eval.json gives way to nothing but more of the same episodes."""
         path, video, stored = self.recorder.dir / "eval.json", self._video(step), None
         with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # a damaged one is written again
             stored = list(json.loads(path.read_bytes())["returns"])
         video = None if stored and video and video.exists() else video
         result = self._play(policy, Stream.EVALUATION, video, each_step)
-        if not stored:
+        if not stored and is_last:
             self._log(step, result, video)
         if not stored or result.returns[: len(stored)] == stored:
             write_bytes(path, result.to_json().encode() + b"\n")

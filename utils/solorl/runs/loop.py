@@ -20,6 +20,7 @@ from solorl.envs.source import EnvSource
 from solorl.envs.tally import Tally
 from solorl.envs.vector import Envs
 from solorl.flags.args import EVALUATIONS, Args
+from solorl.flags.ranges import end_warm_ups
 from solorl.models.player import remember_training
 from solorl.runs.clock import Clock
 from solorl.runs.ending import Ending
@@ -117,6 +118,8 @@ class Loop:
         time_before = self.steps.time_spent
         if self.ending.is_possible:
             self.steps.time_spent = self.ranks.gather(self.ending.time_spent)[0]
+            if ended := end_warm_ups(self.args, self.steps.now, self.steps.time_spent):
+                self.recorder.change_flags(ended)
             self.recorder.progress.time_limit_left = math.inf if self._phase else self.ending.seconds_left
         if eval_interval and self._evaluation_is_due(eval_interval, time_before):
             self._evaluate()

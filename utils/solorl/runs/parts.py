@@ -30,37 +30,41 @@ def check_storable(parts: dict[str, Any]) -> None:
 
 
 def unkept_among(variables: Mapping[str, Any], parts: Mapping[str, Any]) -> tuple[list[str], dict[str, nn.Module]]:
-    """Of a script's variables that no kept part holds: those that training is bound to change, and those that it may.
+    """Of a script's variables that no kept part holds: those that training is bound to change, and other networks.
 
-    The latter are networks of a kept one's own class, which may be its target, or may only be room to work in.
+    One of a kept network's own class counts among the latter even if it is trained, as it may only be room to work in.
     """
-    kept = [found for part in parts.values() for found in _within(part)]
+    kept = [found for part in parts.values() for found in _within(part, into_modules=False)]
     modules = [module for part in kept if isinstance(part, nn.Module) for module in part.modules()]
     saved = {id(x) for x in [*kept, *modules, *(p for module in modules for p in module.parameters(recurse=False))]}
     found = [(name, part) for name, value in variables.items() for part in _within(value) if id(part) not in saved]
-    kinds = {type(part) for part in kept if isinstance(part, nn.Module)}
-    copies = {name: part for name, part in found if type(part) in kinds and part is variables[name]}
-    found = [(name, part) for name, part in found if name not in copies]
     optimizers = [part for part in [*kept, *(part for _, part in found)] if isinstance(part, Optimizer)]
     trained = {id(p) for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]} - saved
 
     def changes(part: Any) -> bool:
-        if isinstance(part, nn.Module):
-            is_statistics = isinstance(part, Normalizer | RewardNormalizer | RewardScaler)
-            return is_statistics or not trained.isdisjoint(map(id, part.parameters()))
-        return id(part) in trained if isinstance(part, Tensor) else True
+        if isinstance(part, Normalizer | RewardNormalizer | RewardScaler | Optimizer | LRScheduler):
+            return True
+        weights = part.parameters() if isinstance(part, nn.Module) else [part]
+        is_like_kept = type(part) in map(type, kept) and not type(part).__module__.startswith("torch")
+        return not is_like_kept and not trained.isdisjoint(map(id, weights))
 
-    return list(dict.fromkeys(name for name, part in found if changes(part))), copies
+    others = {}
+    for name in dict(found):
+        networks = (part for own, part in found if own == name and isinstance(part, nn.Module) and part.state_dict())
+        others |= {f"unkept {name} {i}": network for i, network in enumerate(networks)}
+    return list(dict.fromkeys(name for name, part in found if changes(part))), others
 
 
-def _within(value: Any, depth: int = 2) -> Iterator[Any]:
+def _within(value: Any, depth: int = 2, into_modules: bool = True) -> Iterator[Any]:
     """Networks, tensors, optimisers and schedulers, also in a list, a dict or an object of the script's own."""
     if isinstance(value, nn.Module | Tensor | Optimizer | LRScheduler):
         yield value
+        for module in value.modules() if into_modules and isinstance(value, nn.Module) else ():
+            yield from (part for part in vars(module).values() if isinstance(part, Optimizer | LRScheduler))
     elif depth and not isinstance(value, type | ModuleType) and not type(value).__module__.startswith("solorl."):
         inner = value if isinstance(value, list | tuple | dict) else getattr(value, "__dict__", ())
         for part in inner.values() if isinstance(inner, dict) else inner:
-            yield from _within(part, depth - 1)
+            yield from _within(part, depth - 1, into_modules)
 
 
 def refuse_ignored_lr(parts: dict[str, Any]) -> None:

@@ -99,6 +99,10 @@ class Recorder:
             return f"{name} is saved, at {self._unit} {step:,}."
         return f"{name} is from an earlier save." if (self.dir / name).exists() else f"There is no {name}."
 
+    def change_flags(self, values: dict[str, Any]) -> None:
+        self.config["args"] = self.config["args"] | values
+        formats.save(self.dir / "config.json", "config", self.config)
+
     def say_why_it_ended(self, step: int, reason: str) -> None:
         formats.save(self.dir / "config.json", "config", self.config | {"ended_early": reason})
         note(f"Ended at {self._unit} {step:,}: {reason}.")

@@ -276,18 +276,19 @@ class Run:
             self._loop.stop_if_asked()
 
     def _require_all_kept(self) -> None:
-        """What a resume would start afresh is refused. A network that might be a target is saved without asking."""
+        """What a resume would start afresh is refused. Other networks, which might be targets, are saved without asking."""
         frame, self._scripts_frame = self._scripts_frame, None
-        names, copies = unkept_among(frame.f_locals if frame else {}, self._parts)
+        names, others = unkept_among(frame.f_locals if frame else {}, self._parts)
         if names and not self._resumed_dir:
-            fix = ", ".join(f"{name}={name}" for name in names)
-            raise UserError(f"A resumed run would start {' and '.join(names)} afresh. Add run.keep({fix}).")
+            fix = f"Add run.keep({', '.join(f'{name}={name}' for name in names)}), and keep any optimiser in it too."
+            raise UserError(f"A resumed run would start {' and '.join(names)} afresh. {fix}")
         if names:
             self.warn(f"the checkpoint lacks {' and '.join(names)}, which starts afresh.")
-        for name, copy in copies.items():
-            self._parts[key := f"unkept {name}"] = copy
-            if state := self._checkpoint.get("parts", {}).get(key):
-                copy.load_state_dict(state)
+        self._parts |= others
+        if saved := {name: part for name, part in others.items() if name in self._checkpoint.get("parts", ())}:
+            from solorl.runs.resume import restore
+
+            restore(self._checkpoint, saved, self._parts, self._started.envs.spaces, self.dir)
 
     @cached_property
     def _loop(self) -> Loop:

@@ -126,6 +126,10 @@ def _fill_in_from_config(record: Record) -> None:
         raise UserError("its eval.json is damaged. Resuming the run writes it again.") from error
     has_ended = record.steps >= args["total_timesteps"] or bool(config.get("ended_early"))
     record.is_finished = evaluation.exists() or (not args["eval_episodes"] and has_ended)
+    if "--patience" in config.get("ended_early", "") and (record.folder / "models/best.pt").exists():
+        record.remarks.append(
+            "its closing evaluation is of its best model, and not of the one at which its curve ends."
+        )
     if any(record.folder.rglob(f"*-{'[0-9a-f]' * 8}.py")):
         record.remarks.append("its script changed part of the way through, and it is grouped by the last version.")
 

@@ -5,6 +5,8 @@ import socket
 from dataclasses import dataclass
 from functools import partial
 
+from solorl.system.errors import UserError
+
 LOOPBACK = "127.0.0.1"
 
 
@@ -24,10 +26,16 @@ def main(flags: Flags, words: list[str]) -> int:
     from torch.distributed import run
     from torch.distributed.elastic.rendezvous import static_tcp_rendezvous as rendezvous
 
+    asked = run.get_args_parser().parse_args(words)
+    if asked.rdzv_backend != "static" or asked.rdzv_endpoint or asked.nnodes not in ("1", "1:1"):
+        raise UserError(
+            "solorl torchrun stays on this machine. For --nnodes and the --rdzv flags, use torchrun itself."
+        )
     # The store has no password and listens on every interface, whatever address it is given, unless it gets a socket.
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     vars(rendezvous)["TCPStore"] = partial(rendezvous.TCPStore, master_listen_fd=listener.detach())
     os.environ["GLOO_SOCKET_IFNAME"] = os.environ["NCCL_SOCKET_IFNAME"] = socket.if_indextoname(1)
-    run.main([f"--master-addr={LOOPBACK}", f"--master-port={port}", f"--local-addr={LOOPBACK}", *words])
+    vars(asked).update(standalone=False, master_addr=LOOPBACK, master_port=port, local_addr=LOOPBACK)
+    run.run(asked)
     return 0

@@ -48,7 +48,7 @@ def unkept_among(variables: Mapping[str, Any], parts: Mapping[str, Any]) -> tupl
         is_like_kept = type(part) in map(type, kept) and not type(part).__module__.startswith("torch")
         return not is_like_kept and not trained.isdisjoint(map(id, weights))
 
-    others = {}
+    others: dict[str, nn.Module] = {}
     for name in dict(found):
         networks = (part for own, part in found if own == name and isinstance(part, nn.Module) and part.state_dict())
         others |= {f"unkept {name} {i}": network for i, network in enumerate(networks)}

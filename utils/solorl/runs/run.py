@@ -276,7 +276,7 @@ class Run:
             self._loop.stop_if_asked()
 
     def _require_all_kept(self) -> None:
-        """What a resume would start afresh is refused. Other networks, which might be targets, are saved without asking."""
+        """What training changes must be kept. Other networks, which might be targets, are saved without asking."""
         frame, self._scripts_frame = self._scripts_frame, None
         names, others = unkept_among(frame.f_locals if frame else {}, self._parts)
         if names and not self._resumed_dir:

@@ -1,6 +1,6 @@
 """Time each row of speed.py in this checkout and in a release, turn and turn about.
 
-python benchmarks/against_release.py --release 5826af7
+python benchmarks/against_release.py --release d9ad8f7
 """
 
 import os
@@ -26,12 +26,12 @@ def main(release: str, seconds: float = 12, works: tuple[str, ...] = tuple(WORKS
     ):
         tar.extractall(source, filter="data")
         for work in (WORKS[name] if compiled else without_compiling(WORKS[name]) for name in works):
-            for title in (title for title, row in work.rows.items() if "--precision" not in row):
+            for title in work.rows:
                 with ExitStack() as cleanup:
                     sides = []
                     for home in (ROOT, Path(source)):
                         with mock.patch.dict(os.environ, PYTHONPATH=f"{home}{os.pathsep}{home / 'utils'}"):
-                            words = our_command(work, title, has_precision=home == ROOT)
+                            words = our_command(work, title)
                             starts = work.learning_starts_of(title)
                             sides.append(Contender(words, starts, work.warm_up_steps, cleanup))
                     for side in (sides + sides[::-1]) * round(seconds * work.time_factor / TURN_SECONDS / 2):

@@ -56,13 +56,17 @@ def parameters(function):
         return []
 
 
+def doubled(settings):
+    return {name: 2 * settings[name] for name in ("total_timesteps", "total_updates") if name in settings}
+
+
 def record(settings):
     """Leaves first/SCRIPT, a finished run, and longer/SCRIPT, the same run resumed to twice its budget."""
     for name, own in settings.items():
         script = importlib.import_module(f"algos.{name}")
         script.train(script.Args(**own, run_dir=f"first/{name}"))
         shutil.copytree(f"first/{name}", f"longer/{name}")
-        script.train(script.Args(resume=f"longer/{name}", total_timesteps=2 * own["total_timesteps"]))
+        script.train(script.Args(resume=f"longer/{name}", **doubled(own)))
     Path("surface.json").write_text(json.dumps(surface(settings)))
 
 

@@ -34,6 +34,7 @@ ALL_SCRIPTS = [importlib.import_module(f"algos.{module.name}") for module in pkg
 OFFLINE_SCRIPTS = [script for script in ALL_SCRIPTS if issubclass(script.Args, solorl.OfflineArgs)]
 SCRIPTS = [script for script in ALL_SCRIPTS if script not in OFFLINE_SCRIPTS]
 
+ANY_SCRIPT = solorl.Script(globals(), "ppo", ["discrete", "continuous"], masks=True, scales_rewards=True)
 DEVICE = os.environ.get("SOLORL_TEST_DEVICE", "cpu")
 # A script takes those of these that it has a flag for.
 SMALL = {
@@ -177,7 +178,7 @@ def train(script, **overrides):
 @contextmanager
 def make_envs(args_type=solorl.Args, **settings):
     args = args_type(eval_episodes=0, save_model=False, **settings)
-    with solorl.Run(args, "ppo", ["discrete", "continuous"], masks=True) as run:
+    with solorl.Run(args, script=ANY_SCRIPT) as run:
         run.keep(torch.nn.Identity())
         yield run.envs
 

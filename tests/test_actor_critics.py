@@ -71,7 +71,7 @@ def test_log_probability_matches_torch_even_where_tanh_saturates(script, mean):
 @pytest.mark.parametrize(("entropy", "direction"), [(-3.0, 1), (-2.0, 0), (1.0, -1)])
 def test_temperature_rises_when_entropy_is_short(script, entropy, direction):
     temperature = script.Temperature(1.0)
-    solorl.Adam(temperature, lr=0.1).minimize(temperature.loss(torch.tensor(entropy), target_entropy=-2))
+    solorl.minimize(temperature.loss(torch.tensor(entropy), target_entropy=-2), solorl.Adam(temperature, lr=0.1))
     assert temperature().item() == pytest.approx(math.exp(0.1 * direction))
 
 

@@ -88,6 +88,7 @@ def test_frames_travel_as_bytes_from_pinned_memory(monkeypatch):
 DRAWS = """
 import json
 import gymnasium as gym, solorl, torch
+from algos import ppo
 
 draws = {"env": [], "script": []}
 
@@ -97,7 +98,7 @@ class Noisy(gym.Wrapper):
         return super().step(action)
 
 args = solorl.Args(env=lambda: Noisy(gym.make("CartPole-v1")), num_envs=1, eval_episodes=0, save_model=False)
-with solorl.Run(args, "ppo", ["discrete"]) as run:
+with solorl.Run(args, script=ppo.SCRIPT) as run:
     run.keep(torch.nn.Linear(4, 1).to(run.device))
     run.envs.reset()
     draws["env"].clear()

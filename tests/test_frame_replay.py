@@ -50,7 +50,7 @@ def through_a_file(replay):
 @pytest.mark.usefixtures("small_blocks")
 @settings(suppress_health_check=[HealthCheck.function_scoped_fixture])
 @given(
-    kind=st.sampled_from([solorl.FrameReplay, solorl.PrioritizedReplay]),
+    by_priority=st.booleans(),
     envs=st.builds(envs_of, st.integers(1, 3), st.integers(1, 4), st.sampled_from([(1, 2, 3), (3, 1, 1)])),
     # Each is the rows that a buffer has, and the steps that it takes before a resume replaces it.
     lives=st.lists(st.tuples(st.integers(1, 12), st.integers(1, 30)), min_size=1, max_size=3),
@@ -58,12 +58,13 @@ def through_a_file(replay):
     chance_of_ending=st.sampled_from([0, 0.1, 0.5]),
     shades=st.sampled_from([2, 256]),  # with two, an episode often starts on the stack that the last one ended on
 )
-@example(solorl.FrameReplay, envs_of(1, 4, (1, 2, 3)), [(3, 20), (12, 1), (12, 1)], 1, 0, 256)
+@example(False, envs_of(1, 4, (1, 2, 3)), [(3, 20), (12, 1), (12, 1)], 1, 0, 256)
 @pytest.mark.parametrize("seed", range(3))
-def test_samples_are_those_of_a_naive_buffer(seed, kind, envs, lives, window_steps, chance_of_ending, shades):
+def test_samples_are_those_of_a_naive_buffer(seed, by_priority, envs, lives, window_steps, chance_of_ending, shades):
     replay, naive, added = None, [], 0
     for rows, steps in lives:
-        before, replay = replay, kind(envs, rows * envs.num_envs, budget=1000)
+        before, replay = replay, solorl.Replay(envs, rows * envs.num_envs, budget=1000)
+        priorities = solorl.Priorities(replay) if by_priority else None
         if before:
             replay.load_state_dict(through_a_file(before))
         for transition in play(envs, steps, chance_of_ending, seed + added, added, shades):
@@ -73,9 +74,10 @@ def test_samples_are_those_of_a_naive_buffer(seed, kind, envs, lives, window_ste
         added += steps
 
     torch.manual_seed(0)
-    by_priority = kind is solorl.PrioritizedReplay
     windows = (
-        replay.sample_by_priority(600, window_steps)[0] if by_priority else replay.sample_windows(600, window_steps)
+        replay.windows_at(priorities.draw(600)[0], window_steps)
+        if by_priority
+        else replay.sample_windows(600, window_steps)
     )
     first = (added - len(naive)) * envs.num_envs
     assert windows.action[0].unique().tolist() == list(range(first, added * envs.num_envs))
@@ -93,39 +95,40 @@ def test_frames_that_were_altered_are_refused():
     (transition,) = play(envs, 1)
     transition.next_obs = transition.next_obs.flip(-1)
     with pytest.raises(solorl.UserError, match="frames unchanged"):
-        solorl.FrameReplay(envs, 10, 10).add(transition)
+        solorl.Replay(envs, 10, 10).add(transition)
 
 
 def prioritised(rows, steps):
-    replay = solorl.PrioritizedReplay(envs := envs_of(2, 1, (1, 1, 1)), 2 * rows, budget=1000)
+    replay = solorl.Replay(envs := envs_of(2, 1, (1, 1, 1)), 2 * rows, budget=1000)
+    priorities = solorl.Priorities(replay)
     for transition in play(envs, steps):
         replay.add(transition)
-    return replay
+    return replay, priorities
 
 
 @pytest.mark.thorough
 @pytest.mark.parametrize("restored", [False, True])
 @pytest.mark.parametrize("rows", [10, 13, 50])
 def test_draws_follow_the_priorities(rows, restored):
-    replay, priorities = prioritised(rows, steps=10), torch.arange(1.0, 21) ** 2
-    replay.set_priorities(torch.arange(20), priorities)
+    (replay, stored), priorities = prioritised(rows, steps=10), torch.arange(1.0, 21) ** 2
+    stored.set(torch.arange(20), priorities)
     if restored:
-        state, replay = through_a_file(replay), prioritised(rows, steps=0)
+        state, (replay, stored) = through_a_file(replay), prioritised(rows, steps=0)
         replay.load_state_dict(state)
     torch.manual_seed(0)
-    draws = [replay.sample_by_priority(32, 1) for _ in range(1000)]
-    index, chance = (torch.cat([draw[part] for draw in draws]) for part in (1, 2))
-    assert torch.equal(torch.cat([windows.action.flatten() for windows, *_ in draws]), index)
+    index, chance = map(torch.cat, zip(*(stored.draw(32) for _ in range(1000)), strict=True))
+    assert torch.equal(replay.windows_at(index, 1).action.flatten(), index)
     torch.testing.assert_close(chance, priorities[index] / priorities.sum())
     torch.testing.assert_close(index.bincount() / len(index), priorities / priorities.sum(), atol=0.002, rtol=0)
 
 
 def test_new_transitions_get_the_highest_priority_so_far():
-    replay = prioritised(rows=2, steps=2)
-    replay.set_priorities(torch.arange(4), torch.tensor([9.0, 1, 1, 1]))
-    replay.set_priorities(torch.arange(4), torch.ones(4))
+    replay, priorities = prioritised(rows=2, steps=2)
+    priorities.set(torch.arange(4), torch.tensor([9.0, 1, 1, 1]))
+    priorities.set(torch.arange(4), torch.ones(4))
     replay.add(next(play(envs_of(2, 1, (1, 1, 1)), 1, first=2)))
-    windows, _, chance = replay.sample_by_priority(20, 1)
+    index, chance = priorities.draw(20)
+    windows = replay.windows_at(index, 1)
     assert dict(zip(windows.action.flatten().tolist(), chance.tolist(), strict=True)) == pytest.approx(
         {2: 0.05, 3: 0.05, 4: 0.45, 5: 0.45}
     )
@@ -141,7 +144,8 @@ def peak():
     return 1024 * int(Path("/proc/self/status").read_text().split("VmHWM:")[1].split()[0])
 
 envs, size, before = envs_of(8, 4, (1, 84, 84)), int(sys.argv[1]), peak()
-replay, path = solorl.PrioritizedReplay(envs, size, budget=10**9), Path("checkpoint.pt")
+replay, path = solorl.Replay(envs, size, budget=10**9), Path("checkpoint.pt")
+solorl.Priorities(replay)
 if path.exists():
     replay.load_state_dict(reading.load(path, "checkpoint")["parts"])
 else:

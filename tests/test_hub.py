@@ -264,8 +264,3 @@ def test_downloaded_model_cannot_choose_code_to_run(hub):
     with pytest.raises(solorl.UserError, match="only if you name it again"):
         evals.evaluate(address, script="mine.py")
     assert "read that first" in files["README.md"].decode() and not list(Path("hf").rglob("script.py"))
-
-
-def test_copy_with_its_own_flag_of_that_name_publishes_nothing(hub):
-    train(edited(ppo, "    num_steps: Count", "    upload_model: bool = True\n    num_steps: Count", "mine.py"))
-    assert not hub.repos

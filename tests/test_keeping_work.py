@@ -163,7 +163,7 @@ def test_saving_takes_under_a_twentieth_of_a_run(seconds_to_save, monkeypatch):
         monkeypatch.setattr(f"solorl.runs.{module}.time", clock)
     monkeypatch.setattr(torch, "save", slowly)
     args = solorl.Args(total_timesteps=600, eval_episodes=0, save_model=False, env_backend="sync")
-    with solorl.Run(args, "ppo", ["discrete"]) as run:
+    with solorl.Run(args, script=ppo.SCRIPT) as run:
         run.keep(torch.nn.Identity())
         run.envs.reset()
         while run.unfinished():

@@ -19,10 +19,10 @@ def test_adam_matches_torch(max_grad_norm, betas):
     ours = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 2), torch.nn.Flatten(), torch.nn.Linear(12, 1))
     ours = ours.to(memory_format=torch.channels_last)
     theirs = copy.deepcopy(ours)
-    optimizer = solorl.Adam(ours, lr=0.01, betas=betas, eps=1e-5, max_grad_norm=max_grad_norm)
+    optimizer = solorl.Adam(ours, lr=0.01, betas=betas, eps=1e-5)
     oracle = torch.optim.Adam(theirs.parameters(), lr=0.01, betas=betas, eps=1e-5)
     for x in torch.randn(20, 8, 2, 3, 3):
-        optimizer.minimize(ours(x).square().mean())
+        solorl.minimize(ours(x).square().mean(), optimizer, max_grad_norm)
         oracle.zero_grad()
         theirs(x).square().mean().backward()
         torch.nn.utils.clip_grad_norm_(theirs.parameters(), max_grad_norm or float("inf"))

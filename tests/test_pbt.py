@@ -35,7 +35,7 @@ def test_a_members_batched_update_equals_the_plain_scripts_done_alone(kind, acti
     population, critic = Policy(spaces, args, 3), Networks(3, 3, 1, args, 1.0)
     hyper = dict(zip(NAMES, Swarm(args).values(), strict=True))
     scale_rewards = solorl.RewardScaler(hyper["gamma"])
-    optimizer = solorl.StackedAdam(population, critic, rates=hyper["learning_rate"], eps=1e-5, max_grad_norm=0.5)
+    optimizer = solorl.StackedAdam(population, critic, rates=hyper["learning_rate"], eps=1e-5)
 
     loners = []
     for member in range(3):
@@ -43,7 +43,7 @@ def test_a_members_batched_update_equals_the_plain_scripts_done_alone(kind, acti
         policy, own_critic = script.Policy(spaces, own), script.network(3, 1, own, 1.0)
         copy_member(population.actor, member, policy.actor)
         copy_member(critic, member, own_critic)
-        adam = solorl.Adam(policy, own_critic, lr=own.learning_rate, eps=1e-5, max_grad_norm=0.5)
+        adam = solorl.Adam(policy, own_critic, lr=own.learning_rate, eps=1e-5)
         loners.append((own, policy, own_critic, adam, solorl.RewardScaler(own.gamma)))
 
     for _ in range(3):
@@ -54,7 +54,9 @@ def test_a_members_batched_update_equals_the_plain_scripts_done_alone(kind, acti
         rollout.reward = scale_rewards(rollout)
         batch = pbt_ppo.make_batch(population, critic, rollout, hyper)
         for _ in range(5):
-            optimizer.minimize(pbt_ppo.population_loss(population, critic, *solorl.minibatches(batch, 1), hyper)[0])
+            solorl.minimize(
+                pbt_ppo.population_loss(population, critic, *solorl.minibatches(batch, 1), hyper)[0], optimizer, 0.5
+            )
         population.normalizer.update(obs)
 
         for member, (own, policy, own_critic, adam, own_scale) in enumerate(loners):
@@ -62,7 +64,7 @@ def test_a_members_batched_update_equals_the_plain_scripts_done_alone(kind, acti
             alone.reward = own_scale(alone)
             batch = script.make_batch(policy, own_critic, alone, own.gamma, own)
             for _ in range(5):
-                adam.minimize(script.ppo_loss(policy, own_critic, *solorl.minibatches(batch, 1), own)[0])
+                solorl.minimize(script.ppo_loss(policy, own_critic, *solorl.minibatches(batch, 1), own)[0], adam, 0.5)
             policy.normalizer.update(alone.obs)
             together = population.each_member(obs)[:, :, member], critic(population.normalizer(obs))[:, :, member]
             apart = policy(alone.obs), own_critic(policy.normalizer(alone.obs))

@@ -38,7 +38,7 @@ def test_rmsprop_takes_the_papers_steps_on_the_summed_loss():
     layer, args = torch.nn.Linear(3, 1, bias=False), dqn_atari.Args(learning_rate=0.01)
     optimizer, expected, mean, square = dqn_atari.make_optimizer(layer, args), layer.weight[0].detach().clone(), 0, 0
     for x in torch.randn(20, 32, 3) / 10:
-        optimizer.minimize(layer(x).square().mean() / 2)
+        solorl.minimize(layer(x).square().mean() / 2, optimizer)
         gradient = x.T @ (x @ expected)
         mean, square = 0.95 * mean + 0.05 * gradient, 0.95 * square + 0.05 * gradient**2
         expected -= 0.01 * gradient / (square - mean**2 + 0.01).sqrt()

@@ -1,7 +1,7 @@
 """Running a real project: environments from Python, held-out evaluation, ending early and files of flags."""
 
 import json
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
@@ -13,7 +13,6 @@ from support import (
     ASYNC,
     charts,
     command,
-    flags,
     load,
     on_probe,
     same_weights,
@@ -95,19 +94,6 @@ def test_numpy_numbers_are_numbers_and_a_wrong_keyword_names_its_neighbour():
     assert json.dumps([args.seed, args.gamma, args.total_timesteps, args.norm_obs]) == "[3, 0.5, 1000, false]"
     with pytest.raises(solorl.UserError, match=r"no learning_rat\. Did you mean learning_rate"):
         ppo.Args(learning_rat=1)
-
-
-@dataclass(kw_only=True)
-class OlderCopysArgs(ppo.Args):
-    env: str = "mine"
-    patience: int = 1
-    config: str | None = None
-
-
-def test_copys_own_flags_keep_their_meaning_where_solorl_has_taken_the_name():
-    args = parsed(OlderCopysArgs, *flags(ppo, run_dir="run"), "--config", "theirs", "--env", "x")
-    ppo.train(args)
-    assert (args.config, load("run/model.pt")["step"]) == ("theirs", 256)
 
 
 @pytest.mark.parametrize("held_out", [{"eval_env_kwargs": {"length": 5}}, {"eval_env": probes.Clock("discrete", 5)}])

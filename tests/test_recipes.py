@@ -59,12 +59,6 @@ def test_a_torch_scheduler_resumes(optimizer, tripwire):
     assert charts("run")["charts/learning_rate"][-1][1] == pytest.approx(0.01 * (0.5 + 0.6913) / 2, rel=1e-3)
 
 
-def test_rate_that_a_torch_optimiser_would_ignore_is_caught():
-    change = ("solorl.scale_lr(optimizer, (1 + math.cos(math.pi * run.progress)) / 2)", "optimizer.lr = 0")
-    with pytest.raises(solorl.UserError, match="does nothing to a torch optimiser"):
-        train(with_recipe(ppo_continuous, OPTIMISER, change))
-
-
 def test_gradient_norms_histogram_and_file():
     train(with_recipe(ppo_continuous, "Gradient norms, a histogram and a file"), max_grad_norm=1e-3, run_dir="run")
     points = charts("run")

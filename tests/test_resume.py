@@ -176,7 +176,7 @@ def test_resumed_run_has_its_replay_and_does_not_warm_up_again(script, monkeypat
 
 
 def test_state_named_too_late_is_refused():
-    with pytest.raises(RuntimeError, match="before the loop"), solorl.Run(solorl.Args(), "ppo", ["discrete"]) as run:
+    with pytest.raises(RuntimeError, match="before the loop"), solorl.Run(solorl.Args(), script=ppo.SCRIPT) as run:
         run.keep(torch.nn.Identity())
         while run.unfinished():
             run.keep(late=torch.zeros(1))
@@ -249,7 +249,7 @@ def test_state_that_could_not_be_read_back_is_refused_before_training():
     counts = SimpleNamespace(state_dict=lambda: {"visits": np.zeros(3)})
     with (
         pytest.raises(solorl.UserError, match="cannot store counts"),
-        solorl.Run(solorl.Args(), "ppo", ["discrete"]) as run,
+        solorl.Run(solorl.Args(), script=ppo.SCRIPT) as run,
     ):
         run.keep(torch.nn.Identity(), counts=counts)
     assert not Path("runs").exists()

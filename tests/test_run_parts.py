@@ -11,6 +11,7 @@ import torch
 from support import charts, load, make_envs, needs_envpool
 
 import solorl
+from algos import ppo
 from solorl.envs.making import started_envs
 from solorl.envs.source import EnvSource
 from solorl.envs.tally import Tally
@@ -54,7 +55,7 @@ def test_recorder_needs_no_environment():
 
 
 def test_environments_need_no_run():
-    args, script, episodes = solorl.Args(num_envs=2, max_episode_steps=3), solorl.Script({}, "", ["discrete"]), []
+    args, script, episodes = solorl.Args(num_envs=2, max_episode_steps=3), solorl.Script({}, script=ppo.SCRIPT), []
     tally = Tally(
         Clock(100), range(2), 2, lambda step, values: episodes.append((step, values["charts/episodic_return"]))
     )
@@ -140,7 +141,7 @@ def test_backend_without_python_environments_says_so():
 def test_phase_needs_a_name_of_its_own(names):
     with (
         pytest.raises(solorl.UserError, match="a name of one word"),
-        solorl.Run(solorl.Args(), "", ["discrete"]) as run,
+        solorl.Run(solorl.Args(), script=ppo.SCRIPT) as run,
     ):
         run.keep(torch.nn.Linear(1, 1).requires_grad_(False))
         for name in names:

@@ -12,7 +12,7 @@ from solorl.scripts.catalog import catalog
 
 PACKAGE = ROOT / "utils/solorl"
 # A room may import those before it.
-ROOMS = ["system", "flags", "spaces", "scripts", "nn", "envs", "data", "replay", "models", "runs", "compat", "tools"]
+ROOMS = ["system", "flags", "spaces", "scripts", "nn", "envs", "data", "replay", "models", "runs", "tools"]
 MODULES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
 
@@ -79,7 +79,7 @@ def test_readme_says_what_each_script_declares():
 def test_plain_run_loads_no_edge():
     code = "import sys, solorl, algos.ppo as s; solorl.main(s.train, s.Args); print(*sys.modules)"
     loaded = set(python("-c", code, *flags(ppo)).stdout.splitlines()[-1].split())
-    edges = "adapters|data|hub|replay|compat|tools|torchrun|tracking|resume|video|"
+    edges = "adapters|data|hub|replay|tools|torchrun|tracking|resume|video|"
     edges += "compiling|ray|native|shards|catalog|lookup"
     assert "solorl.runs.run" in loaded and not [name for name in loaded if re.match(rf"solorl\..*\b({edges})\b", name)]
     assert not loaded & {"torch._dynamo", "pettingzoo", "ale_py", "ray", "wandb", "envpool"}

@@ -1,4 +1,3 @@
-from .compat.replay import FrameReplay, PrioritizedReplay
 from .data.dataset import Dataset
 from .envs.adapters.games.source import GameArgs
 from .envs.adapters.games.vector import GameEnvs
@@ -49,7 +48,6 @@ __all__ = [
     "Episodes",
     "Evaluation",
     "Fraction",
-    "FrameReplay",
     "GameArgs",
     "GameEnvs",
     "Hindsight",
@@ -64,7 +62,6 @@ __all__ = [
     "PixelArgs",
     "Player",
     "Priorities",
-    "PrioritizedReplay",
     "RMSProp",
     "Replay",
     "Result",

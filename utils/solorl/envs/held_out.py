@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from solorl.envs.given import name_of
 from solorl.envs.source import EnvSource
-from solorl.flags.args import Args, shared
+from solorl.flags.args import Args
 from solorl.flags.values import decoded, encoded
 from solorl.spaces.spaces import Spaces
 from solorl.system.errors import UserError
@@ -12,8 +12,8 @@ from solorl.system.errors import UserError
 
 def held_out(source: EnvSource, args: Args) -> EnvSource:
     """Wrappers, reset options and the time limit carry over."""
-    given, env_id = shared(args, "eval_env"), shared(args, "eval_env_id")
-    kwargs = decoded(encoded(shared(args, "eval_env_kwargs") or {}, "eval_env_kwargs"))
+    given, env_id = args.eval_env, args.eval_env_id
+    kwargs = decoded(encoded(args.eval_env_kwargs or {}, "eval_env_kwargs"))
     source = replace(source, reference_returns=())
     if given is None and (env_id is None or (env_id == source.env_id and source.given is None)):
         return replace(source, env_kwargs=source.env_kwargs | kwargs)

@@ -16,7 +16,7 @@ from solorl.envs.contract import FACTORY, FOREIGN, HOMES, POOL
 from solorl.envs.guard import Guard, KeptOpen, own_time_limit, refuse_misleading
 from solorl.envs.infos import Info
 from solorl.envs.insulation import Insulation
-from solorl.flags.args import FORMAT_1, GIVEN, NO_ENV, Args, ResetOptions, shared, to_stored
+from solorl.flags.args import FORMAT_1, GIVEN, NO_ENV, Args, ResetOptions, to_stored
 from solorl.flags.privacy import require_values
 from solorl.flags.ranges import words_of
 from solorl.flags.stored import given_names
@@ -68,7 +68,7 @@ class EnvSource:
         kind, stored = _source_type(args.env_adapter), to_stored(args)
         require_values(stored)
         flags = {f.name: decoded(stored[f.name]) for f in fields(kind) if f.name in stored}
-        flags |= {"read_as": words_of(shared(args, "read_as")), "obs_form": obs_form, "given": shared(args, "env")}
+        flags |= {"read_as": words_of(args.read_as), "obs_form": obs_form, "given": args.env}
         source = kind(**flags)
         return replace(source, **source.settled_flags())
 
@@ -203,7 +203,7 @@ class EnvSource:
 
 def settle_env_id(args: Args) -> None:
     """A backend's own version of a task gets an id of its own, which no resume or report takes for the original's."""
-    if args.env_backend == "envpool" and shared(args, "env") is None:
+    if args.env_backend == "envpool" and args.env is None:
         from solorl.envs.adapters.pools.own import id_for
 
         if args.resume is None or "env_id" in given_names(args):

@@ -3,7 +3,7 @@
 import dataclasses
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Any, Literal, Self, TypeVar
 
 from tyro.conf import Suppress
 
@@ -30,7 +30,7 @@ class Args:
     """from Python only: an environment, or a function that makes one; env_id is then only its name"""
     eval_env: Suppress[Any] = None
     """from Python only: the same, for evaluation"""
-    config: Annotated[str | None, "a file of flags"] = None
+    config: str | None = None
     """a TOML, YAML or JSON file with flags as its keys, or a run's config.json; flags beside it win"""
     env_id: str = "CartPole-v1"
     """a gymnasium id, module:Class, or module:Name-v0 to import the module that registers it"""
@@ -99,11 +99,11 @@ class Args:
     """the Weights & Biases project"""
     wandb_entity: str | None = None
     """the Weights & Biases team"""
-    upload_model: Annotated[bool, "not a copy's own"] = False
+    upload_model: bool = False
     """upload the finished model to a private repository on the Hugging Face Hub"""
     hf_public: bool = False
     """make that repository public"""
-    hf_entity: Annotated[str | None, "not a copy's own"] = None
+    hf_entity: str | None = None
     """the Hugging Face user or organisation to publish under; by default, the one that is logged in"""
     share_env_kwargs: bool = False
     """let text in the arguments of environments and wrappers go to the Hub and to Weights & Biases"""
@@ -130,7 +130,7 @@ class Args:
     def __post_init__(self) -> None:
         check_ranges(self)
         self.env_wrapper, self.log_info = words_of(self.env_wrapper), words_of(self.log_info)
-        if not self.eval_episodes and any(shared(self, name) is not None for name in ("stop_at_return", "patience")):
+        if not self.eval_episodes and (self.stop_at_return is not None or self.patience):
             raise UserError("--stop-at-return and --patience need --eval-episodes of at least 1.")
         if isinstance(self.reset_options, list) and len(self.reset_options) != self.num_envs and not self.resume:
             count = len(self.reset_options)
@@ -152,20 +152,14 @@ class Args:
 AnyArgs = TypeVar("AnyArgs", bound=Args)
 
 
-def shared(args: Args, name: str) -> Any:
-    """The value of a shared flag, unless a copied script had its own flag of that name before solorl did."""
-    ours, theirs = Args.__dataclass_fields__[name], args.__dataclass_fields__[name]
-    return getattr(args, name) if theirs.type == ours.type else ours.default
-
-
 def evaluation_interval(args: Args) -> int:
     """A rule for ending early that needs evaluations gets EVALUATIONS, unless an interval is given."""
-    needs_some = shared(args, "stop_at_return") is not None or shared(args, "patience")
+    needs_some = args.stop_at_return is not None or args.patience
     needs_some = needs_some or (args.budget_unit == "update" and args.eval_episodes)  # it has no other returns to chart
     return args.eval_interval or (max(1, args.total_timesteps // EVALUATIONS) if needs_some else 0)
 
 
 def to_stored(args: Args) -> dict[str, Any]:
     """Every flag, as JSON values."""
-    given = {name: GIVEN for name in ("env", "eval_env") if shared(args, name) is not None}
+    given = {name: GIVEN for name in ("env", "eval_env") if getattr(args, name) is not None}
     return {f.name: encoded(given.get(f.name) or getattr(args, f.name), f.name) for f in dataclasses.fields(args)}

@@ -8,7 +8,7 @@ from typing import Any
 
 import torch
 
-from solorl.flags.args import Args, shared, to_stored
+from solorl.flags.args import Args, to_stored
 from solorl.flags.privacy import ARGUMENTS, without_text
 from solorl.flags.ranges import flag
 from solorl.flags.stored import CONSENT, LOCATION
@@ -54,7 +54,7 @@ def publish(
     again = command_line("--resume", run_dir, *(flag(name) for name in CONSENT if getattr(args, name)))
     with failure_named("The model was not uploaded", f"The run is whole. To try again, run its script with {again}"):
         api = hub.HfApi()
-        repo_id = f"{shared(args, 'hf_entity') or api.whoami()['name']}/{name}"
+        repo_id = f"{args.hf_entity or api.whoami()['name']}/{name}"
         files["README.md"] = model_card(repo_id, model, defaults, evaluation, "replay.mp4" in files).encode()
         api.create_repo(repo_id, private=not args.hf_public, exist_ok=True)
         if not (args.hf_public or api.repo_info(repo_id).private):

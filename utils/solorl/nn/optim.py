@@ -48,12 +48,9 @@ class Optimizer(torch.optim.Optimizer):
     On small networks, the Python around torch's optimisers and `clip_grad_norm_` costs more than their arithmetic.
     """
 
-    def __init__(
-        self, modules: Sequence[nn.Module], max_grad_norm: float, average: Average | None, **defaults: Any
-    ) -> None:
+    def __init__(self, modules: Sequence[nn.Module], **defaults: Any) -> None:
         self.weights: list[Tensor] = [p for p in nn.ModuleList(modules).parameters() if p.requires_grad]
         super().__init__(self.weights, defaults | {"initial_lr": defaults["lr"]})
-        self._max_grad_norm, self._average = max_grad_norm, average
         self._means = [torch.zeros_like(p) for p in self.weights]
         self._squares = [torch.zeros_like(p) for p in self.weights]
         self._count = self.weights[0].new_zeros(())
@@ -70,7 +67,7 @@ class Optimizer(torch.optim.Optimizer):
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
         with torch.enable_grad():
             loss = closure() if closure else None
-        self.descend([torch.zeros_like(p) if p.grad is None else p.grad for p in self.weights], self._max_grad_norm)
+        self.descend([torch.zeros_like(p) if p.grad is None else p.grad for p in self.weights], 0.0)
         return loss
 
     def __getstate__(self) -> dict[str, Any]:
@@ -98,36 +95,24 @@ class Optimizer(torch.optim.Optimizer):
         raise NotImplementedError
 
     def state_dict(self) -> dict[str, Any]:
-        return {"means": self._means, "squares": self._squares, "count": self._count, "lr": self.lr}
+        return {"means": self._means, "squares": self._squares, "count": self._count, "lr": float(self._settings["lr"])}
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
         saved = [*state["means"], *state["squares"], state["count"]]
         for tensor, value in zip([*self._means, *self._squares, self._count], saved, strict=True):
             tensor.copy_(value)
-        self.lr = state["lr"]
-
-    # Released scripts give `max_grad_norm` and `average` to the constructor, and use these.
-    def minimize(self, loss: Tensor) -> None:
-        minimize(loss, self, self._max_grad_norm, self._average)
-
-    lr = property(lambda self: float(self._settings["lr"]), lambda self, lr: _set_lr(self._settings, lr))
+        _set_lr(self._settings, state["lr"])
 
 
 class Adam(Optimizer):
     """Kingma and Ba, 2015, for the parameters of `modules`. It takes the same steps as `torch.optim.Adam`."""
 
     def __init__(
-        self,
-        *modules: nn.Module,
-        lr: float,
-        betas: tuple[float, float] = (0.9, 0.999),
-        eps: float = 1e-8,
-        max_grad_norm: float = 0.0,
-        average: Average | None = None,
+        self, *modules: nn.Module, lr: float, betas: tuple[float, float] = (0.9, 0.999), eps: float = 1e-8
     ) -> None:
         if not all(0 <= beta < 1 for beta in betas):
             raise UserError(f"Adam's betas must be at least 0 and below 1, not {betas}.")
-        super().__init__(modules, max_grad_norm, average, lr=lr, betas=betas, eps=eps)
+        super().__init__(modules, lr=lr, betas=betas, eps=eps)
         self._make_gradient_buffer()
 
     def __setstate__(self, state: dict[str, Any]) -> None:

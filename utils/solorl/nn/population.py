@@ -29,8 +29,8 @@ class StackedAdam(Optimizer):
     A member whose rate is 0 sits the step out, and its moments stay as they are.
     """
 
-    def __init__(self, *modules: nn.Module, rates: Tensor, eps: float = 1e-8, max_grad_norm: float = 0.0) -> None:
-        super().__init__(modules, max_grad_norm, None, lr=0.0, eps=eps)
+    def __init__(self, *modules: nn.Module, rates: Tensor, eps: float = 1e-8) -> None:
+        super().__init__(modules, lr=0.0, eps=eps)
         self._rates = rates
         self._steps = self._count.new_zeros(len(rates), 1)
         self._sizes = [p[0].numel() for p in self.weights]

@@ -14,8 +14,8 @@ class RMSProp(Optimizer):
     torch's own adds `eps` outside the root, so published values do not carry over to it.
     """
 
-    def __init__(self, *modules: nn.Module, lr: float, decay: float, eps: float, max_grad_norm: float = 0.0) -> None:
-        super().__init__(modules, max_grad_norm, None, lr=lr, decay=decay, eps=eps)
+    def __init__(self, *modules: nn.Module, lr: float, decay: float, eps: float) -> None:
+        super().__init__(modules, lr=lr, decay=decay, eps=eps)
 
     def _move(self, gradients: Sequence[Tensor]) -> None:
         lr, decay, eps = self._settings["lr"], self._settings["decay"], self._settings["eps"]

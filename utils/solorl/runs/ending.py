@@ -4,7 +4,7 @@ import math
 import time
 from typing import Any
 
-from solorl.flags.args import Args, shared
+from solorl.flags.args import Args
 from solorl.models.evaluation import Evaluation
 from solorl.system.errors import rounded
 
@@ -13,9 +13,7 @@ class Ending:
     """`state` carries over resumes, so a run that has ended stays so until its flags allow more."""
 
     def __init__(self, args: Args, state: dict[str, Any]) -> None:
-        self._target, self._patience, self._limit = (
-            shared(args, n) for n in ("stop_at_return", "patience", "max_seconds")
-        )
+        self._target, self._patience, self._limit = args.stop_at_return, args.patience, args.max_seconds
         self.is_possible = (self._target, self._patience, self._limit) != (None, None, None)
         self._state: dict[str, Any] = {"latest": -math.inf, "best": -math.inf, "misses": 0, "seconds": 0.0} | state
         self.started_at = time.monotonic()

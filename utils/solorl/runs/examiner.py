@@ -15,7 +15,7 @@ from torch import nn
 from solorl.envs.making import Started
 from solorl.envs.source import EnvSource
 from solorl.envs.tally import Tally
-from solorl.flags.args import NO_ENV, Args, evaluation_interval, shared
+from solorl.flags.args import NO_ENV, Args, evaluation_interval
 from solorl.models.evaluation import Evaluation, evaluate
 from solorl.models.keeping import BEST, keep_model
 from solorl.models.model import describe_model
@@ -108,7 +108,7 @@ class Examiner:
             raise
         if args.save_model:
             print(f"Model: {run_dir / 'model.pt'}\nEvaluate it with:\n  {self._command()}")
-        if shared(args, "upload_model"):
+        if args.upload_model:
             from solorl.models.publishing import publish
 
             video = run_dir / "videos" / f"step-{step}.mp4"
@@ -168,7 +168,7 @@ def sources_of(args: Args, source: EnvSource) -> tuple[EnvSource, EnvSource]:
 
         video.prepare_to_film()
     evaluated_in = source
-    if any(shared(args, name) is not None for name in ("eval_env", "eval_env_id", "eval_env_kwargs")):
+    if any(getattr(args, name) is not None for name in ("eval_env", "eval_env_id", "eval_env_kwargs")):
         from solorl.envs.held_out import held_out
 
         evaluated_in = held_out(source, args)

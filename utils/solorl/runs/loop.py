@@ -26,7 +26,6 @@ from solorl.runs.clock import Clock
 from solorl.runs.ending import Ending
 from solorl.runs.examiner import Examiner
 from solorl.runs.logged import Logged
-from solorl.runs.parts import refuse_ignored_lr
 from solorl.runs.recorder import Recorder
 from solorl.runs.result import Result
 from solorl.system.errors import CannotWrite, Interrupted, NonFiniteError, UserError, WorkerDied, note
@@ -185,7 +184,6 @@ class Loop:
         self.recorder.follow(clock.now, clock.total, phase)
 
     def _chart_logged(self) -> None:
-        refuse_ignored_lr(self.parts)
         self.tally.catch_up()
         rows = self.ranks.gather(self.logged.take_means())
         means = {tag: fmean(row[tag] for row in rows if tag in row) for tags in rows for tag in tags}

@@ -3,7 +3,7 @@
 import sys
 from collections.abc import Callable
 
-from solorl.flags.args import AnyArgs, Args
+from solorl.flags.args import AnyArgs
 from solorl.flags.cli import clean_exit, parse
 
 
@@ -11,8 +11,7 @@ def main(train: Callable[[AnyArgs], object], args_type: type[AnyArgs]) -> None:
     """Call `train` with the command line's flags, and report a mistake in them without a traceback."""
     with clean_exit():
         words, flags = sys.argv[1:], args_type.__dataclass_fields__
-        is_ours = flags["config"] is Args.__dataclass_fields__["config"]  # a copy may have its own --config
-        if is_ours and any(word.partition("=")[0] == "--config" for word in words):
+        if any(word.partition("=")[0] == "--config" for word in words):
             from solorl.flags.config import with_configs
 
             words = with_configs(words, flags)

@@ -67,13 +67,6 @@ def _within(value: Any, depth: int = 2, into_modules: bool = True) -> Iterator[A
             yield from _within(part, depth - 1, into_modules)
 
 
-def refuse_ignored_lr(parts: dict[str, Any]) -> None:
-    """A copy that swaps in a torch optimiser and keeps `optimizer.lr = ...` would chart a schedule that it lacks."""
-    for name, part in parts.items():
-        if isinstance(part, torch.optim.Optimizer) and "lr" in vars(part):
-            raise UserError(f'Setting {name}.lr does nothing to a torch optimiser. Set {name}.param_groups[0]["lr"].')
-
-
 def states_of(parts: dict[str, Any], step: int) -> dict[str, Any]:
     for name, part in parts.items():
         # A finite loss can still have an infinite gradient, and the last good checkpoint must outlive that.

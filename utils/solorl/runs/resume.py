@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from solorl.flags.args import BUDGET_FLAGS, FORMAT_1, GIVEN, AnyArgs, Args, shared, to_stored
+from solorl.flags.args import BUDGET_FLAGS, FORMAT_1, GIVEN, AnyArgs, Args, to_stored
 from solorl.flags.ranges import flag
 from solorl.flags.stored import ADJUSTABLE, CONSENT, LOCATION, from_stored, given_names
 from solorl.models.reading import load
@@ -38,7 +38,7 @@ def stored_args(args: AnyArgs) -> AnyArgs | None:
         return None
     stored = load(folder / "config.json", "config")["args"]
     for name in ("env", "eval_env"):
-        if (was_given := stored.get(name) == GIVEN) != (shared(args, name) is not None):
+        if (was_given := stored.get(name) == GIVEN) != (getattr(args, name) is not None):
             how = f"train(Args(resume={str(folder)!r}, {name}=...))"
             raise UserError(
                 f"This run's {name} was given in Python. Give it again: {how}"

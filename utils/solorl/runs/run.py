@@ -1,7 +1,6 @@
 """What a script sees of its run: a front for the clock, the environments and the recorder."""
 
 import inspect
-import sys
 import uuid
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, closing
@@ -16,7 +15,7 @@ from torch import Tensor, nn
 from solorl.envs.making import started_envs
 from solorl.envs.source import EnvSource, settle_env_id
 from solorl.envs.tally import Tally
-from solorl.flags.args import Args, evaluation_interval, shared, to_stored
+from solorl.flags.args import Args, evaluation_interval, to_stored
 from solorl.flags.ranges import fit_to_budget
 from solorl.runs import folder
 from solorl.runs.clock import Clock
@@ -31,7 +30,6 @@ from solorl.runs.recorder import Recorder
 from solorl.runs.result import Result
 from solorl.scripts.script import Script
 from solorl.spaces.masks import WAY_OUT
-from solorl.spaces.spaces import ActionKind
 from solorl.system.errors import UserError, import_extra, is_out_of_memory, note
 from solorl.system.hardware import keep_freed_memory, pick_device, threads_that_fit, torch_threads
 from solorl.system.machine import usable_cores
@@ -51,26 +49,13 @@ class Run:
     """Use as `with Run(args, script=SCRIPT) as run`, call `keep`, then loop `while run.unfinished()`.
 
     `envs` and `device` are ready when the block starts, and `dir` is the run's folder. When `args` resumes a run, it is
-    filled in with that run's values. `family`, `actions`, `masks` and `distributed` are older ways to give `script`.
+    filled in with that run's values.
     """
 
     result: Result
     """Set when the block ends, after the last save and the closing evaluation."""
 
-    def __init__(
-        self,
-        args: Args,
-        family: str = "",
-        actions: Sequence[ActionKind] = (),
-        *,
-        masks: bool = False,
-        distributed: bool = False,
-        script: Script | None = None,
-    ) -> None:
-        # Released scripts declare themselves here, and are known by the caller's frame.
-        script = script or Script(
-            sys._getframe(1).f_globals, family, actions, masks=masks, scales_rewards=True, distributed=distributed
-        )
+    def __init__(self, args: Args, *, script: Script) -> None:
         self._args, self._script, self._ranks = args, script, processes()
         if self._ranks.count > 1 and not script.distributed:
             raise UserError(f"{script.code.name}.py trains in one process. Start it with python, not torchrun.")
@@ -87,7 +72,7 @@ class Run:
         args, code, self._resumed_dir = self._args, self._script.code, None
         with ExitStack() as cleanup:
             cleanup.enter_context(generators_kept())
-            if shared(args, "config"):
+            if args.config:
                 raise UserError("--config is for the command line. In Python, give Args the values themselves.")
             settle_env_id(args)
             if args.resume is not None or args.auto_resume:
@@ -103,7 +88,7 @@ class Run:
                 fit_to_budget(args)
                 args.__post_init__()
             check_limits(args, is_new=not self._resumed_dir)
-            if shared(args, "env") is not None:
+            if args.env is not None:
                 from solorl.envs.given import fit_args_to_env
 
                 fit_args_to_env(args)
@@ -114,7 +99,7 @@ class Run:
             self.device, stored_args = pick_device(args.device, args.cuda, args.compile), to_stored(args)
             if args.track:
                 import_extra("wandb", "wandb", "--track")
-            if shared(args, "upload_model"):
+            if args.upload_model:
                 from solorl.models.publishing import check_can_publish
 
                 check_can_publish(args)
@@ -235,7 +220,7 @@ class Run:
 
     def compile(self, update: Function) -> Function:
         """Decorate an update, to apply --compile and --precision to it. Compiled, it returns no gradient."""
-        self._compiles, asked = True, shared(self._args, "precision")
+        self._compiles, asked = True, self._args.precision
         if self._args.compile:
             from solorl.nn.compiling import compile_update
 
@@ -298,7 +283,7 @@ class Run:
         self._require_all_kept()
         if self._args.compile and not self._compiles:
             self.warn("--compile does nothing in this script.")
-        if shared(self._args, "precision") == "bf16" and self._config["precision"] == "fp32":
+        if self._args.precision == "bf16" and self._config["precision"] == "fp32":
             self.warn("--precision bf16 does nothing here: no update goes through a wide layer in an nn.Sequential.")
         args, cleanup, saved, self._checkpoint = self._args, self._cleanup, self._checkpoint, {}
         stops, ending = cleanup.enter_context(closing(StopRequests())), Ending(args, saved.get("ending", {}))

@@ -90,4 +90,4 @@ class Ranks:
         """A copied script that forgot to average would train separate models, and save one of them."""
         mine, *others = map(torch.tensor, self.gather([p.detach().norm().item() for p in policy.parameters()]))
         if not all(torch.allclose(mine, theirs, rtol=1e-4, equal_nan=True) for theirs in others):
-            raise UserError("The processes' weights have drifted apart. Give each optimiser step average=run.average.")
+            raise UserError("The processes' weights have drifted apart. Give solorl.minimize average=run.average.")

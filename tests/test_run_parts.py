@@ -55,7 +55,7 @@ def test_recorder_needs_no_environment():
 
 
 def test_environments_need_no_run():
-    args, script, episodes = solorl.Args(num_envs=2, max_episode_steps=3), solorl.Script({}, script=ppo.SCRIPT), []
+    args, script, episodes = solorl.Args(num_envs=2, max_episode_steps=3), ppo.SCRIPT, []
     tally = Tally(
         Clock(100), range(2), 2, lambda step, values: episodes.append((step, values["charts/episodic_return"]))
     )

@@ -4,11 +4,11 @@ Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.063
 Schulman et al., 2016, "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (arXiv:1506.02438).
 
 Departures from the paper: observations are standardised and clipped to +-10, rewards are normalised, advantages are
-standardised, the gradient is clipped and the discount factor starts low; each has a flag. Actor and critic are separate
-MLPs that start orthogonal, on one encoder for any images. Adam's epsilon is 1e-5, and only the learning rate is
-annealed, not the clip range. The parts of an action are drawn independently. The defaults are retuned for small tasks;
-the paper's for discrete actions are --num-envs 8 --num-steps 128 --update-epochs 3 --learning-rate 2.5e-4 --gamma 0.99
---gamma-warmup 0 --gae-lambda 0.95 --clip-coef 0.1 --vf-coef 1.
+standardised, the gradient is clipped and the discount factor may start low; each has a flag. Actor and critic are
+separate MLPs that start orthogonal, on one encoder for any images. Adam's epsilon is 1e-5, and only the learning rate
+is annealed, not the clip range. The parts of an action are drawn independently. The defaults are retuned for small
+tasks; the paper's for discrete actions are --num-envs 8 --num-steps 128 --update-epochs 3 --learning-rate 2.5e-4
+--gamma 0.99 --gamma-warmup 0 --gae-lambda 0.95 --clip-coef 0.1 --vf-coef 1.
 
     python algos/ppo.py --env-id CartPole-v1
 """
@@ -52,7 +52,7 @@ class Args(solorl.Args):
     gamma: Fraction = 0.995
     """the discount factor"""
     gamma_warmup: Whole = 100_000
-    """the discount factor rises from 0.9 over these steps, or over 3/4 of the budget if that is less"""
+    """while episodes terminate often, gamma rises from 0.9 over these steps, or 3/4 of the budget if that is less"""
     gae_lambda: Fraction = 0.98
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     clip_coef: NonNegative = 0.2
@@ -148,10 +148,14 @@ def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> t
     return solorl.stack(transitions), obs
 
 
-def discount(step: int, progress: float, args: Args) -> float:
-    """The horizon 1 / (1 - gamma) grows geometrically. A long one teaches a clumsy policy to end a costly episode."""
+def discount(step: int, progress: float, terminated: Tensor, args: Args) -> float:
+    """A long horizon 1 / (1 - gamma) teaches a clumsy policy to terminate, and so escape its costs.
+
+    So it grows geometrically from 10 steps, and is never below half the steps between a rollout's terminations.
+    """
     left = max(0, 1 - max(step / args.gamma_warmup, progress / 0.75)) if args.gamma_warmup else 0
-    return min(args.gamma, 1 - (1 - args.gamma) ** (1 - left) / 10**left)
+    rising = 1 - (1 - args.gamma) ** (1 - left) / 10**left
+    return min(args.gamma, max(rising, 1 - 2 * terminated.float().mean().item()))
 
 
 def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, gamma: float, lam: float) -> Tensor:
@@ -219,7 +223,7 @@ def train(args: Args) -> solorl.Result:
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, 1 - run.progress)
             rollout, obs = collect(policy, envs, obs, args.num_steps)
-            gamma = reward_normalizer.gamma = discount(run.step, run.progress, args)
+            gamma = reward_normalizer.gamma = discount(run.step, run.progress, rollout.terminated, args)
             rollout.reward = reward_normalizer(rollout)
             batch = make_batch(policy, critic, rollout, gamma, args)
 

@@ -4,7 +4,7 @@ Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.063
 Schulman et al., 2016, "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (arXiv:1506.02438).
 
 Departures from the paper: observations are standardised and clipped to +-10, rewards are normalised, advantages are
-standardised, the gradient is clipped, the discount factor starts low and the learning rate falls to zero; each has a
+standardised, the gradient is clipped, the discount factor may start low and the learning rate falls to zero; each has a
 flag. Weights start orthogonal, Adam's epsilon is 1e-5, and the Gaussian lives in units where the action bounds are -1
 and 1. Actor and critic share one encoder for any images. With --noise-correlation, the early exploration noise is
 doubled and correlated in time, which biases the gradient meanwhile (Hollenstein et al., 2024, arXiv:2312.11091, use a
@@ -51,7 +51,7 @@ class Args(solorl.Args):
     gamma: Fraction = 0.993
     """the discount factor"""
     gamma_warmup: Whole = 225_000
-    """the discount factor rises from 0.9 over these steps, or over 3/4 of the budget if that is less"""
+    """while episodes terminate often, gamma rises from 0.9 over these steps, or 3/4 of the budget if that is less"""
     gae_lambda: Fraction = 0.98
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     clip_coef: NonNegative = 0.2
@@ -163,10 +163,14 @@ def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, noises: Tensor) -> t
     return solorl.stack(transitions), obs
 
 
-def discount(step: int, progress: float, args: Args) -> float:
-    """The horizon 1 / (1 - gamma) grows geometrically. A long one teaches a clumsy policy to end a costly episode."""
+def discount(step: int, progress: float, terminated: Tensor, args: Args) -> float:
+    """A long horizon 1 / (1 - gamma) teaches a clumsy policy to terminate, and so escape its costs.
+
+    So it grows geometrically from 10 steps, and is never below half the steps between a rollout's terminations.
+    """
     left = max(0, 1 - max(step / args.gamma_warmup, progress / 0.75)) if args.gamma_warmup else 0
-    return min(args.gamma, 1 - (1 - args.gamma) ** (1 - left) / 10**left)
+    rising = 1 - (1 - args.gamma) ** (1 - left) / 10**left
+    return min(args.gamma, max(rising, 1 - 2 * terminated.float().mean().item()))
 
 
 def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, gamma: float, lam: float) -> Tensor:
@@ -238,7 +242,7 @@ def train(args: Args) -> solorl.Result:
                 correlate(noises, args.noise_correlation)
                 noises *= 2  # so that a reward is found before the policy learns to cancel the noise
             rollout, obs = collect(policy, envs, obs, noises)
-            gamma = reward_normalizer.gamma = discount(run.step, run.progress, args)
+            gamma = reward_normalizer.gamma = discount(run.step, run.progress, rollout.terminated, args)
             rollout.reward = reward_normalizer(rollout)
             batch = make_batch(policy, critic, rollout, gamma, args)
 

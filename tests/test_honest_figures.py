@@ -211,9 +211,10 @@ def test_copied_adam_goes_on_as_torchs_does(duplicate):
 
 
 @pytest.mark.parametrize("script", [ppo, ppo_continuous])
-def test_discount_rises_from_a_horizon_of_ten_steps(script):
-    args = script.Args(gamma=0.999, gamma_warmup=100)
-    found = [script.discount(*at, args) for at in ((0, 0), (50, 0.01), (100, 0.02), (1, 0.375), (2, 0.75))]
+def test_discount_rises_from_a_horizon_of_ten_steps_while_episodes_terminate(script):
+    args, always, rarely = script.Args(gamma=0.999, gamma_warmup=100), torch.ones(9), torch.arange(100) == 0
+    found = [script.discount(*at, always, args) for at in ((0, 0), (50, 0.01), (100, 0.02), (1, 0.375), (2, 0.75))]
     assert found == pytest.approx([0.9, 0.99, 0.999, 0.99, 0.999])
-    assert script.discount(0, 0, script.Args(gamma=0.5)) == 0.5
-    assert script.discount(0, 0, script.Args(gamma=0.999, gamma_warmup=0)) == pytest.approx(0.999)
+    assert [script.discount(0, 0, ends, args) for ends in (rarely, 0 * always)] == pytest.approx([0.98, 0.999])
+    assert script.discount(0, 0, always, script.Args(gamma=0.5)) == 0.5
+    assert script.discount(0, 0, always, script.Args(gamma=0.999, gamma_warmup=0)) == pytest.approx(0.999)

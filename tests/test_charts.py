@@ -49,7 +49,7 @@ def test_budget_and_evaluations_count_steps_over_all_environments(script, num_en
 
 def test_losses_are_averaged_over_the_interval():
     changed_in_place = torch.zeros(())
-    with solorl.Run(args := dqn.Args(num_envs=1, total_timesteps=2500, eval_episodes=0), "dqn", ["discrete"]) as run:
+    with solorl.Run(args := dqn.Args(num_envs=1, total_timesteps=2500, eval_episodes=0), script=dqn.SCRIPT) as run:
         run.keep(dqn.Policy(run.envs.spaces, args))
         run.envs.reset()
         while run.unfinished():

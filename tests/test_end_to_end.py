@@ -119,9 +119,9 @@ def test_environment_module_in_the_working_directory_with_async_workers():
     )
     settings = on_probe(ppo, "Cue") | {"env_id": "my_sim:Sim-v0"}
     python(ppo.__file__, *flags(ppo, **settings, env_backend="async", env_workers=2, run_dir="run"))
-    rerun = python("-m", "evals", "--model-path", "run", "--json")
+    rerun = python("-m", "evals", "--model-path", "run", "--env-id", "my_sim:Sim-v0", "--json")
     assert len(json.loads(rerun.stdout)["returns"]) == 10
-    assert "importing my_sim" in rerun.stderr and "from Python" in rerun.stderr and "from C" in rerun.stderr
+    assert "from Python" in rerun.stderr and "from C" in rerun.stderr
 
 
 @pytest.mark.thorough

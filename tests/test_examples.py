@@ -57,7 +57,9 @@ def test_demonstrations_reach_the_top():
 
 
 def test_notebooks_cell_can_run_twice():
-    assert [evaluation_after("A notebook", "lake")["mean"] for _ in range(2)] == [1, 1]
+    Path("notebook.py").write_text(block("A notebook", "python"))
+    assert all("20 episodes: 1.00" in python("notebook.py").stdout for _ in range(2))
+    assert len(list(Path("runs").glob("lake__*/eval.json"))) == 2
 
 
 @pytest.mark.skipif(sys.platform == "win32", reason="needs bash and SIGTERM")

@@ -113,10 +113,11 @@ def test_evaluation_takes_the_options_in_turn_and_reports_infos(capsys):
     words = [*flags(ppo, **settings, run_dir="run"), "--log-info", "is_success", "--log-info=missing"]
     assert script_command(ppo, *words) == 0
     said = capsys.readouterr()
-    assert "Mean is_success over 4 of 4 episodes: 0.5" in said.out
-    assert "no finite missing, so it is left out. That info has: from_reset, is_success, seen" in said.err
+    assert "Mean is_success at the last step over 4 of 4 episodes: 0.5" in said.out
+    assert "no finite missing, so it is left out. Its last info has: from_reset, is_success, seen" in said.err
     assert charts("run")["eval/info/is_success"] == [(256, 0.5)]
-    result = json.loads(python("-m", "evals", "--model-path", "run", "--eval-episodes", 3, "--json").stdout)
+    words = "--model-path", "run", "--env-id", settings["env_id"], "--eval-episodes", 3, "--json"
+    result = json.loads(python("-m", "evals", *words).stdout)
     assert result["lengths"] == [1, 4, 1] and result["infos"] == {"is_success": [0, 1, 0], "missing": [None] * 3}
     assert script_command(ppo, "--resume", "run", "--total-timesteps", 320) == 0
 

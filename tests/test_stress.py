@@ -77,8 +77,9 @@ def test_full_disk_gets_a_message_and_the_last_checkpoint_resumes(script, limit,
     step = load("run/checkpoint.pt")["step"]
     assert step > 64 and not list(Path("run").glob(".*.partial"))
     assert script_command(script, "--resume", "run", "--total-timesteps", step + 64) == 0
-    if script is ppo:
-        assert_whole_chart("run", step + 64)
+    if script is ppo:  # the points that did not fit are missing, and no others
+        steps = steps_of(charts("run")["charts/episodic_return"])
+        assert steps == [*range(1, len(steps) - 63), *range(step + 1, step + 65)] and len(steps) > step
 
 
 @pytest.mark.skipif(sys.platform == "win32" or os.geteuid() == 0, reason="permissions do not bind this user")

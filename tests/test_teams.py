@@ -139,7 +139,6 @@ def test_module_id_reloads_from_the_command_line():
     train(mappo, env_id="mpe2.simple_spread_v4", total_timesteps=64, run_dir="run")
     done = python("-m", "evals", "--model-path", "run", "--eval-episodes", 2, "--json")
     assert json.loads(done.stdout) == json.loads(Path("run/eval.json").read_text())
-    assert "importing mpe2.simple_spread_v4" in done.stderr
 
 
 def test_nan_names_the_agent(monkeypatch):

@@ -8,7 +8,7 @@ standardised, the gradient is clipped and the discount factor may start low; eac
 separate MLPs that start orthogonal, on one encoder for any images. Adam's epsilon is 1e-5, and only the learning rate
 is annealed, not the clip range. The parts of an action are drawn independently. The defaults are retuned for small
 tasks; the paper's for discrete actions are --num-envs 8 --num-steps 128 --update-epochs 3 --learning-rate 2.5e-4
---gamma 0.99 --gae-lambda 0.95 --clip-coef 0.1 --vf-coef 1.
+--gamma 0.99 --gamma-warmup 0 --gae-lambda 0.95 --clip-coef 0.1 --vf-coef 1.
 
     python algos/ppo.py --env-id CartPole-v1
 """
@@ -51,7 +51,7 @@ class Args(solorl.Args):
     """lower the learning rate linearly to zero"""
     gamma: Fraction = 0.995
     """the discount factor"""
-    gamma_warmup: Whole = 0
+    gamma_warmup: Whole = 100_000
     """while episodes terminate often, gamma rises from 0.9 over these steps, or 3/4 of the budget if that is less"""
     gae_lambda: Fraction = 0.98
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""

@@ -81,7 +81,7 @@ def test_config_file():
 HEADER = "episode,level,flow,valve,reward,failed"
 TABLES = {
     "plain": [HEADER, "7,1,2,25,0.5,0", "7,3,4,100,-1,1", "7,5,6,,,", "8,0,1,50,2,0", "8,2,3,,,"],
-    "closing_row": [HEADER, "7,1,2,25,0.5,0", "7,3,4,100,-1,0", "7,5,6,,,1", "8,0,1,50,2,0", "8,2,3,,,0", "", ""],
+    "closing_row": [HEADER, "7,1,2,25,0.5,0", "7,3,4,100,-1,0.0", "7,5,6,,,1.0", "8,0,1,50,2,0", "8,2,3,,,0", "", ""],
     "spreadsheet": [
         *('"episode","level","flow","valve","reward","failed"', '"Tank A, Mon","1","2","25","0.5",FALSE'),
         *("B,0,1,50,2,FALSE", '"Tank A, Mon",3,4,100,-1,TRUE', '"Tank A, Mon",5,6', "B,2,3,,,", ",,,,,"),

@@ -6,6 +6,7 @@ import re
 import threading
 import zipfile
 from pathlib import Path
+from unittest import mock
 
 import gymnasium as gym
 import pytest
@@ -30,7 +31,7 @@ import evals
 import solorl
 from algos import bc, mappo, ppo
 from solorl.data.opening import folder_of
-from solorl.models.publishing import without_folders
+from solorl.flags.privacy import without_folders
 
 
 @pytest.fixture
@@ -190,6 +191,14 @@ def test_text_in_arguments_does_not_go_to_wandb():
     (folder,) = Path("run/wandb").glob("offline-run-*")
     sent = b"".join(path.read_bytes() for path in [*folder.glob("*.wandb"), *folder.glob("files/*.*")])
     assert b"1234567" in sent and b"hunter" not in sent
+
+
+@needs_wandb
+def test_wandbs_config_has_no_local_path(monkeypatch, tmp_path):
+    start, sent = train(ppo, run_dir=str(tmp_path / "first")).run_dir, {}
+    monkeypatch.setattr("wandb.init", lambda **given: sent.update(given["config"]) or mock.MagicMock())
+    train(ppo, init_from=str(start), run_dir=str(tmp_path / "second"), track=True)
+    assert sent["init_from"] == "first" and tmp_path.name not in repr(sent)
 
 
 def test_published_model_has_no_real_observation(hub):

@@ -1,18 +1,47 @@
 """The flags that may leave the machine. Any text in an environment's arguments may be a secret, so none is judged."""
 
 import json
+import os
+import re
 from collections.abc import Iterator, Mapping, Sequence
+from pathlib import PureWindowsPath
 from typing import Any
 
 from solorl.flags.ranges import flag
+from solorl.flags.stored import CONSENT, LOCATION
 from solorl.flags.values import decoded
-from solorl.system.errors import UserError, command_line
+from solorl.system.errors import UserError, command_line, note
 
 WITHHELD = "<withheld>"
 ARGUMENTS = ("env_kwargs", "eval_env_kwargs", "reset_options")
+# They say where and for whom a run was made, and nothing of how.
+PRIVATE = {*LOCATION, *CONSENT, "config", "ray_address", "track", "wandb_project_name", "wandb_entity", "hf_entity"}
+FOLDERS = re.compile(r"(^|[:=,])[\\/]+[^\\/]+[\\/]|^(~\w*|\.\.?|[A-Za-z]:)[\\/]|^/\w")
 
 
-def without_text(flags: Mapping[str, Any]) -> dict[str, Any]:
+def shareable(flags: dict[str, Any], shares_text: bool) -> dict[str, Any]:
+    """Stored flags as the Hub and Weights & Biases get them."""
+    flags = flags if shares_text else _without_text(flags)
+    whole = ("env_id", "eval_env_id", "env_wrapper", *ARGUMENTS)
+    return {name: value if name in whole else without_folders(value) for name, value in flags.items()}
+
+
+def without_folders(value: Any) -> Any:
+    """Of any local path in a flag, such as --dataset, only the last name is left."""
+    if isinstance(value, dict):
+        return {without_folders(key): without_folders(part) for key, part in value.items()}
+    if isinstance(value, list | tuple):
+        return type(value)(map(without_folders, value))
+    if not isinstance(value, str) or re.match("(hf|https?)://", value):
+        return value
+    is_path = FOLDERS.search(value) or os.path.exists(value)  # noqa: PTH110 (Path's raises on long text)
+    if not is_path or (name := PureWindowsPath(value).name) in ("", value):
+        return value
+    note(f"Note: {value} is shared as {name}.")
+    return name
+
+
+def _without_text(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Stored flags, with WITHHELD for each argument of an environment or a wrapper that has text anywhere in it."""
     shared = {name: _withheld(flags[name]) for name in ARGUMENTS if flags.get(name)}
     shared["env_wrapper"] = [

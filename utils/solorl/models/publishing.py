@@ -1,28 +1,23 @@
 """--upload-model: what goes to the Hugging Face Hub, and what stays."""
 
 import io
-import os
 import re
-from pathlib import Path, PureWindowsPath
+from pathlib import Path
 from typing import Any
 
 import torch
 
 from solorl.flags.args import Args, to_stored
-from solorl.flags.privacy import ARGUMENTS, without_text
+from solorl.flags.privacy import PRIVATE, shareable
 from solorl.flags.ranges import flag
-from solorl.flags.stored import CONSENT, LOCATION
+from solorl.flags.stored import CONSENT
 from solorl.models.card import model_card
 from solorl.models.evaluation import Evaluation
 from solorl.models.hub import failure_named, hub_for
 from solorl.models.model import fingerprint
 from solorl.models.reading import load
 from solorl.spaces.spaces import Spaces
-from solorl.system.errors import UserError, command_line, note
-
-# They say where and for whom a run was made, and nothing of how.
-PRIVATE = {*LOCATION, *CONSENT, "config", "ray_address", "track", "wandb_project_name", "wandb_entity", "hf_entity"}
-FOLDERS = re.compile(r"(^|[:=,])[\\/]+[^\\/]+[\\/]|^(~\w*|\.\.?|[A-Za-z]:)[\\/]|^/\w")
+from solorl.system.errors import UserError, command_line
 
 
 def check_can_publish(args: Args) -> None:
@@ -39,7 +34,7 @@ def publish(
     """In one commit, to a repository that is this run's alone. Gives its address, pinned to that commit."""
     hub, model, defaults = hub_for("--upload-model"), load(run_dir / "model.pt", "model"), to_stored(type(args)())
     model["args"] |= {name: defaults[name] for name in PRIVATE}
-    model |= {part: _shared(model[part], args.share_env_kwargs) for part in ("args", "env")}
+    model |= {part: shareable(model[part], args.share_env_kwargs) for part in ("args", "env")}
     model["fingerprint"] = fingerprint(policy, Spaces.from_stored(model["spaces"]).blank_obs(1))
     torch.save(model, weights := io.BytesIO())
     files: dict[str, bytes | Path] = {"model.pt": weights.getvalue()}
@@ -62,24 +57,3 @@ def publish(
         additions = [hub.CommitOperationAdd(path, contents) for path, contents in files.items()]
         message = f"Upload the model of {args.budget_unit} {model['step']}"
         return f"hf://{repo_id}@{api.create_commit(repo_id, additions, commit_message=message).oid}"
-
-
-def _shared(flags: dict[str, Any], shares_text: bool) -> dict[str, Any]:
-    flags = flags if shares_text else without_text(flags)
-    whole = ("env_id", "eval_env_id", "env_wrapper", *ARGUMENTS)
-    return {name: value if name in whole else without_folders(value) for name, value in flags.items()}
-
-
-def without_folders(value: Any) -> Any:
-    """Of any local path in a flag, such as --dataset, only the last name is left."""
-    if isinstance(value, dict):
-        return {without_folders(key): without_folders(part) for key, part in value.items()}
-    if isinstance(value, list | tuple):
-        return type(value)(map(without_folders, value))
-    if not isinstance(value, str) or re.match("(hf|https?)://", value):
-        return value
-    is_path = FOLDERS.search(value) or os.path.exists(value)  # noqa: PTH110 (Path's raises on long text)
-    if not is_path or (name := PureWindowsPath(value).name) in ("", value):
-        return value
-    note(f"Note: {value} is published as {name}.")
-    return name

@@ -7,7 +7,7 @@ from pathlib import Path
 from statistics import fmean
 from typing import Any
 
-from solorl.flags.privacy import without_text
+from solorl.flags.privacy import PRIVATE, shareable
 from solorl.system.errors import UserError, import_extra, note
 
 # W&B advises 1,000 rows a minute at most.
@@ -73,7 +73,8 @@ def tracking(folder: Path, config: dict[str, Any]) -> Iterator[Tracker]:
             resume="allow",
             reinit="create_new",  # the caller's own run stays open, and stays wandb.run
             dir=folder,
-            config=(args if args["share_env_kwargs"] else without_text(args)) | {"algorithm": config["algorithm"]},
+            config=shareable({name: args[name] for name in args if name not in PRIVATE}, args["share_env_kwargs"])
+            | {"algorithm": config["algorithm"]},
             allow_val_change=True,
             # Its metadata has the whole command line.
             settings=wandb.Settings(console="off", x_disable_meta=not args["share_env_kwargs"]),

@@ -124,11 +124,13 @@ def main(
     for env_id, skilled in {(task.problem.env_id, task.skilled) for task, _ in due if task.skilled}:
         mixed_data.record(env_id, out, skilled=skilled)
 
+    codes = {task.script: code_of(task.script) for task, _ in due}  # here, as parsing is not safe in threads
+
     def run(task: Task, seed: int) -> Score:
-        folder = out / re.sub(r"\W+", "_", f"{task.name} {seed} {code_of(task.script)}")
+        folder = out / re.sub(r"\W+", "_", f"{task.name} {seed} {codes[task.script]}")
         began = time.monotonic()
         score = (train_peer if task.script.startswith(PEER) else train)(task, seed, folder)
-        return replace(score, code=code_of(task.script), seconds=round(time.monotonic() - began))
+        return replace(score, code=codes[task.script], seconds=round(time.monotonic() - began))
 
     pool, has_failed = ThreadPoolExecutor(usable_cores()), False
     try:

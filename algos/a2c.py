@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative
+from solorl import Count, Depth, Fraction, NonNegative, Size, Width
 
 SCRIPT = solorl.Script(
     globals(),
@@ -37,7 +37,7 @@ class Args(solorl.Args):
 
     num_envs: Count = 16
     """parallel environments"""
-    num_steps: Count = 8
+    num_steps: Size = 8
     """steps from each environment in a rollout"""
     learning_rate: NonNegative = 1e-3
     """Adam's learning rate"""
@@ -59,9 +59,9 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 64
+    hidden_size: Width = 64
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
     activation: Literal["relu", "tanh"] = "tanh"
     """the activation function of the hidden layers"""

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, NonNegative, Whole
+from solorl import Count, Depth, NonNegative, Repeats, Whole
 
 SCRIPT = solorl.Script(
     globals(),
@@ -35,7 +35,7 @@ class Args(solorl.Args):
     """the budget, in steps summed over environments"""
     num_envs: Count = 32
     """parallel environments; with fewer than twice the directions, episodes take turns"""
-    num_directions: Count = 16
+    num_directions: Repeats = 16
     """directions tried in a generation, with an episode each way"""
     top_directions: Count = 8
     """how many directions, those with the best episodes, make up the step"""
@@ -49,7 +49,7 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     hidden_size: Whole = 0
     """the width of each hidden layer; 0 is a linear policy"""
-    num_layers: Count = 1
+    num_layers: Depth = 1
     """hidden layers, unless the policy is linear"""
 
     def __post_init__(self) -> None:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative
+from solorl import Count, Depth, Fraction, NonNegative, Size, Width
 
 SCRIPT = solorl.Script(
     globals(),
@@ -35,7 +35,7 @@ class Args(solorl.OfflineArgs):
 
     total_updates: Count = 20_000
     """the budget, in updates"""
-    batch_size: Count = 256
+    batch_size: Size = 256
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
     """Adam's learning rate"""
@@ -47,9 +47,9 @@ class Args(solorl.OfflineArgs):
     """for continuous actions, a lower limit on the log of the policy's standard deviation"""
     norm_obs: bool = True
     """standardise observations by the data's statistics"""
-    hidden_size: Count = 256
+    hidden_size: Width = 256
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
     activation: Literal["relu", "tanh"] = "relu"
     """the activation function of the hidden layers"""

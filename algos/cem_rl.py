@@ -13,12 +13,13 @@ and faster target critics. Actions and noise are in units where each dimension's
 
 import copy
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative, Whole
+from solorl import Count, Depth, Fraction, NonNegative, Rate, Repeats, Size, Whole, Width
 
 SCRIPT = solorl.Script(globals(), family="es", actions=["continuous"], needs_bounds=True)
 
@@ -37,7 +38,7 @@ class Args(solorl.Args):
     """steps of plain CEM before the first gradient step; goes linearly to 0 for budgets under 100,000"""
     num_envs: Count = 10
     """parallel environments; with fewer than the population, members take turns"""
-    population_size: Count = 10
+    population_size: Repeats = 10
     """actors in a generation; the better half make the next"""
     init_variance: NonNegative = 1e-3
     """the initial variance of each weight, and the initial extra variance that keeps the population diverse"""
@@ -45,15 +46,15 @@ class Args(solorl.Args):
     """the value that the extra variance decays towards"""
     variance_decay: Fraction = 0.95
     """each generation multiplies the extra variance's distance from --final-variance by this"""
-    updates_per_step: NonNegative = 1.0
+    updates_per_step: Annotated[NonNegative, solorl.Limit(10_000)] = 1.0
     """gradient steps for the critics and for each learner, per step of the generation before"""
-    batch_size: Count = 100
+    batch_size: Size = 100
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
     """Adam's learning rate"""
     gamma: Fraction = 0.99
     """the discount factor"""
-    tau: Fraction = solorl.by_budget(0.005, under=100_000, towards=0.03)
+    tau: Rate = solorl.by_budget(0.005, under=100_000, towards=0.03)
     """how far each update moves the target critics; goes linearly to 0.03 for budgets under 100,000"""
     policy_noise: NonNegative = 0.2
     """the standard deviation of the noise that smooths the target's action"""
@@ -63,9 +64,9 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 256
+    hidden_size: Width = 256
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
 
     def __post_init__(self) -> None:

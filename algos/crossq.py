@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative, Whole
+from solorl import Count, Depth, Fraction, NonNegative, Size, Whole, Width
 
 SCRIPT = solorl.Script(globals(), family="sac", actions=["continuous"], needs_bounds=True)
 R_MAX, D_MAX = 3.0, 5.0  # the limits on batch renormalisation's corrections
@@ -46,11 +46,11 @@ class Args(solorl.Args):
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = 1
     """steps between rounds of updates"""
-    gradient_steps: Count = 1
+    gradient_steps: Size = 1
     """critic updates after every --train-frequency steps"""
     policy_frequency: Count = 3
     """critic updates for each update of the actor and the temperature"""
-    batch_size: Count = 128
+    batch_size: Size = 128
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
     """Adam's learning rate"""
@@ -70,11 +70,11 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 128
+    hidden_size: Width = 128
     """the width of the actor's hidden layers"""
-    critic_hidden_size: Count = 256
+    critic_hidden_size: Width = 256
     """the width of the critics' hidden layers"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
 
     def __post_init__(self) -> None:

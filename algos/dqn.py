@@ -28,7 +28,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative, Whole
+from solorl import Count, Depth, Fraction, NonNegative, Rate, Repeats, Size, Whole, Width
 
 SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], masks=True, images=True)
 
@@ -47,7 +47,7 @@ class Args(solorl.Args):
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
     """steps between updates; goes linearly to 1 for budgets under 100,000"""
-    batch_size: Count = 128
+    batch_size: Size = 128
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
     """Adam's learning rate"""
@@ -55,13 +55,13 @@ class Args(solorl.Args):
     """lower the learning rate linearly to zero"""
     gamma: Fraction = 0.99
     """the discount factor"""
-    n_step: Count = 3
+    n_step: Repeats = 3
     """rewards summed before the target bootstraps"""
     double_q: bool = True
     """let the online network choose the action that the target network values"""
     target_network_frequency: Count = solorl.by_budget(1_000, under=100_000, towards=1)
     """steps between updates of the target network; goes linearly to 1 for budgets under 100,000"""
-    tau: Fraction = 1.0
+    tau: Rate = 1.0
     """how far each update of the target network moves it towards the online one; 1 is a hard update"""
     start_e: Fraction = 1.0
     """the initial epsilon, which is the share of actions that are random"""
@@ -69,7 +69,7 @@ class Args(solorl.Args):
     """the final epsilon"""
     exploration_fraction: Fraction = 0.2
     """the share of the budget over which epsilon falls from --start-e to --end-e"""
-    max_hold: Count = 100
+    max_hold: Size = 100
     """the most steps that a random action is repeated for; 1 is plain epsilon-greedy"""
     max_grad_norm: NonNegative = 10.0
     """clip the norm of the gradient to this; 0 turns clipping off"""
@@ -77,9 +77,9 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 128
+    hidden_size: Width = 128
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
     activation: Literal["relu", "tanh"] = "relu"
     """the activation function of the hidden layers"""

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative, Whole
+from solorl import Count, Depth, Fraction, NonNegative, Rate, Size, Whole, Width
 
 SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], masks=True)
 
@@ -40,7 +40,7 @@ class Args(solorl.PixelArgs):
     """steps of random play before the first update; goes linearly to 0 for budgets under 500,000"""
     train_frequency: Count = 4
     """steps between updates"""
-    batch_size: Count = 32
+    batch_size: Size = 32
     """transitions in each update"""
     optimizer: Literal["rmsprop", "adam"] = "rmsprop"
     """the paper's RMSProp, or Adam, which is commonly run with --learning-rate 1e-4"""
@@ -50,7 +50,7 @@ class Args(solorl.PixelArgs):
     """the discount factor"""
     target_network_frequency: Count = solorl.by_budget(10_000, under=1_000_000, towards=1)
     """steps between updates of the target network; goes linearly to 1 for budgets under 1,000,000"""
-    tau: Fraction = 1.0
+    tau: Rate = 1.0
     """how far each update of the target network moves it towards the online one; 1 is a hard update"""
     start_e: Fraction = 1.0
     """the initial epsilon, which is the probability of a random action"""
@@ -62,9 +62,9 @@ class Args(solorl.PixelArgs):
     """clip the norm of the gradient to this; 0 turns clipping off"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 512
+    hidden_size: Width = 512
     """the width of each hidden layer after the convolutions"""
-    num_layers: Count = 1
+    num_layers: Depth = 1
     """hidden layers after the convolutions"""
 
 

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative, Whole
+from solorl import Count, Depth, Fraction, NonNegative, Rate, Repeats, Size, Whole, Width
 
 SCRIPT = solorl.Script(
     globals(),
@@ -56,11 +56,11 @@ class Args(solorl.Args):
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = solorl.by_budget(16, under=320_000, towards=1)
     """steps between rounds of updates; goes linearly to 1 for budgets under 320,000"""
-    gradient_steps: Count = 1
+    gradient_steps: Size = 1
     """critic updates after every --train-frequency steps"""
     policy_frequency: Count = 2
     """critic updates for each update of the actor and the temperature"""
-    batch_size: Count = 128
+    batch_size: Size = 128
     """transitions in each update"""
     learning_rate: NonNegative = 3e-3
     """Adam's learning rate"""
@@ -68,9 +68,9 @@ class Args(solorl.Args):
     """lower the learning rate linearly to a twentieth"""
     gamma: Fraction = 0.99
     """the discount factor"""
-    n_step: Count = 3
+    n_step: Repeats = 3
     """rewards summed before the target bootstraps"""
-    tau: Fraction = 0.05
+    tau: Rate = 0.05
     """how far each update moves the target critics towards the online ones"""
     alpha: NonNegative = 0.01
     """the initial temperature, which weighs entropy against normalised reward"""
@@ -78,17 +78,17 @@ class Args(solorl.Args):
     """adjust the temperature to hold the entropy at that of a Gaussian of --target-std"""
     target_std: NonNegative = 0.25
     """the entropy target is that of a Gaussian with this standard deviation, where action bounds are -1 and 1"""
-    max_hold: Count = 16
+    max_hold: Size = 16
     """the most steps that one draw of exploration noise is held for; 1 draws afresh at every step"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 128
+    hidden_size: Width = 128
     """the width of the actor's hidden layers"""
-    critic_hidden_size: Count = 256
+    critic_hidden_size: Width = 256
     """the width of the critics' hidden layers"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
 
     def __post_init__(self) -> None:

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative
+from solorl import Depth, Fraction, NonNegative, Rate, Size, Width
 
 SCRIPT = solorl.Script(
     globals(),
@@ -38,7 +38,7 @@ MAX_WEIGHT = 100.0
 class Args(solorl.OfflineArgs):
     """Implicit Q-learning."""
 
-    batch_size: Count = 256
+    batch_size: Size = 256
     """transitions in each update"""
     learning_rate: NonNegative = 3e-4
     """Adam's learning rate"""
@@ -46,7 +46,7 @@ class Args(solorl.OfflineArgs):
     """lower the actor's learning rate to zero along a cosine"""
     gamma: Fraction = 0.99
     """the discount factor"""
-    tau: Fraction = 0.005
+    tau: Rate = 0.005
     """how far each update moves the target critics towards the online ones"""
     expectile: Fraction = 0.7
     """the expectile that the value network fits: 0.5 values the data's behaviour, and near 1 its best actions"""
@@ -58,9 +58,9 @@ class Args(solorl.OfflineArgs):
     """for continuous actions, a lower limit on the log of the policy's standard deviation"""
     norm_obs: bool = True
     """standardise observations by the data's statistics"""
-    hidden_size: Count = 256
+    hidden_size: Width = 256
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
     activation: Literal["relu", "tanh"] = "relu"
     """the activation function of the hidden layers"""

@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative
+from solorl import Count, Depth, Fraction, NonNegative, Repeats, Size, Width
 
 SCRIPT = solorl.Script(
     globals(),
@@ -41,11 +41,11 @@ class Args(solorl.TeamArgs):
     """the budget, in steps summed over environments; all agents act in one step"""
     num_envs: Count = 32
     """parallel environments"""
-    num_steps: Count = 32
+    num_steps: Size = 32
     """steps from each environment in a rollout"""
     num_minibatches: Count = 4
     """minibatches that a rollout is split into"""
-    update_epochs: Count = 4
+    update_epochs: Repeats = 4
     """passes over each rollout"""
     learning_rate: NonNegative = 1e-3
     """Adam's learning rate"""
@@ -73,17 +73,12 @@ class Args(solorl.TeamArgs):
     """let the critic learn returns that are standardised by running statistics"""
     centralised_critic: bool = True
     """let the critic see the global state; without it this is independent PPO"""
-    hidden_size: Count = 128
+    hidden_size: Width = 128
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
     init_log_std: float = -0.5
     """for continuous actions, the initial log of the policy's standard deviation"""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.num_minibatches > self.num_envs * self.num_steps:
-            raise solorl.UserError("--num-minibatches must be at most --num-envs times --num-steps.")
 
 
 def network(inputs: int, outputs: int, args: Args, output_gain: float) -> nn.Sequential:

@@ -17,7 +17,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, NonNegative
+from solorl import Count, Depth, NonNegative, Repeats, Width
 
 SCRIPT = solorl.Script(
     globals(),
@@ -36,7 +36,7 @@ class Args(solorl.Args):
     """the budget, in steps summed over environments"""
     num_envs: Count = 64
     """parallel environments; with fewer than the population, members take turns"""
-    population_size: Count = 64
+    population_size: Repeats = 64
     """episodes in a generation, in mirrored pairs"""
     noise_std: NonNegative = 0.05
     """the standard deviation of the weights' perturbations"""
@@ -46,9 +46,9 @@ class Args(solorl.Args):
     """the pull of the weights towards zero, as a term of the gradient"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
-    hidden_size: Count = 64
+    hidden_size: Width = 64
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
 
     def __post_init__(self) -> None:

@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, NonNegative, Whole
+from solorl import Count, Depth, NonNegative, Repeats, Size, Whole, Width
 
 SCRIPT = solorl.Script(
     globals(),
@@ -41,7 +41,7 @@ class Args(solorl.Args):
 
     total_timesteps: Count = 4_000_000
     """the budget, in steps summed over all members' environments"""
-    population_size: Count = 8
+    population_size: Repeats = 8
     """the number of agents in the population"""
     num_envs: Count = 64
     """environments over all members, rounded up so that each has as many"""
@@ -65,11 +65,11 @@ class Args(solorl.Args):
     """the range of the discount factor"""
     gae_lambda_range: tuple[float, float] = (0.7, 0.99)
     """the range of GAE's lambda"""
-    num_steps: Count = 128
+    num_steps: Size = 128
     """steps from each environment in a rollout"""
     num_minibatches: Count = 4
     """minibatches that each member's rollout is split into"""
-    update_epochs: Count = 4
+    update_epochs: Repeats = 4
     """passes over each rollout"""
     max_grad_norm: NonNegative = 0.5
     """clip the norm of each member's gradient, of actor and critic together, to this; 0 turns clipping off"""
@@ -77,9 +77,9 @@ class Args(solorl.Args):
     """a member skips a rollout's remaining epochs once its last minibatch's KL from the acting policy exceeds this"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 64
+    hidden_size: Width = 64
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
     activation: Literal["relu", "tanh"] = "tanh"
     """the activation function of the hidden layers"""
@@ -89,8 +89,8 @@ class Args(solorl.Args):
     def __post_init__(self) -> None:
         super().__post_init__()
         self.num_envs += -self.num_envs % self.population_size
-        if self.num_minibatches > self.num_envs // self.population_size * self.num_steps or self.perturbation < 1:
-            raise solorl.UserError("--num-minibatches must fit each member's rollout, and --perturbation be 1 or more.")
+        if self.perturbation < 1:
+            raise solorl.UserError("--perturbation must be 1 or more.")
         for name in NAMES:
             (low, high), limit = getattr(self, f"{name}_range"), 1 if name in HORIZONS else math.inf
             if not 0 < low <= high < limit:

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative
+from solorl import Count, Depth, Fraction, NonNegative, Repeats, Size, Width
 
 SCRIPT = solorl.Script(globals(), family="ppo", actions=["discrete"], masks=True, distributed=True, first_choice=True)
 
@@ -34,11 +34,11 @@ class Args(solorl.PixelArgs):
 
     num_envs: Count = 8
     """parallel environments, over all processes"""
-    num_steps: Count = solorl.by_budget(128, under=500_000, towards=8)
+    num_steps: Size = solorl.by_budget(128, under=500_000, towards=8)
     """steps from each environment in a rollout; goes linearly to 8 for budgets under 500,000"""
     num_minibatches: Count = 4
     """minibatches that a rollout is split into"""
-    update_epochs: Count = 3
+    update_epochs: Repeats = 3
     """passes over each rollout"""
     learning_rate: NonNegative = solorl.by_budget(2.5e-4, under=500_000, towards=7e-4)
     """Adam's learning rate; goes linearly to 7e-4 for budgets under 500,000"""
@@ -66,9 +66,9 @@ class Args(solorl.PixelArgs):
     """standardise each rollout's advantages"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 512
+    hidden_size: Width = 512
     """the width of each hidden layer after the convolutions"""
-    num_layers: Count = 1
+    num_layers: Depth = 1
     """hidden layers after the convolutions"""
 
 
@@ -201,8 +201,6 @@ def ppo_loss(policy: Policy, batch: Batch, clip_coef: Tensor, args: Args) -> tup
 def train(args: Args) -> solorl.Result:
     with solorl.Run(args, script=SCRIPT) as run:
         envs = run.envs
-        if args.num_minibatches > envs.num_envs * args.num_steps:
-            raise solorl.UserError("--num-minibatches must be at most the steps in each process's rollout.")
         policy = Policy(envs.spaces, args).to(run.device)
         optimizer = solorl.Adam(policy, lr=args.learning_rate, eps=1e-5)
         reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward).to(run.device)

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative, Whole
+from solorl import Count, Depth, Fraction, NonNegative, Repeats, Size, Whole, Width
 
 SCRIPT = solorl.Script(globals(), family="ppo", actions=["continuous"], images=True, first_choice=True)
 
@@ -38,11 +38,11 @@ class Args(solorl.Args):
     """the budget, in steps summed over environments"""
     num_envs: Count = 32
     """parallel environments"""
-    num_steps: Count = 64
+    num_steps: Size = 64
     """steps from each environment in a rollout"""
     num_minibatches: Count = 8
     """minibatches that a rollout is split into"""
-    update_epochs: Count = 4
+    update_epochs: Repeats = 4
     """passes over each rollout"""
     learning_rate: NonNegative = 1e-3
     """Adam's learning rate"""
@@ -70,9 +70,9 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 64
+    hidden_size: Width = 64
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
     activation: Literal["relu", "tanh"] = "relu"
     """the activation function of the hidden layers"""
@@ -82,11 +82,6 @@ class Args(solorl.Args):
     """for rewards that are hard to find, double the early noise and give it this correlation in time, such as 0.97"""
     exploration_steps: Count = 30_000
     """--noise-correlation applies until this step"""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.num_minibatches > self.num_envs * self.num_steps:
-            raise solorl.UserError("--num-minibatches must be at most --num-envs times --num-steps.")
 
 
 def network(inputs: int, outputs: int, args: Args, output_gain: float) -> nn.Sequential:

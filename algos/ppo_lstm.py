@@ -26,7 +26,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative
+from solorl import Count, Depth, Fraction, NonNegative, Repeats, Size, Width
 
 SCRIPT = solorl.Script(
     globals(),
@@ -44,11 +44,11 @@ class Args(solorl.Args):
 
     num_envs: Count = 16
     """parallel environments"""
-    num_steps: Count = 64
+    num_steps: Size = 64
     """steps from each environment in a rollout, and so the furthest that a gradient reaches back"""
     num_minibatches: Count = 4
     """minibatches that a rollout is split into"""
-    update_epochs: Count = 5
+    update_epochs: Repeats = 5
     """passes over each rollout"""
     learning_rate: NonNegative = 1e-3
     """Adam's learning rate"""
@@ -74,21 +74,16 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    lstm_size: Count = 64
+    lstm_size: Width = 64
     """the width of each LSTM"""
-    hidden_size: Count = 64
+    hidden_size: Width = 64
     """the width of each hidden layer after the LSTM"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers after the LSTM"""
     activation: Literal["relu", "tanh"] = "tanh"
     """the activation function of the hidden layers"""
     init_log_std: float = -0.5
     """for continuous actions, the initial log of the policy's standard deviation"""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.num_minibatches > self.num_envs * self.num_steps:
-            raise solorl.UserError("--num-minibatches must be at most --num-envs times --num-steps.")
 
 
 def network(inputs: int, outputs: int, args: Args, output_gain: float) -> nn.Sequential:
@@ -208,6 +203,8 @@ def make_batch(policy: Policy, critic: Recurrent, rollout: solorl.Transition, st
 
 def minibatches(batch: Batch, count: int) -> Iterator[Batch]:
     """Lay the environments' steps end to end, in a random order of environments, and cut that into `count`."""
+    if count > batch.first.numel():
+        raise solorl.UserError("--num-minibatches must be at most --num-envs times --num-steps.")
     order = torch.randperm(batch.first.shape[1], device=batch.first.device)
     steps = solorl.map_fields(lambda field: field.transpose(0, 1)[order].flatten(0, 1), batch)
     for rows in torch.arange(len(steps.first), device=order.device).tensor_split(count):

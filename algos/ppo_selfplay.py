@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative
+from solorl import Count, Depth, Fraction, NonNegative, Repeats, Size, Width
 
 SCRIPT = solorl.Script(
     globals(),
@@ -41,17 +41,17 @@ class Args(solorl.GameArgs):
     """the budget, in moves of the learner summed over games"""
     self_share: Fraction = 0.5
     """the share of rollouts against the current policy; the others meet a snapshot"""
-    pool_size: Count = 20
+    pool_size: Repeats = 20
     """snapshots of the policy kept as opponents; a new one replaces the oldest"""
     snapshot_frequency: Count = 50_000
     """steps between snapshots"""
     num_envs: Count = 64
     """parallel environments"""
-    num_steps: Count = 16
+    num_steps: Size = 16
     """steps from each environment in a rollout"""
     num_minibatches: Count = 4
     """minibatches that a rollout is split into"""
-    update_epochs: Count = 5
+    update_epochs: Repeats = 5
     """passes over each rollout"""
     learning_rate: NonNegative = 1e-3
     """Adam's learning rate"""
@@ -79,17 +79,12 @@ class Args(solorl.GameArgs):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 256
+    hidden_size: Width = 256
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
     activation: Literal["relu", "tanh"] = "relu"
     """the activation function of the hidden layers"""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.num_minibatches > self.num_envs * self.num_steps:
-            raise solorl.UserError("--num-minibatches must be at most --num-envs times --num-steps.")
 
 
 def network(inputs: int, outputs: int, args: Args, output_gain: float) -> nn.Sequential:

@@ -16,7 +16,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative
+from solorl import Count, Depth, Fraction, NonNegative, Repeats, Size, Width
 
 SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], masks=True, images=True)
 
@@ -27,13 +27,13 @@ class Args(solorl.Args):
 
     num_envs: Count = 32
     """parallel environments"""
-    num_steps: Count = 32
+    num_steps: Size = 32
     """steps from each environment in a rollout"""
-    batch_size: Count = 128
+    batch_size: Size = 128
     """transitions in each update, roughly; the number of updates per step then does not depend on --num-envs"""
     num_minibatches: Count | None = None
     """minibatches that a rollout is split into, in place of --batch-size"""
-    update_epochs: Count = 4
+    update_epochs: Repeats = 4
     """passes over each rollout"""
     learning_rate: NonNegative = 5e-4
     """Adam's learning rate"""
@@ -55,15 +55,10 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 128
+    hidden_size: Width = 128
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.num_minibatches and self.num_minibatches > self.num_envs * self.num_steps:
-            raise solorl.UserError("--num-minibatches must be at most --num-envs times --num-steps.")
 
 
 def network(inputs: int, outputs: int, args: Args) -> nn.Sequential:

@@ -18,7 +18,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative
+from solorl import Count, Depth, Fraction, NonNegative, Repeats, Size, Width
 
 SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], masks=True)
 
@@ -29,13 +29,13 @@ class Args(solorl.PixelArgs):
 
     num_envs: Count = solorl.by_budget(128, under=2_000_000, towards=1)
     """parallel environments; goes linearly to 1 for budgets under 2,000,000"""
-    num_steps: Count = 32
+    num_steps: Size = 32
     """steps from each environment in a rollout"""
-    batch_size: Count = 128
+    batch_size: Size = 128
     """transitions in each update, roughly; the number of updates per step then does not depend on --num-envs"""
     num_minibatches: Count | None = None
     """minibatches that a rollout is split into, in place of --batch-size"""
-    update_epochs: Count = 2
+    update_epochs: Repeats = 2
     """passes over each rollout"""
     learning_rate: NonNegative = 2.5e-4
     """Adam's learning rate"""
@@ -55,15 +55,10 @@ class Args(solorl.PixelArgs):
     """clip the norm of the gradient to this; 0 turns clipping off"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 512
+    hidden_size: Width = 512
     """the width of each hidden layer after the convolutions"""
-    num_layers: Count = 1
+    num_layers: Depth = 1
     """hidden layers after the convolutions"""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.num_minibatches and self.num_minibatches > self.num_envs * self.num_steps:
-            raise solorl.UserError("--num-minibatches must be at most --num-envs times --num-steps.")
 
 
 class ChannelNorm(nn.LayerNorm):

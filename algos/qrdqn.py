@@ -22,7 +22,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative, Whole
+from solorl import Count, Depth, Fraction, NonNegative, Rate, Repeats, Size, Whole, Width
 
 SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], masks=True, images=True)
 
@@ -39,7 +39,7 @@ class Args(solorl.Args):
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
     """steps between updates; goes linearly to 1 for budgets under 100,000"""
-    batch_size: Count = 64
+    batch_size: Size = 64
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
     """Adam's learning rate"""
@@ -47,15 +47,15 @@ class Args(solorl.Args):
     """lower the learning rate linearly to zero"""
     gamma: Fraction = 0.99
     """the discount factor"""
-    n_step: Count = 3
+    n_step: Repeats = 3
     """rewards summed before the target bootstraps"""
-    n_quantiles: Count = 32
+    n_quantiles: Width = 32
     """the number of quantiles learned of each return"""
     kappa: NonNegative = 1.0
     """the Huber loss's threshold; quantiles closer than this are pulled towards the mean, and 0 avoids that"""
     target_network_frequency: Count = solorl.by_budget(1_000, under=100_000, towards=1)
     """steps between updates of the target network; goes linearly to 1 for budgets under 100,000"""
-    tau: Fraction = 1.0
+    tau: Rate = 1.0
     """how far each update of the target network moves it towards the online one; 1 is a hard update"""
     start_e: Fraction = 1.0
     """the initial epsilon, which is the probability of a random action"""
@@ -67,9 +67,9 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 128
+    hidden_size: Width = 128
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
 
 

@@ -23,7 +23,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative, Whole
+from solorl import Count, Depth, Fraction, NonNegative, Rate, Repeats, Size, Whole, Width
 
 SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], masks=True)
 
@@ -40,15 +40,15 @@ class Args(solorl.PixelArgs):
     """steps of random play before the first update; goes linearly to 0 for budgets under 200,000"""
     train_frequency: Count = 4
     """steps between updates"""
-    batch_size: Count = 32
+    batch_size: Size = 32
     """transitions in each update"""
     learning_rate: NonNegative = solorl.by_budget(6.25e-5, under=1_000_000, towards=4e-4)
     """Adam's learning rate; goes linearly to 4e-4 for budgets under 1,000,000"""
     gamma: Fraction = solorl.by_budget(0.99, under=500_000, towards=0.945)
     """the discount factor; goes linearly to 0.945 for budgets under 500,000"""
-    n_step: Count = 3
+    n_step: Repeats = 3
     """rewards summed before the target bootstraps"""
-    n_atoms: Count = 51
+    n_atoms: Width = 51
     """the number of atoms, which are the values that a return can take"""
     v_min: float = -10.0
     """the lowest atom; a support of your own is in the environment's units, and turns --norm-reward off"""
@@ -62,15 +62,15 @@ class Args(solorl.PixelArgs):
     """the initial size of the noisy layers' noise"""
     target_network_frequency: Count = solorl.by_budget(8_000, under=800_000, towards=1)
     """steps between updates of the target network; goes linearly to 1 for budgets under 800,000"""
-    tau: Fraction = 1.0
+    tau: Rate = 1.0
     """how far each update of the target network moves it towards the online one; 1 is a hard update"""
     max_grad_norm: NonNegative = 10.0
     """clip the norm of the gradient to this; 0 turns clipping off"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 512
+    hidden_size: Width = 512
     """the width of each hidden layer after the convolutions"""
-    num_layers: Count = 1
+    num_layers: Depth = 1
     """hidden layers in each of the two dueling streams"""
 
     def __post_init__(self) -> None:

@@ -24,7 +24,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative, Whole
+from solorl import Count, Depth, Fraction, NonNegative, Rate, Size, Whole, Width
 
 SCRIPT = solorl.Script(globals(), family="sac", actions=["discrete"], masks=True, images=True)
 
@@ -41,7 +41,7 @@ class Args(solorl.Args):
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
     """steps between updates; goes linearly to 1 for budgets under 100,000"""
-    batch_size: Count = 128
+    batch_size: Size = 128
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
     """Adam's learning rate"""
@@ -49,7 +49,7 @@ class Args(solorl.Args):
     """lower the learning rate linearly to zero"""
     gamma: Fraction = 0.99
     """the discount factor"""
-    tau: Fraction = 0.02
+    tau: Rate = 0.02
     """how far each update moves the target critics towards the online ones"""
     alpha: NonNegative = 0.02
     """the initial temperature, which weighs entropy against reward"""
@@ -59,15 +59,15 @@ class Args(solorl.Args):
     """the initial entropy target, as a share of the entropy of a uniform choice among the allowed actions"""
     anneal_entropy: bool = True
     """lower the entropy target linearly to a tenth of its first value"""
-    max_hold: Count = 16
+    max_hold: Size = 16
     """the most steps that one draw of exploration noise is held for; 1 draws afresh at every step"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 128
+    hidden_size: Width = 128
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
 
     def __post_init__(self) -> None:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative, Whole
+from solorl import Count, Depth, Fraction, NonNegative, Rate, Size, Whole, Width
 
 SCRIPT = solorl.Script(globals(), family="sac", actions=["continuous"], needs_bounds=True, goals=True, calls_envs=True)
 LOG_STD_RANGE = (-20.0, 2.0)  # keeps the deviation from overflowing or reaching zero
@@ -43,11 +43,11 @@ class Args(solorl.Args):
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
     """steps between rounds of updates; goes linearly to 1 for budgets under 100,000"""
-    gradient_steps: Count = 1
+    gradient_steps: Size = 1
     """critic updates after every --train-frequency steps"""
     policy_frequency: Count = 1
     """critic updates for each update of the actor and the temperature; the skipped ones are not made up"""
-    batch_size: Count = 256
+    batch_size: Size = 256
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
     """Adam's learning rate"""
@@ -59,7 +59,7 @@ class Args(solorl.Args):
     """the share of each batch whose goal is relabelled; 0.8 is the paper's four for each real goal"""
     gamma: Fraction = 0.95
     """the discount factor"""
-    tau: Fraction = 0.05
+    tau: Rate = 0.05
     """how far each update moves the target critics towards the online ones"""
     alpha: NonNegative = 0.1
     """the initial temperature, which weighs entropy against reward"""
@@ -69,9 +69,9 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 256
+    hidden_size: Width = 256
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
 
     def __post_init__(self) -> None:

@@ -19,7 +19,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative, Whole
+from solorl import Count, Depth, Fraction, NonNegative, Rate, Size, Whole, Width
 
 SCRIPT = solorl.Script(globals(), family="td3", actions=["continuous"], needs_bounds=True, images=True)
 
@@ -40,17 +40,17 @@ class Args(solorl.Args):
     """steps of random play before the first update; goes linearly to 0 for budgets under 100,000"""
     train_frequency: Count = 1
     """steps between rounds of updates"""
-    gradient_steps: Count = 1
+    gradient_steps: Size = 1
     """critic updates after every --train-frequency steps"""
     policy_frequency: Count = 2
     """critic updates for each update of the actor and the target networks"""
-    batch_size: Count = 100
+    batch_size: Size = 100
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
     """Adam's learning rate"""
     gamma: Fraction = 0.99
     """the discount factor"""
-    tau: Fraction = solorl.by_budget(0.005, under=100_000, towards=0.03)
+    tau: Rate = solorl.by_budget(0.005, under=100_000, towards=0.03)
     """how far each update moves the target networks; goes linearly to 0.03 for budgets under 100,000"""
     exploration_noise: NonNegative = 0.1
     """the standard deviation of the exploration noise, where the action bounds are -1 and 1"""
@@ -62,9 +62,9 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 256
+    hidden_size: Width = 256
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
 
 

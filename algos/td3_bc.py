@@ -20,7 +20,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative
+from solorl import Count, Depth, Fraction, NonNegative, Rate, Size, Width
 
 SCRIPT = solorl.Script(globals(), family="td3", actions=["continuous"], needs_bounds=True, images=True)
 LOG_WEIGHT_RANGE = (-3.0, 2.0)  # so that no few transitions decide an update
@@ -32,13 +32,13 @@ class Args(solorl.OfflineArgs):
 
     policy_frequency: Count = 2
     """critic updates for each update of the actor and the target networks"""
-    batch_size: Count = 256
+    batch_size: Size = 256
     """transitions in each update"""
     learning_rate: NonNegative = 3e-4
     """Adam's learning rate"""
     gamma: Fraction = 0.99
     """the discount factor"""
-    tau: Fraction = 0.005
+    tau: Rate = 0.005
     """how far the target networks move towards the online ones after each update of the actor"""
     alpha: NonNegative = 2.5
     """the weight of the Q-value beside the distance to the data's action"""
@@ -52,9 +52,9 @@ class Args(solorl.OfflineArgs):
     """standardise observations by the data's statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 256
+    hidden_size: Width = 256
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
 
 

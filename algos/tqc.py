@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative, Whole
+from solorl import Count, Depth, Fraction, NonNegative, Rate, Repeats, Size, Whole, Width
 
 SCRIPT = solorl.Script(globals(), family="sac", actions=["continuous"], needs_bounds=True, images=True)
 LOG_STD_RANGE = (-20.0, 2.0)  # keeps the deviation from overflowing or reaching zero
@@ -41,11 +41,11 @@ class Args(solorl.Args):
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = 1
     """steps between rounds of updates"""
-    gradient_steps: Count = 1
+    gradient_steps: Size = 1
     """critic updates after every --train-frequency steps"""
     policy_frequency: Count = 1
     """critic updates for each update of the actor and the temperature; the skipped ones are not made up"""
-    batch_size: Count = 256
+    batch_size: Size = 256
     """transitions in each update"""
     learning_rate: NonNegative = 3e-4
     """Adam's learning rate"""
@@ -55,11 +55,11 @@ class Args(solorl.Args):
     """the critics' learning rate, if not --learning-rate"""
     gamma: Fraction = 0.99
     """the discount factor"""
-    tau: Fraction = 0.005
+    tau: Rate = 0.005
     """how far each update moves the target critics towards the online ones"""
-    n_critics: Count = 2
+    n_critics: Repeats = 2
     """the number of critics, whose quantiles are pooled"""
-    n_quantiles: Count = 25
+    n_quantiles: Width = 25
     """the number of quantiles that each critic learns"""
     drop_quantiles: Whole = 2
     """how many of the highest quantiles the target leaves out, per critic; more gives lower values"""
@@ -71,9 +71,9 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 256
+    hidden_size: Width = 256
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
 
     def __post_init__(self) -> None:

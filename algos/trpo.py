@@ -21,7 +21,7 @@ import torch
 from torch import Tensor, nn
 
 import solorl
-from solorl import Count, Fraction, NonNegative
+from solorl import Count, Depth, Fraction, NonNegative, Repeats, Size, Width
 
 SCRIPT = solorl.Script(
     globals(),
@@ -40,11 +40,11 @@ class Args(solorl.Args):
     """the budget, in steps summed over environments"""
     num_envs: Count = 16
     """parallel environments"""
-    num_steps: Count = 128
+    num_steps: Size = 128
     """steps from each environment in a rollout"""
     num_minibatches: Count = 8
     """minibatches that a rollout is split into, for the critic"""
-    update_epochs: Count = 5
+    update_epochs: Repeats = 5
     """the critic's passes over each rollout"""
     learning_rate: NonNegative = 1e-3
     """the critic's learning rate; --target-kl sets the size of the policy's step"""
@@ -54,11 +54,11 @@ class Args(solorl.Args):
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     target_kl: NonNegative = 0.01
     """the bound on the mean KL from the acting policy to the updated one"""
-    cg_steps: Count = 10
+    cg_steps: Repeats = 10
     """conjugate gradient steps towards the natural gradient"""
     cg_damping: NonNegative = 0.1
     """added to the Fisher matrix's diagonal"""
-    line_search_steps: Count = 10
+    line_search_steps: Repeats = 10
     """step lengths to try, each 0.8 of the last, before the policy is left as it was"""
     norm_adv: bool = True
     """standardise each rollout's advantages"""
@@ -66,17 +66,12 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
-    hidden_size: Count = 64
+    hidden_size: Width = 64
     """the width of each hidden layer"""
-    num_layers: Count = 2
+    num_layers: Depth = 2
     """hidden layers in each network"""
     init_log_std: float = -0.5
     """for continuous actions, the initial log of the policy's standard deviation"""
-
-    def __post_init__(self) -> None:
-        super().__post_init__()
-        if self.num_minibatches > self.num_envs * self.num_steps:
-            raise solorl.UserError("--num-minibatches must be at most --num-envs times --num-steps.")
 
 
 def network(inputs: int, outputs: int, args: Args, output_gain: float) -> nn.Sequential:

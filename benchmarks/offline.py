@@ -20,7 +20,7 @@ import tyro
 from minari.data_collector import EpisodeBuffer
 from speed import BUDGET, CHART_OFTEN, TURN_SECONDS, Contender
 
-from solorl.system.machine import usable_cores
+from solorl.system import usable_cores
 
 EPISODE_STEPS = 1000
 LOAD = """

@@ -25,7 +25,7 @@ LARGE = torch.randn(1024, 1024)
 
 
 @dataclass
-class Tally:
+class EpisodeStatistics:
     flops: float = 0.0
     seconds: float = 0.0
 
@@ -43,7 +43,7 @@ class Tally:
 
 def measure(script: Any) -> tuple[float, float]:
     """GFLOP/s in the updates' matrix products, over the updates' whole time, and in the large product."""
-    updates, peak = Tally(), Tally()
+    updates, peak = EpisodeStatistics(), EpisodeStatistics()
 
     def metered(run: solorl.Run, update: Callable[..., Any]) -> Callable[..., Any]:
         counter = FlopCounterMode(display=False)

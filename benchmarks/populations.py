@@ -19,9 +19,9 @@ import numpy as np
 import tyro
 
 import solorl
-from solorl.envs.backends.choice import Order, backend
-from solorl.envs.contract import Copy
-from solorl.envs.source import EnvSource
+from solorl.envs.backend import Request, SubEnv
+from solorl.envs.make import EnvConfig
+from solorl.integrations import integration
 
 
 def exchanges(
@@ -61,11 +61,11 @@ class Busy(gym.Env):
 
 def ray(copies: int = 16, seconds: float = 0.4) -> None:
     """The backends take three turns each at every cost."""
-    source, names = EnvSource("populations:Busy"), ("sync", "async", "ray")
+    source, names = EnvConfig("populations:Busy"), ("sync", "async", "ray")
     print("| One step, ms | A vector step, ms: sync | async | ray | Ray's speed to sync's |\n|--:|--:|--:|--:|--:|")
     with ExitStack() as cleanup:
-        setting = (Order(solorl.Args(), source, source.example()), list(map(Copy, range(copies))))
-        backends = [cleanup.enter_context(closing(backend(name).start(*setting))) for name in names]
+        setting = (Request(solorl.Args(), source, source.example()), list(map(SubEnv, range(copies))))
+        backends = [cleanup.enter_context(closing(integration(name).start(*setting))) for name in names]
         for envs in backends:
             envs.reset()
         for cost in (0, 0.1, 0.3, 1, 3, 10):

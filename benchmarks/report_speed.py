@@ -15,16 +15,15 @@ from pathlib import Path
 import numpy as np
 import tyro
 
-from solorl.models.formats import save
-from solorl.models.reading import KEYS
-from solorl.runs.charts import Charts
+from solorl.formats import KEYS, save
+from solorl.logger import EventWriter
 
 
 def main(runs: int = 100, points: int = 100_000) -> None:
     """The runs are 5 variants on 4 environments, and share one event file's contents."""
     with tempfile.TemporaryDirectory() as name:
         root, generator = Path(name), np.random.default_rng(0)
-        with closing(Charts(root, 0, None)) as charts:
+        with closing(EventWriter(root, 0)) as charts:
             for step, value in enumerate(generator.normal(size=points).cumsum().tolist()):
                 charts.add(10 * step, {"charts/episodic_return": value, "charts/episodic_length": 10})
         (events,) = root.iterdir()

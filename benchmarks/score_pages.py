@@ -8,7 +8,7 @@ import matplotlib as mpl
 import numpy as np
 from matplotlib.figure import Figure
 from matplotlib.ticker import EngFormatter, MaxNLocator
-from score_results import Score, Scores, current, normalized, read_scores
+from score_results import Score, Scores, current, normalized, read_scores, stored
 from score_tasks import TABLES, TASKS, Task, peer_of
 
 from solorl.tools.figures import COLOURS, STYLE
@@ -17,7 +17,7 @@ PANELS_IN_A_ROW = 4
 
 
 def scores_of(task: Task) -> list[Score]:
-    return current(task, read_scores())
+    return stored(task, read_scores())
 
 
 def rounded(score: float) -> str:
@@ -34,15 +34,16 @@ def row(task: Task, scores: Scores, has_peer: bool) -> list[str]:
     cells += [f"**{min(results):.2f}**", f"{median(results):.2f}"]
     if has_peer:
         cells.append(" / ".join(f"{result:.2f}" for result in normalized(peer_of(task), scores)))
-    return [*cells, " / ".join(rounded(score.mean) for score in current(task, scores))]
+    returns = (rounded(score.mean) + "°" * (score not in current(task, scores)) for score in stored(task, scores))
+    return [*cells, " / ".join(returns)]
 
 
 def table(name: str) -> str:
-    """A task that has no score on today's code has no row."""
+    """A task that has no score has no row."""
     scores, has_peer = read_scores(), name == "Main scripts"
     header = ["Script", "Task", "Budget", "Worst", "Median", *["SB3, by seed"] * has_peer, "Returns, by seed"]
     rows = [header, ["---", "---", *["--:"] * (len(header) - 3), "---"]]
-    rows += [row(task, scores, has_peer) for task in TABLES[name] if current(task, scores)]
+    rows += [row(task, scores, has_peer) for task in TABLES[name] if stored(task, scores)]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)
 
 

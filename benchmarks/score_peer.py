@@ -8,8 +8,8 @@ import torch
 from stable_baselines3.common.evaluation import evaluate_policy
 
 import solorl
-from solorl.envs.source import EnvSource
-from solorl.flags.cli import parse
+from solorl.cli import parse
+from solorl.envs.make import EnvConfig
 
 
 @dataclass(kw_only=True)
@@ -19,7 +19,7 @@ class Args(solorl.Args):
 
 def make_env(args: Args) -> gym.Env:
     """Its observations are flattened, as solorl's are."""
-    return gym.wrappers.FlattenObservation(EnvSource.of(args).make())
+    return gym.wrappers.FlattenObservation(EnvConfig.of(args).make())
 
 
 def main(args: Args) -> None:

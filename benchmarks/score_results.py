@@ -3,6 +3,7 @@
 import ast
 import hashlib
 import json
+import re
 from dataclasses import asdict, dataclass, field
 from functools import cache
 from pathlib import Path
@@ -10,7 +11,7 @@ from statistics import median
 
 from score_tasks import MAIN_SCRIPTS, PEER, PEER_TASKS, TASKS, Problem, Task
 
-from solorl.system.files import write_bytes
+from solorl.system import write_bytes
 
 ROOT = Path(__file__).resolve().parents[1]
 RESULTS = ROOT / "benchmarks/results/scores.jsonl"
@@ -35,33 +36,41 @@ Scores = dict[tuple[str, int], Score]
 
 @cache
 def code_of(script: str) -> str:
-    """Changes with the code of a script and of the normalisers, and not with comments, docstrings or help."""
+    """Changes with the code of a script and of the package, tools apart, and not with comments, docstrings or help."""
     if script.startswith(PEER):
         return ""
-    paths = (f"algos/{script}.py", "utils/solorl/nn/rewards.py", "utils/solorl/nn/scaling.py")
-    tree = ast.parse(b"".join((ROOT / path).read_bytes() for path in paths))
+    package = sorted(path for path in (ROOT / "utils/solorl").rglob("*.py") if path.parent.name != "tools")
+    return hashlib.sha256("".join(map(_code_in, [ROOT / f"algos/{script}.py", *package])).encode()).hexdigest()[:8]
+
+
+@cache
+def _code_in(path: Path) -> str:
+    tree = ast.parse(path.read_bytes())
     for node in ast.walk(tree):
         if isinstance(node, ast.Expr) and isinstance(node.value, ast.Constant):
             node.value.value = None
-    # Python 3.12 chooses other quotes around f-strings than 3.11 does.
-    return hashlib.sha256(ast.unparse(tree).replace('"', "'").encode()).hexdigest()[:8]
+    return re.sub("[\"'\\\\]", "", ast.unparse(tree))  # Python's versions quote f-strings differently
 
 
 def random_key(problem: Problem) -> tuple[str, int]:
     return f"random {problem.title}", 0
 
 
+def stored(task: Task, scores: Scores) -> list[Score]:
+    """Those of its seeds that have run, on any code."""
+    return [scores[task.name, seed] for seed in task.seeds if (task.name, seed) in scores]
+
+
 def current(task: Task, scores: Scores) -> list[Score]:
-    """Those of its seeds that have run on today's code."""
-    found = (scores.get((task.name, seed)) for seed in task.seeds)
-    return [score for score in found if score and score.code == code_of(task.script)]
+    """Those that have run on today's code."""
+    return [score for score in stored(task, scores) if score.code == code_of(task.script)]
 
 
 def normalized(task: Task, scores: Scores) -> list[float]:
-    """Each seed's return, on a scale where random play is 0 and the best known is 1."""
-    if not (own := current(task, scores)):
+    """Each stored seed's return, on a scale where random play is 0 and the best known is 1."""
+    if not (own := stored(task, scores)):
         return []
-    rivals = (current(other, scores) for other in TASKS + PEER_TASKS if other.problem == task.problem)
+    rivals = (stored(other, scores) for other in TASKS + PEER_TASKS if other.problem == task.problem)
     medians = [median(score.mean for score in runs) for runs in (own, *rivals) if runs]
     best = max(medians if task.problem.best is None else [task.problem.best, *medians])
     random = scores[random_key(task.problem)].mean

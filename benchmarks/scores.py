@@ -2,9 +2,8 @@
 
 python benchmarks/scores.py && python docs/generate.py
 
-It skips a run whose score is in that file, unless the code of its script or of the normalisers has changed. So it can
-be stopped and started again, on another machine too. On the same machine, runs that were in flight resume. After any
-other change to solorl that moves scores, delete their lines and runs/scores.
+It skips a run whose score is in that file, unless its script or the package has changed since. So it can be stopped
+and started again, on another machine too. On the same machine, runs that were in flight resume.
 """
 
 import importlib
@@ -40,9 +39,9 @@ from score_results import (
 from score_tasks import PEER, TABLES, TASKS, Problem, Task, peer_of
 
 import solorl
-from solorl.envs.source import EnvSource
-from solorl.flags.cli import parse
-from solorl.system.machine import usable_cores
+from solorl.cli import parse
+from solorl.envs.make import EnvConfig
+from solorl.system import usable_cores
 from solorl.tools.events import read_events
 from solorl.tools.random_play import play
 
@@ -71,7 +70,7 @@ def flags_of(problem: Problem) -> list[str]:
 def random_return(task: Task) -> float:
     """In the environment as the script sees it, within any masks. A team's is the mean over its agents."""
     args_type = solorl.Args if task.skilled else importlib.import_module(f"algos.{task.script}").Args
-    source = EnvSource.of(parse(args_type, words=flags_of(task.problem)))
+    source = EnvConfig.of(parse(args_type, words=flags_of(task.problem)))
     with closing(source.make()) as env:
         episodes = (play(env, source, episode, seed=episode) for episode in range(RANDOM_EPISODES))
         return fmean(sum(moment.rewards.mean() for moment in moments if moment.step) for moments in episodes)

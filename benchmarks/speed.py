@@ -23,14 +23,12 @@ import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from works import PEERS, WORKS, Work, without_compiling
 
-from solorl.system.machine import usable_cores
+from solorl.system import usable_cores
 
 TURN_SECONDS = 0.25
 WINDOWS = 3
 # Slow steps need more marks than a run charts.
-CHART_OFTEN = (
-    "import solorl.runs.run, algos.{} as s; solorl.runs.run.STEPS_BETWEEN_POINTS = 100; solorl.main(s.train, s.Args)"
-)
+CHART_OFTEN = "import solorl.run, algos.{} as s; solorl.run.STEPS_BETWEEN_POINTS = 100; solorl.main(s.train, s.Args)"
 BUDGET = 5_000_000  # never reached: every contender is stopped when its time is up
 
 

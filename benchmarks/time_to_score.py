@@ -21,7 +21,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from works import Work
 
 from algos.flash_sac import Args
-from solorl.system.machine import usable_cores
+from solorl.system import usable_cores
 
 # On the v4 tasks, over ten seeds.
 PUBLISHED = {"Hopper-v5": 2787, "Walker2d-v5": 4536, "HalfCheetah-v5": 11321, "Ant-v5": 5734, "Humanoid-v5": 4826}

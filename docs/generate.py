@@ -27,7 +27,16 @@ import score_pages  # noqa: E402
 GENERATED = re.compile(r"(<!-- generated: (\w+) ?(.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 FLAG = re.compile(r"--[a-z][a-z-]*(?: (?:\d[\d.e-]*|tanh|cso|ray)\b)?")
 # Members that only the package itself uses. Listed, they would fall under the promise that names keep working.
-INTERNAL = {"Script.script_globals", "Replay.load_state_dict", "Hindsight.load", "Lineage.files", "Evaluation.outlasts"}
+INTERNAL = {
+    "Envs.stats_type",
+    "Envs.step_rows",
+    "Dataset.has_masks",
+    "Script.script_globals",
+    "Replay.load_state_dict",
+    "Hindsight.load",
+    "Lineage.files",
+    "Evaluation.outlasts",
+}
 INTERNAL |= {"Envs.failure", "Envs.waiting", "Envs.step_some", "Step.acted_mask", "Step.reached_mask"}
 INTERNAL |= {f"Spaces.{name}" for name in ("obs_layout", "obs_fields", "frame_stack", "frame_shape")}
 INTERNAL |= {f"Spaces.action_{name}" for name in ("layout", "fields", "shape", "start", "is_whole")}

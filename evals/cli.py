@@ -5,10 +5,9 @@ import sys
 from dataclasses import asdict, dataclass
 from typing import Any
 
-from solorl.flags.args import ResetOptions
-from solorl.flags.cli import clean_exit, parse
-from solorl.flags.ranges import Count, Fraction, Whole, check_ranges
-from solorl.system.errors import UserError, command_line
+from solorl.args import Count, Fraction, ResetOptions, Whole, check_ranges
+from solorl.cli import clean_exit, parse
+from solorl.errors import UserError, command_line
 
 
 @dataclass(kw_only=True)
@@ -20,7 +19,7 @@ class Flags:
     eval_episodes: Count = 10
     """episodes to play"""
     seed: Whole | None = None
-    """decides the episodes; the run's own seed unless given, which repeats its closing evaluation"""
+    """decides the episodes; the run's own seed unless given, which repeats its final evaluation"""
     script: str | None = None
     """the copied and edited script that trained the model"""
     env_id: str | None = None
@@ -52,7 +51,7 @@ def main(flags_type: type[Flags] = Flags, family: str | None = None) -> None:
         flags = parse(flags_type)
         check_ranges(flags)
         from evals.models import evaluate  # only now, as --help needs no torch
-        from solorl.models.opening import read_model
+        from solorl.model import read_model
 
         if family and (actual := read_model(flags.model_path)["family"]) != family:
             command = command_line("python", "-m", f"evals.{actual}_eval", "--model-path", flags.model_path)

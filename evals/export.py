@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from pathlib import Path
 
-from solorl.flags.cli import clean_exit, parse
+from solorl.cli import clean_exit, parse
 
 
 @dataclass(kw_only=True)

@@ -13,23 +13,21 @@ import gymnasium as gym
 import torch
 
 from evals.scripts import import_script, shipped_script
-from solorl.data.recording import recording
-from solorl.envs.given import name_of, open_to
-from solorl.envs.insulation import Insulation
-from solorl.envs.making import note_evaluation
-from solorl.envs.source import EnvSource
-from solorl.flags.args import NO_ENV, ResetOptions
-from solorl.flags.privacy import completed, require_values
-from solorl.flags.ranges import flag, words_of
-from solorl.flags.stored import from_stored
-from solorl.flags.values import decoded
-from solorl.models import evaluation
-from solorl.models.opening import matches_fingerprint, model_file, read_model
-from solorl.models.player import remember_training
-from solorl.models.video import prepare_to_film, require_frames
-from solorl.spaces.spaces import Spaces
-from solorl.system.errors import UserError, command_line, note
-from solorl.system.seeding import Stream, generators_kept
+from solorl import evaluation
+from solorl.args import NO_ENV, ResetOptions, decoded, flag, from_stored, words_of
+from solorl.envs.check import note_evaluation
+from solorl.envs.lookup import name_of, open_to
+from solorl.envs.make import EnvConfig
+from solorl.errors import UserError, command_line, note
+from solorl.evaluation import remember_training
+from solorl.integrations.minari_recording import recording
+from solorl.integrations.video import prepare_to_film, require_frames
+from solorl.migrations import load_state
+from solorl.model import matches_fingerprint, model_file, read_model
+from solorl.privacy import completed, require_values
+from solorl.schema import schema_of
+from solorl.seeding import ForkedRng, Stream, generators_kept
+from solorl.spaces import Spaces
 
 
 def load_policy(path: str | Path, *, script: str | Path | None = None) -> Any:
@@ -49,14 +47,14 @@ def _build_policy(model: dict[str, Any], path: Path, script: str | Path | None) 
     with torch.random.fork_rng(devices=[]):  # initial weights are drawn, then overwritten
         try:
             policy = module.Policy(Spaces.from_stored(model["spaces"]), from_stored(module.Args, model["args"])).eval()
-            policy.load_state_dict(model["policy"])
+            load_state(policy, model["policy"])
         except (RuntimeError, IndexError) as error:
             raise UserError(f"{mismatch}: the weights do not fit its network. {advice}") from error
         if not matches_fingerprint(policy, model["fingerprint"]):
             raise UserError(f"{mismatch}: it gives other outputs for the same observations. {advice}")
     if model["is_copy"] and not script:
         note(f"Note: an edited copy trained {path}. solorl's script gives the same outputs, but may sample otherwise.")
-    return remember_training(policy, Spaces.from_stored(model["spaces"]), EnvSource.from_stored(model["env"]))
+    return remember_training(policy, Spaces.from_stored(model["spaces"]), EnvConfig.from_stored(model["env"]))
 
 
 @generators_kept()
@@ -102,22 +100,24 @@ def evaluate(
         "sticky_actions": sticky_actions,
         "opponent": opponent,
     }
-    source = _source_of(model, overrides, env)
-    note_evaluation(source.env_id)
+    env_config = _env_config_of(model, overrides, env)
+    note_evaluation(env_config.env_id)
     if capture_video:
-        require_frames(source)
-    with Insulation(0), closing(source.make()) as made:
-        if (found := Spaces.of(made)) != (trained := Spaces.from_stored(model["spaces"])):
+        require_frames(env_config)
+    with ForkedRng(0), closing(env_config.make()) as made:
+        if (found := schema_of(made).spaces) != (trained := Spaces.from_stored(model["spaces"])):
             raise UserError(
-                f"The model needs {trained}, but {source.env_id} has {found}. It was trained on "
+                f"The model needs {trained}, but {env_config.env_id} has {found}. It was trained on "
                 f"{model['args']['env_id']}: check --env-id, --env-kwargs and --env-wrapper."
             )
 
     seed = model["args"]["seed"] if seed is None else seed
     video = _unused_video_path(path) if capture_video else None
     keys = words_of(model["args"]["log_info"] if log_info is None else log_info)
-    task = (model["algorithm"], source, eval_episodes, seed, video)
-    with recording(save_dataset, source, model["algorithm"]) if save_dataset is not None else nullcontext() as record:
+    task = (model["algorithm"], env_config, eval_episodes, seed, video)
+    with (
+        recording(save_dataset, env_config, model["algorithm"]) if save_dataset is not None else nullcontext() as record
+    ):
         stream = Stream.RECORDING if record else Stream.EVALUATION
         how = {"longest_episode": model["longest_episode"], "record": record, "stream": stream}
         result = evaluation.evaluate(policy, *task, stochastic, epsilon, keys, **how)
@@ -138,10 +138,10 @@ def make_env(
 ) -> gym.Env:
     """The model's environment as its policy sees it, with any preprocessing. With `render`, it draws RGB arrays."""
     overrides = {"env_id": env_id, "env_kwargs": env_kwargs, "reset_options": reset_options, "env_wrapper": env_wrapper}
-    return _source_of(read_model(path), overrides, env).make(render)
+    return _env_config_of(read_model(path), overrides, env).make(render)
 
 
-def _source_of(model: dict[str, Any], flags: dict[str, Any], env: Any) -> EnvSource:
+def _env_config_of(model: dict[str, Any], flags: dict[str, Any], env: Any) -> EnvConfig:
     trained, overrides = model["env"], {name: value for name, value in flags.items() if value is not None}
     args = model["args"]
     is_held_out = any(args.get(name) for name in ("eval_env", "eval_env_id", "eval_env_kwargs"))
@@ -167,28 +167,28 @@ def _source_of(model: dict[str, Any], flags: dict[str, Any], env: Any) -> EnvSou
         kwargs = f", with {decoded(trained['env_kwargs'])}" if trained["env_kwargs"] else ""
         if "env_kwargs" not in overrides:
             note(f"Note: this is the run's held-out environment{kwargs}. --env-id and --env-kwargs choose another.")
-    source = EnvSource.from_stored(trained)
-    overrides = {name: completed(getattr(source, name), value) for name, value in overrides.items()}
-    source = replace(source, **overrides, given=env)
-    require_values(source.to_stored())
-    if source.reference_returns and source.to_stored() != model["env"]:
-        source = replace(source, reference_returns=())
+    env_config = EnvConfig.from_stored(trained)
+    overrides = {name: completed(getattr(env_config, name), value) for name, value in overrides.items()}
+    env_config = replace(env_config, **overrides, given=env)
+    require_values(env_config.to_stored())
+    if env_config.reference_returns and env_config.to_stored() != model["env"]:
+        env_config = replace(env_config, reference_returns=())
     stored = {name: trained[name] for name in ("env_kwargs", "reset_options", "max_episode_steps") if trained[name]}
     if trained.get("sticky_actions") is not None:
         stored["sticky_actions"] = trained["sticky_actions"]
     if overrides.keys() & {"env_id", "env_kwargs"}:
         for name in sorted(stored.keys() - overrides.keys()):
             note(f"Note: {command_line(flag(name), json.dumps(stored[name]))} carries over from the run.")
-    if ("env_id" not in overrides and source.id_runs_code(sys.modules)) or (
-        "env_wrapper" not in overrides and source.env_wrapper
+    if ("env_id" not in overrides and env_config.id_runs_code(sys.modules)) or (
+        "env_wrapper" not in overrides and env_config.env_wrapper
     ):
         raise UserError(
             "This model's environment is built by code that runs only if you name it again. If you trust it, add: "
-            + command_line(*source.flags_that_run_code())
+            + command_line(*env_config.flags_that_run_code())
         )
-    if tuple(source.env_wrapper) != tuple(trained["env_wrapper"]):
+    if tuple(env_config.env_wrapper) != tuple(trained["env_wrapper"]):
         note(f"Note: the model was trained with other wrappers: {command_line(*trained['env_wrapper']) or 'none'}")
-    return source
+    return env_config
 
 
 def _unused_video_path(model_path: Path) -> Path:

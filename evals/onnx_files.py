@@ -11,11 +11,11 @@ import torch
 from torch import Tensor, nn
 
 from evals.models import load_policy
-from solorl.models.opening import agreement, read_model
-from solorl.spaces.fields import by_path, nested
-from solorl.spaces.spaces import Spaces
-from solorl.system import files
-from solorl.system.errors import UserError, import_extra
+from solorl.errors import UserError, import_extra
+from solorl.model import agreement, read_model
+from solorl.records import by_path, nested
+from solorl.spaces import Spaces
+from solorl.system import write_bytes
 
 
 class Deployed(nn.Module):
@@ -72,7 +72,7 @@ def export(path: str | Path, output: str | Path, *, script: str | Path | None = 
             raise UserError("The exported policy acts otherwise than the model. Does it branch on a tensor's values?")
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
-        files.write_bytes(output, data)
+        write_bytes(output, data)
     except OSError as error:
         raise UserError(f"Cannot write {output}: {error.strerror}.") from error
     ends = (("Input", session.get_inputs()), ("Output", session.get_outputs()))

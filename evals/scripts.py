@@ -7,9 +7,9 @@ from pathlib import Path
 from types import ModuleType
 
 from solorl.envs.lookup import search_first
-from solorl.models.reading import load
-from solorl.scripts.code import Code, shipped_scripts
-from solorl.system.errors import UserError
+from solorl.errors import UserError
+from solorl.formats import load
+from solorl.provenance import Code, shipped_scripts
 
 
 def shipped_script(algorithm: str) -> ModuleType | None:

@@ -8,7 +8,7 @@ import minari
 import numpy as np
 from minari.data_collector import EpisodeBuffer
 
-from solorl.spaces.leaves import assembled, leaves
+from solorl.spaces import assembled, leaves
 
 
 def columns(space, values):

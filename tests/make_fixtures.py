@@ -15,7 +15,7 @@ import torch
 from support import ALL_SCRIPTS, OFFLINE_SCRIPTS, command, name_of, sees_pixels, train
 
 import evals
-from solorl.models import formats, reading
+from solorl import formats
 from solorl.tools import cli
 
 FIXTURES = Path(__file__).resolve().parent / "fixtures"
@@ -52,7 +52,7 @@ def save_run(script, folder):
         settings |= {"dataset": DATA.name, "total_updates": 256, "eval_interval": 256, "env_id": "Pendulum-v1"}
     with mock.patch.object(sys, "orig_argv", ["python"]):
         policy = train(script, **settings, run_dir="run").policy
-    obs = reading.load(Path("run/model.pt"), "model")["fingerprint"]["obs"]
+    obs = formats.load(Path("run/model.pt"), "model")["fingerprint"]["obs"]
     Path("run/actions.json").write_text(json.dumps(actions_of(policy, obs.shape[1:], obs.dtype)) + "\n")
     played = evals.evaluate("run", eval_episodes=3)
     Path("run/returns.json").write_text(json.dumps({"returns": played.returns, "lengths": played.lengths}) + "\n")

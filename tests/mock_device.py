@@ -9,7 +9,7 @@ import torch
 from torch.utils._pytree import tree_leaves, tree_map_only
 from torch.utils.backend_registration import _setup_privateuseone_for_python_backend
 
-import solorl.runs.run
+import solorl.run
 
 _setup_privateuseone_for_python_backend(rename="mock")
 DEVICE, aten = torch.device("mock", 0), torch.ops.aten
@@ -83,4 +83,4 @@ kernels.impl("_copy_from", copy_between, "PrivateUse1")
 for name in FACTORIES.split():
     base, _, overload = name.partition(".")
     kernels.impl(name, partial(on_the_cpu, getattr(getattr(aten, base), overload or "default")), "PrivateUse1")
-solorl.runs.run.pick_device = lambda name, *_: DEVICE if name == "auto" else torch.device(name)
+solorl.run.pick_device = lambda name, *_: DEVICE if name == "auto" else torch.device(name)

@@ -2,9 +2,9 @@
 
 import sys
 
-from solorl.system import cluster
+from solorl.integrations.ray import connected
 
 if __name__ == "__main__":
-    with cluster.connected(None) as ray:
+    with connected(None) as ray:
         print(ray.get_runtime_context().gcs_address, flush=True)
         sys.stdin.read()

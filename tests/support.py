@@ -24,10 +24,9 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import algos
 import solorl
 from evals.scripts import import_script
-from solorl.envs.backends import envpool
-from solorl.envs.backends.choice import Order
-from solorl.envs.contract import Copy
-from solorl.envs.source import EnvSource
+from solorl.envs.backend import Request, SubEnv
+from solorl.envs.make import EnvConfig
+from solorl.integrations import envpool
 
 ROOT = Path(__file__).parent.parent
 ALL_SCRIPTS = [importlib.import_module(f"algos.{module.name}") for module in pkgutil.iter_modules(algos.__path__)]
@@ -185,9 +184,9 @@ def make_envs(args_type=solorl.Args, **settings):
 
 def pool_of(env_id, copies=1, **flags):
     """The envpool backend, whether or not the id is a checked twin."""
-    source = EnvSource(env_id, obs_form="images", **flags)
-    order = Order(solorl.Args(env_workers=1), source, source.example())
-    return closing(envpool.start(order, list(map(Copy, range(copies)))))
+    source = EnvConfig(env_id, obs_form="images", **flags)
+    order = Request(solorl.Args(env_workers=1), source, source.example())
+    return closing(envpool.start(order, list(map(SubEnv, range(copies)))))
 
 
 def edited(script, old, new, name):

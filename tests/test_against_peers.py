@@ -10,6 +10,7 @@ from torch import nn
 
 import solorl
 from algos import a2c, ppo_atari, qrdqn, tqc, trpo
+from solorl.schema import schema_of
 
 SIZES = {"hidden_size": 64, "norm_obs": False}
 
@@ -21,7 +22,7 @@ def peer_of(kind, env_id, steps, policy="MlpPolicy", **settings):
     peer.learn(steps)
     del peer.train
     peer.set_logger(Logger(None, []))
-    return peer, solorl.Spaces.of(peer.env.envs[0])
+    return peer, schema_of(peer.env.envs[0]).spaces
 
 
 def linears(*modules):

@@ -29,19 +29,18 @@ from test_envs import choose_backend
 import evals
 import solorl
 from algos import dqn_atari, ppo_atari
-from solorl.envs.backends import choice, envpool
-from solorl.envs.backends.choice import Order
-from solorl.envs.backends.envpool_atari import DIFFERING_GAMES
-from solorl.envs.contract import Copy
-from solorl.envs.source import EnvSource
-from solorl.models.evaluation import evaluate
+from solorl.envs.backend import Request, SubEnv
+from solorl.envs.make import EnvConfig
+from solorl.evaluation import evaluate
+from solorl.integrations import envpool, integration
+from solorl.integrations.envpool import DIFFERING_GAMES
 
 BACKENDS = ["sync", pytest.param("envpool", marks=needs_envpool)]
 ALL_GAMES = sorted(spec.name for spec in gym.registry.values() if spec.namespace == "ALE")
 
 
 def source_of(env_id, **settings):
-    return EnvSource.of(solorl.PixelArgs(env_id=env_id, **settings))
+    return EnvConfig.of(solorl.PixelArgs(env_id=env_id, **settings))
 
 
 def compare_backends(game, steps, time_limit=None):
@@ -49,18 +48,20 @@ def compare_backends(game, steps, time_limit=None):
     source = source_of(f"{game}-v5", noop_max=1, max_episode_steps=time_limit)
     example, generator, lives, games = source.example(), np.random.default_rng(0), 0, 0
     ours, pool = (
-        choice.backend(name).start(Order(solorl.Args(), source, example), [Copy(1)]) for name in ("sync", "envpool")
+        integration(name).start(Request(solorl.Args(), source, example), [SubEnv(1)]) for name in ("sync", "envpool")
     )
     with closing(ours), closing(pool):
-        assert np.array_equal(ours.reset().shown["obs"], pool.reset().shown["obs"]), "frames differ"
+        assert np.array_equal(ours.reset().fields["obs"], pool.reset().fields["obs"]), "frames differ"
         for actions in generator.integers(example.env.action_space.n, size=(steps, 1)):
             expected, found = ours.step(actions), pool.step(actions)
-            assert np.array_equal(expected.shown["obs"], found.shown["obs"]), "frames differ"
+            assert np.array_equal(expected.fields["obs"], found.fields["obs"]), "frames differ"
             for name in ("reward", "terminated", "truncated"):
                 assert getattr(expected, name) == getattr(found, name), f"{name} differs"
             assert all(expected.info[0][key] == found.info[0][key] for key in ("lives", "life_lost")), "lives differ"
             # Nothing is learned from the screen after a game is over, which each draws in its own way.
-            assert expected.terminated or np.array_equal(expected.reached["obs"], found.reached["obs"]), "frames differ"
+            assert expected.terminated or np.array_equal(expected.final_fields["obs"], found.final_fields["obs"]), (
+                "frames differ"
+            )
             lives, games = lives + expected.info[0]["life_lost"], games + (expected.terminated | expected.truncated)[0]
     return lives, games
 

@@ -21,7 +21,7 @@ from support import (
 
 import solorl
 from algos import dqn, ppo
-from solorl.runs import tracking
+from solorl.integrations import wandb
 
 
 @sampled()
@@ -94,8 +94,8 @@ def test_wandb_gets_the_points_and_the_video_beside_the_callers_own_run():
 def test_wandb_gets_means_where_points_come_faster_than_it_advises(monkeypatch):
     rows, clock = [], SimpleNamespace(monotonic=lambda: step / 100)
     step = 0
-    monkeypatch.setattr(tracking, "time", clock)
-    tracker = tracking.Tracker(None, SimpleNamespace(log=rows.append, define_metric=lambda *_, **__: None))
+    monkeypatch.setattr(wandb, "time", clock)
+    tracker = wandb.Tracker(None, SimpleNamespace(log=rows.append, define_metric=lambda *_, **__: None))
     for step in range(1, 6001):
         tracker.add("", step, {"return": step} | ({"eval/return": 1} if step == 3333 else {}))
     tracker.flush()

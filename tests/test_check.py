@@ -10,8 +10,8 @@ import probes
 import pytest
 from support import SCRIPTS, command, name_of, python, words_of
 
-from solorl.scripts.catalog import scripts_that_fit
-from solorl.spaces.codec import Codec
+from solorl.schema import schema_of
+from solorl.script import scripts_that_fit
 from solorl.tools import advice, cli
 
 
@@ -105,7 +105,7 @@ def test_sound_environment_has_no_findings(env_id, scripts, run_check):
 
 @pytest.mark.parametrize(("actions", "first"), [("continuous", "flash_sac"), ("half_open", "ppo_continuous")])
 def test_advice_leaves_out_scripts_that_would_refuse_open_actions(actions, first):
-    spaces = Codec(probes.Probe(actions)).spaces
+    spaces = schema_of(probes.Probe(actions)).spaces
     fitting = scripts_that_fit("Args", spaces, has_masks=False)
     refusing = {name_of(script) for script in SCRIPTS if "require_bounds=True" in Path(script.__file__).read_text()}
     refusing -= {name_of(script) for script in SCRIPTS if script.SCRIPT.goals}

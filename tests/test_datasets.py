@@ -17,9 +17,9 @@ import evals
 import solorl
 from algos import bc, dqn, flash_sac, ppo, sac, td3, td3_bc
 from evals import cli
-from solorl.data.opening import folder_of
-from solorl.spaces.codec import Codec
-from solorl.spaces.fields import by_path
+from solorl.integrations.minari import folder_of
+from solorl.records import by_path
+from solorl.schema import schema_of
 
 QUICK = {"total_updates": 4, "hidden_size": 8, "batch_size": 8, "eval_episodes": 1}
 
@@ -49,13 +49,13 @@ def row(columns, t):
 @pytest.mark.parametrize(
     ("actions", "observations"), [*((a, "box") for a in ACTIONS), *(("discrete", o) for o in OBSERVATIONS)]
 )
-def test_steps_are_what_the_codec_gives(actions, observations):
+def test_steps_are_what_training_would_give(actions, observations):
     env = gym.make("probes:Cue-v0", actions=actions, observations=observations, disable_env_checker=True)
     episodes = list(played(env, 6))
     data = loaded(write("test/data-v0", episodes, env, names_env=False))
-    (batch,), codec = data.batches(), Codec(env)
-    np.testing.assert_array_equal(batch.obs, [codec.encode(row(e["observations"], 0)) for e in episodes])
-    taken = codec.decode(solorl.ActionDistribution(data.spaces).to_bounds(batch.action).numpy())
+    (batch,), schema = data.batches(), schema_of(env)
+    np.testing.assert_array_equal(batch.obs, [schema.encode(row(e["observations"], 0)) for e in episodes])
+    taken = schema.decode(solorl.ActionDistribution(data.spaces).to_bounds(batch.action).numpy())
     np.testing.assert_allclose(taken, [e["actions"][0] for e in episodes], atol=1e-5)
     assert batch.terminated.all() and (not data.spaces.action_low or batch.action.abs().max() <= 1)
 

@@ -12,7 +12,7 @@ from torch.utils._python_dispatch import TorchDispatchMode
 import evals
 import solorl
 from algos import sac
-from solorl.nn.compiling import compile_update
+from solorl.nn.compile import compile_update
 
 CUDA = torch.device("cuda")
 ACCELERATORS = [
@@ -52,9 +52,7 @@ def test_capture_would_find_all_that_an_update_changes_at_a_fixed_address(script
 
     backend, compile_with = aot_autograd(fw_compiler=inspect, keep_inference_input_mutations=True), torch.compile
     monkeypatch.setattr(torch, "compile", lambda update, mode, dynamic: compile_with(update, backend=backend))
-    monkeypatch.setattr(
-        "solorl.nn.compiling.compile_update", lambda update, _, kept: compile_update(update, CUDA, kept)
-    )
+    monkeypatch.setattr("solorl.nn.compile_update", lambda update, _, kept: compile_update(update, CUDA, kept))
     torch.compiler.reset()
     routed = train(script, **BRIEF, compile=True).policy.state_dict()
     assert changed and changed <= fixed
@@ -100,8 +98,8 @@ def test_updates_have_fixed_shapes_and_read_nothing_back(script, monkeypatch):
     ("width", "asked", "limit", "threads"), [(32, None, 8, 1), (256, None, 8, 4), (256, None, 3, 3), (32, 2, 1, 2)]
 )
 def test_thread_count_fits_the_network(width, asked, limit, threads, monkeypatch):
-    monkeypatch.setattr("solorl.runs.run.usable_cores", lambda: 16)
-    with solorl.system.hardware.torch_threads(limit):
+    monkeypatch.setattr("solorl.run.usable_cores", lambda: 16)
+    with solorl.device.torch_threads(limit):
         run_dir = train(sac, hidden_size=width, torch_threads=asked, total_timesteps=4, eval_episodes=0).run_dir
         assert torch.get_num_threads() == limit
     assert json.loads((run_dir / "config.json").read_text())["torch_threads"] == threads
@@ -109,7 +107,7 @@ def test_thread_count_fits_the_network(width, asked, limit, threads, monkeypatch
 
 @pytest.mark.parametrize(("copies", "threads"), [(511, 1), (1024, 4)])
 def test_many_copies_get_more_threads(copies, threads):
-    assert solorl.system.hardware.threads_that_fit([torch.nn.Linear(64, 64)], 8, copies) == threads
+    assert solorl.device.threads_that_fit([torch.nn.Linear(64, 64)], 8, copies) == threads
 
 
 @every_script

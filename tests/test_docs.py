@@ -13,7 +13,7 @@ from test_flags import parsed
 import evals
 import solorl
 from algos import bc, ppo
-from solorl.envs.adapters.pools.twins import TWINS
+from solorl.integrations.envpool_tasks import TWINS
 
 
 def page(name):

@@ -12,14 +12,15 @@ from support import ASYNC, make_envs, needs_envpool, on_probe, same_weights, tra
 
 import solorl
 from algos import ppo
-from solorl.envs.backends import choice, envpool
-from solorl.envs.source import EnvSource
-from solorl.spaces.codec import Codec
-from solorl.system.seeding import Stream, derive_seed
+from solorl.envs import backend
+from solorl.envs.make import EnvConfig
+from solorl.integrations import envpool
+from solorl.schema import schema_of
+from solorl.seeding import Stream, derive_seed
 
 
 def choose_backend(args):
-    return choice.choose_backend(choice.Order(args, source := EnvSource.of(args), source.example()))
+    return backend.choose_backend(backend.Request(args, source := EnvConfig.of(args), source.example()))
 
 
 def push(envs):
@@ -116,7 +117,7 @@ def test_observation_of_the_wrong_size_is_not_broadcast(monkeypatch):
 def test_actions_stay_inside_bounds_that_float32_cannot_hold():
     env = probes.Probe("continuous")
     env.action_space = gym.spaces.Box(-0.1, 0.1, (1,), np.float64)
-    actions = Codec(env).decode(np.float32([[0.1], [-5]]))
+    actions = schema_of(env).decode(np.float32([[0.1], [-5]]))
     assert actions.tolist() == [[0.1], [-0.1]]
 
 

@@ -24,7 +24,7 @@ def test_statistics():
 
 @pytest.mark.parametrize(("degrees", "tabulated"), [(1, 12.706), (9, 2.262), (100, 1.984), (10_000, 1.960)])
 def test_student_quantile(degrees, tabulated):
-    assert solorl.models.evaluation._student_quantile(degrees) == pytest.approx(tabulated, abs=1e-3)
+    assert solorl.evaluation._student_quantile(degrees) == pytest.approx(tabulated, abs=1e-3)
 
 
 @pytest.mark.thorough

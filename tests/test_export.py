@@ -28,10 +28,10 @@ import evals
 import solorl
 from algos import c51, dqn, mappo, pbt_ppo, ppo, ppo_continuous, ppo_lstm, td3
 from evals import export, onnx_files
-from solorl.runs import examiner
-from solorl.spaces.codec import Codec
-from solorl.spaces.fields import by_path
-from solorl.system.seeding import Stream
+from solorl import evaluator
+from solorl.records import by_path
+from solorl.schema import Reader, schema_of
+from solorl.seeding import Stream
 
 
 def check_export(script, **settings):
@@ -44,7 +44,7 @@ def check_export(script, **settings):
         (obs, info), player, ended = env.reset(seed=seed), solorl.Player(policy, env), False
         state = [np.zeros((batch, *inputs["state"].shape[1:]), np.float32)] if "state" in inputs else []
         while not ended:
-            rows = by_path(Codec(env).read(obs, info))
+            rows = by_path(Reader(schema_of(env), env=env)(obs, info))
             feed = {name: np.stack([row] * batch) for name, row in rows.items() if name in inputs}
             action, *state = session.run(None, feed | dict(zip(["state"], state, strict=False)))
             actions.append((action[-1], expected := player(obs, info)))
@@ -92,7 +92,7 @@ def test_export_never_writes_over_the_model(capsys):
 
 
 def test_each_evaluations_model_is_kept_and_the_best_outlasts_a_resume(monkeypatch):
-    means, played, evaluate = iter([1, 5, 2, 3, 4, 0]), [], examiner.evaluate
+    means, played, evaluate = iter([1, 5, 2, 3, 4, 0]), [], evaluator.evaluate
 
     def with_those_means(policy, *given, stream, **options):
         result = evaluate(policy, *given, stream=Stream.EVALUATION, **options)
@@ -101,7 +101,7 @@ def test_each_evaluations_model_is_kept_and_the_best_outlasts_a_resume(monkeypat
         played.append(result)
         return replace(result, mean=next(means))
 
-    monkeypatch.setattr(examiner, "evaluate", with_those_means)
+    monkeypatch.setattr(evaluator, "evaluate", with_those_means)
     train(ppo_continuous, keep_models=True, eval_interval=64, run_dir="run")
     ppo_continuous.train(ppo_continuous.Args(resume="run", total_timesteps=384))
     assert [evals.evaluate(f"run/models/step-{64 * n}.pt", eval_episodes=2) for n in range(1, 7)] == played

@@ -17,7 +17,7 @@ from vector_probes import vector_of
 import evals
 import solorl
 from evals import onnx_files
-from solorl.spaces.fields import by_path, nested
+from solorl.records import by_path, nested
 
 SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], fields=True)
 FORMS = {"camera": ((6, 5, 3), torch.uint8), "dials/0": ((1,), torch.float32), "dials/1": ((3,), torch.float32)}

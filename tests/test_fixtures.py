@@ -13,8 +13,8 @@ from support import ALL_SCRIPTS, command, load, name_of, script_command, train
 import evals
 import solorl
 from evals.scripts import import_script
-from solorl.flags.history import implied_flags
-from solorl.models import formats, reading
+from solorl import formats
+from solorl.migrations import implied_flags
 from solorl.tools import cli
 
 BY_NAME = {name_of(script): script for script in ALL_SCRIPTS}
@@ -33,7 +33,7 @@ def test_this_format_has_a_fixture_of_everything():
 
 @saved("model.pt")
 def test_model_gives_its_actions(folder):
-    obs = reading.load(folder / "model.pt", "model")["fingerprint"]["obs"]
+    obs = formats.load(folder / "model.pt", "model")["fingerprint"]["obs"]
     actions = actions_of(evals.load_policy(folder), obs.shape[1:], obs.dtype)
     expected = json.loads((folder / "actions.json").read_bytes())
     torch.testing.assert_close(torch.tensor(actions), torch.tensor(expected), atol=1e-4, rtol=1e-4)
@@ -65,7 +65,7 @@ def numbers(state, earlier):
 @saved("checkpoint.pt")
 def test_checkpoint_opens_whole_and_trains_on(folder, monkeypatch):
     script, checkpoint = BY_NAME[folder.name], shutil.copytree(folder, Path("run")) / "checkpoint.pt"
-    before = reading.load(checkpoint, "checkpoint")
+    before = formats.load(checkpoint, "checkpoint")
     if (own := Path("run/script.py")).exists():  # its state has no place in today's script
         shutil.copytree(DATA, DATA.name)
         with pytest.raises(solorl.UserError, match=r"python run.script\.py --resume run"):
@@ -77,17 +77,17 @@ def test_checkpoint_opens_whole_and_trains_on(folder, monkeypatch):
         unfinished = solorl.Run.unfinished
         patch.setattr(solorl.Run, "unfinished", lambda run: unfinished(run) and False)
         script.train(script.Args(resume="run", eval_episodes=0, eval_interval=0, **{budget: 512}))
-    before, after = before["parts"], reading.load(checkpoint, "checkpoint")["parts"]
+    before, after = before["parts"], formats.load(checkpoint, "checkpoint")["parts"]
     assert all(name in REPLACED or not before[name] for name in before.keys() - after.keys())
     before = {name: part for name, part in before.items() if name in after}
     assert torch.equal(numbers(after, before), numbers(before, before))
     script.train(script.Args(resume="run"))
-    assert reading.load(checkpoint, "checkpoint")["step"] >= 512
+    assert formats.load(checkpoint, "checkpoint")["step"] >= 512
 
 
 @pytest.mark.parametrize("name", ["ppo", "flash_sac"])
 def test_critic_of_format_2_keeps_the_units_that_it_learned(name):
-    parts = reading.load(FIXTURES / "format-2" / name / "checkpoint.pt", "checkpoint")["parts"]
+    parts = formats.load(FIXTURES / "format-2" / name / "checkpoint.pt", "checkpoint")["parts"]
     old = parts["scale_rewards" if name == "ppo" else "scale"]
     scale = old["returns.std"].maximum(old["returns.mean"].abs() / 10 if name == "ppo" else old["largest"] / 5)
     (normalizer := solorl.RewardNormalizer(0.99)).load_state_dict(parts["reward_normalizer"])

@@ -165,12 +165,17 @@ def test_run_dir_that_is_a_file(capsys):
 
 def test_values_from_python_are_checked_too():
     assert type(ppo.Args(total_timesteps=1e3).total_timesteps) is int
-    with pytest.raises(solorl.UserError, match="--num-minibatches"):
-        ppo.Args(num_envs=1, num_steps=2, num_minibatches=3)
     args = ppo.Args()
     args.env_backend = "threads"
     with pytest.raises(solorl.UserError, match="--env-backend must be one of"):
         ppo.train(args)
+
+
+@scripts_where(lambda script: has_flag(script, "num_minibatches"))
+def test_more_minibatches_than_steps_are_refused(script):
+    with pytest.raises(solorl.UserError, match="--num-minibatches"):
+        train(script, num_minibatches=65, run_dir="run")
+    assert not Path("run").exists()
 
 
 def test_budget_that_ends_in_warm_up_is_noted(capsys):
@@ -201,7 +206,7 @@ class OwnArgs(ppo.Args):
 
 def test_a_copys_own_flags_keep_their_types_on_resume():
     ppo.train(OwnArgs(**small(ppo, run_dir="run"), widths=(1, 2), shape=Shape.DEEP, data=Path("x")))
-    args = parsed(OwnArgs, "--resume", "run")
+    ppo.train(args := parsed(OwnArgs, "--resume", "run"))
     assert (args.widths, args.shape, args.data) == ((1, 2), Shape.DEEP, Path("x"))
 
 

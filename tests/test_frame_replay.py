@@ -137,7 +137,7 @@ def test_new_transitions_get_the_highest_priority_so_far():
 MEASURE = """
 import sys, torch, solorl
 from pathlib import Path
-from solorl.models import formats, reading
+from solorl import formats
 from test_frame_replay import envs_of, play
 
 def peak():
@@ -147,7 +147,7 @@ envs, size, before = envs_of(8, 4, (1, 84, 84)), int(sys.argv[1]), peak()
 replay, path = solorl.Replay(envs, size, budget=10**9), Path("checkpoint.pt")
 solorl.Priorities(replay)
 if path.exists():
-    replay.load_state_dict(reading.load(path, "checkpoint")["parts"])
+    replay.load_state_dict(formats.load(path, "checkpoint")["parts"])
 else:
     for transition in play(envs, size // 7, chance_of_ending=0.0025):  # games of 200 steps, as in random Breakout
         replay.add(transition)

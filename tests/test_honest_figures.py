@@ -18,10 +18,10 @@ from support import ASYNC, charts, command, flags, load, needs_envpool, on_probe
 import evals
 import solorl
 from algos import bc, dqn, ppo, ppo_continuous
-from solorl.envs.backends.choice import Order, choose_backend
-from solorl.envs.source import EnvSource
-from solorl.system.errors import rounded
-from solorl.system.seeding import Stream, derive_seed
+from solorl.envs.backend import Request, choose_backend
+from solorl.envs.make import EnvConfig
+from solorl.errors import rounded
+from solorl.seeding import Stream, derive_seed
 from solorl.tools import cli
 
 
@@ -91,8 +91,7 @@ def test_episode_that_does_not_report_success_has_failed():
 def a_second_a_step(monkeypatch):
     probes.STEPS.clear()
     clock = type("Time", (), {"monotonic": lambda: sum(probes.STEPS.values())})
-    for module in ("ending", "examiner"):
-        monkeypatch.setattr(f"solorl.runs.{module}.time", clock)
+    monkeypatch.setattr("solorl.evaluator.time", clock)
 
 
 @scripts_where(lambda script: "exploration_rate" in vars(script))
@@ -184,8 +183,8 @@ def test_check_does_not_blame_a_game_for_the_change_of_seats(capsys):
 @pytest.mark.parametrize(("name", "backend"), [("LavaGapS5", "sync"), ("MemoryS7", "sync"), ("Empty-5x5", "envpool")])
 def test_auto_leaves_envpool_where_it_would_hide_a_termination(name, backend):
     pytest.importorskip("minigrid")
-    source = EnvSource(f"MiniGrid-{name}-v0", obs_form="images")
-    assert choose_backend(Order(solorl.Args(num_envs=4), source, source.example()))[0] == backend
+    source = EnvConfig(f"MiniGrid-{name}-v0", obs_form="images")
+    assert choose_backend(Request(solorl.Args(num_envs=4), source, source.example()))[0] == backend
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda pair: pickle.loads(pickle.dumps(pair))])

@@ -30,8 +30,8 @@ from support import (
 import evals
 import solorl
 from algos import bc, mappo, ppo
-from solorl.data.opening import folder_of
-from solorl.flags.privacy import without_folders
+from solorl.integrations.minari import folder_of
+from solorl.privacy import without_folders
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import evals
 import solorl
 from algos import dqn, ppo, ppo_continuous
 from evals import cli
-from solorl.envs.source import EnvSource
+from solorl.envs.make import EnvConfig
 
 MODES = [mode.value for mode in AutoresetMode]
 UNEVEN = {
@@ -159,7 +159,7 @@ def normalised():
 
 def test_factory_gets_its_own_argument_named_max_episode_steps():
     kwargs = {"id": "Pendulum-v1", "max_episode_steps": 3}
-    assert EnvSource("gymnasium:make", kwargs).make().spec.max_episode_steps == 3
+    assert EnvConfig("gymnasium:make", kwargs).make().spec.max_episode_steps == 3
 
 
 def test_class_or_function_needs_no_registration_and_runs_on_reload_only_when_named():

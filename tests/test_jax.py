@@ -32,10 +32,10 @@ from test_probes import learn
 import evals
 import solorl
 from algos import ars, cem_rl, dqn, flash_sac, openes, pbt_ppo, ppo
-from solorl.envs.source import EnvSource
-from solorl.spaces.codec import Codec
-from solorl.spaces.fields import by_path
-from solorl.system.seeding import Stream, derive_seed
+from solorl.envs.make import EnvConfig
+from solorl.records import by_path
+from solorl.schema import schema_of
+from solorl.seeding import Stream, derive_seed
 from solorl.tools import cli
 
 gymnax = pytest.importorskip("gymnax")
@@ -79,7 +79,7 @@ def test_only_a_time_limit_bootstraps_and_from_the_true_last_observation(script,
 
 
 def test_that_probe_catches_a_lost_last_observation(monkeypatch):
-    from solorl.envs.adapters.jax.batch import Batch
+    from solorl.integrations.jax_vector import Batch
 
     stepped = Batch._stepped
     monkeypatch.setattr(Batch, "_stepped", lambda batch, shown, _, *rest: stepped(batch, shown, shown, *rest))
@@ -102,7 +102,7 @@ def test_that_probe_catches_a_lost_last_observation(monkeypatch):
 def test_backend_plays_as_a_plain_loop_over_one_copy(env_id, kwargs):
     settings, steps = {"env_id": env_id, "env_kwargs": kwargs, "max_episode_steps": 12}, []
     args = ppo.Args(**settings, num_envs=3, eval_episodes=0, save_model=False, seed=5)
-    env = EnvSource.of(args, "images").make()
+    env = EnvConfig.of(args, "images").make()
     env.action_space.seed(0)
     script = solorl.Script(globals(), "ppo", ["discrete", "continuous"], images=True)
     with solorl.Run(args, script=script) as run:
@@ -113,7 +113,7 @@ def test_backend_plays_as_a_plain_loop_over_one_copy(env_id, kwargs):
             steps.append((actions, run.envs.step(torch.tensor(actions).reshape(3, -1))))
 
     def assert_shows(rows, obs):
-        for name, field in by_path({"obs": Codec(env).encode(obs)}).items():
+        for name, field in by_path({"obs": schema_of(env).encode(obs)}).items():
             np.testing.assert_allclose(by_path({"obs": rows})[name][i], field, atol=5e-3, rtol=1e-3)
 
     episodes = []
@@ -139,7 +139,7 @@ def test_backend_plays_as_a_plain_loop_over_one_copy(env_id, kwargs):
 def test_one_copy_plays_as_gymnaxs_own_step():
     import jax
 
-    env, (theirs, params) = EnvSource("gymnax/CartPole-v1").make(), gymnax.make("CartPole-v1")
+    env, (theirs, params) = EnvConfig("gymnax/CartPole-v1").make(), gymnax.make("CartPole-v1")
     env.reset(seed=0)
     state, terminated = env.unwrapped._position.state, False
     while not terminated:
@@ -285,7 +285,7 @@ def test_playgrounds_robot_keeps_its_secret_and_may_end_on_nan(read_as, size):
 def test_physics_multiplies_in_float32():
     import jax
 
-    simulator = EnvSource("jax_probes:playground/Robot").make().unwrapped._simulator
+    simulator = EnvConfig("jax_probes:playground/Robot").make().unwrapped._simulator
     position, _ = simulator.reset(key := jax.random.PRNGKey(0))
     traces = jax.make_jaxpr(simulator.reset)(key), jax.make_jaxpr(simulator.step)(position, np.zeros(1))
     assert all("HIGHEST" in str(trace) for trace in traces)
@@ -297,11 +297,11 @@ def test_wrappers_fall_back_to_one_copy_at_a_time(capsys):
 
 
 def test_arguments_set_parameters_and_the_time_limit():
-    source = EnvSource("gymnax/CartPole-v1", {"force_mag": 0.0, "gravity": 0.0, "max_steps_in_episode": 7})
+    source = EnvConfig("gymnax/CartPole-v1", {"force_mag": 0.0, "gravity": 0.0, "max_steps_in_episode": 7})
     with closing(source.make()) as env:
         assert env.reset(seed=0)[0][1] == pytest.approx(env.step(1)[0][1], abs=1e-5)
     assert source.spec().max_episode_steps == 7
-    assert EnvSource("gymnax/DeepSea-bsuite", {"size": 12}).spec().max_episode_steps == 12
+    assert EnvConfig("gymnax/DeepSea-bsuite", {"size": 12}).spec().max_episode_steps == 12
 
 
 @pytest.mark.parametrize(

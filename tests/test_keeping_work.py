@@ -16,12 +16,12 @@ from support import flags, load, on_probe, posix_only, processes_marked, script_
 import evals
 import solorl
 from algos import dqn, flash_sac, ppo
-from solorl.system import files
+from solorl import system
 
 # The signal comes from a thread, as a sweep's does, and so on Windows too.
 HASTY = """
-import glob, signal, sys, threading, time, solorl, solorl.system.signals, algos.{script} as s
-solorl.system.signals.SECONDS_OF_GRACE = 0.1
+import glob, signal, sys, threading, time, solorl, solorl.system, algos.{script} as s
+solorl.system.SECONDS_OF_GRACE = 0.1
 
 def stop():
     while not glob.glob("hung-*"):
@@ -57,7 +57,7 @@ def test_zeros_within_a_tensor_are_found(name):
 def test_checkpoint_too_large_for_memory_is_not_called_damaged(how, monkeypatch):
     train(dqn, run_dir="run")
     if how == "limit":
-        monkeypatch.setattr("solorl.models.reading.memory_bytes", lambda: 1000)
+        monkeypatch.setattr("solorl.formats.memory_bytes", lambda: 1000)
     else:
         monkeypatch.setattr(torch, "load", lambda *_, **__: torch.empty(2**60, dtype=torch.uint8))
     with pytest.raises(solorl.UserError, match=r"checkpoint\.pt needs .* of memory to open"):
@@ -137,14 +137,14 @@ def test_hung_worker_does_not_outlive_a_killed_run(tripwire, monkeypatch):
 
 def test_ctrl_c_that_breaks_off_the_wait_for_a_worker_saves(monkeypatch):
     """As it does on Windows."""
-    from solorl.envs.backends.async_ import AsyncBackend
+    from solorl.envs.subproc import AsyncBackend
 
     def broken_off():
         raise InterruptedError
 
     backend = AsyncBackend.__new__(AsyncBackend)
     backend._pipes = [SimpleNamespace(recv_bytes=broken_off)]
-    monkeypatch.setattr("solorl.envs.backends.sync.SyncBackend.step", lambda *_: backend._answer(0))
+    monkeypatch.setattr("solorl.envs.sync.SyncBackend.step", lambda *_: backend._answer(0))
     assert script_command(ppo, *flags(ppo, run_dir="run")) == 130 and Path("run/checkpoint.pt").exists()
 
 
@@ -159,8 +159,8 @@ def test_saving_takes_under_a_twentieth_of_a_run(seconds_to_save, monkeypatch):
             clock.now += seconds_to_save
         save(contents, file)
 
-    for module in ("loop", "clock"):
-        monkeypatch.setattr(f"solorl.runs.{module}.time", clock)
+    for module in ("loop", "budget"):
+        monkeypatch.setattr(f"solorl.{module}.time", clock)
     monkeypatch.setattr(torch, "save", slowly)
     args = solorl.Args(total_timesteps=600, eval_episodes=0, save_model=False, env_backend="sync")
     with solorl.Run(args, script=ppo.SCRIPT) as run:
@@ -173,11 +173,11 @@ def test_saving_takes_under_a_twentieth_of_a_run(seconds_to_save, monkeypatch):
     assert seconds_to_save > 2 or saves[1] - saves[0] < 62
 
 
-@pytest.mark.parametrize("change", [lambda path: files.write_bytes(path, b"new"), files.delete])
+@pytest.mark.parametrize("change", [lambda path: system.write_bytes(path, b"new"), system.delete])
 def test_file_that_a_reader_holds_is_changed_once_it_lets_go(change):
     (path := Path("model.pt")).write_bytes(b"old")
     reader = path.open("rb")
     (thread := threading.Thread(target=lambda: time.sleep(0.3) or reader.close())).start()
     change(path)
     thread.join()
-    assert [own.read_bytes() for own in Path().iterdir()] == ([] if change is files.delete else [b"new"])
+    assert [own.read_bytes() for own in Path().iterdir()] == ([] if change is system.delete else [b"new"])

@@ -12,8 +12,9 @@ from support import flags, needs_ray, sampled, script_command, small, train
 
 import solorl
 from algos import ars, dqn, ppo, sac, tqc, trpo
-from solorl.flags.ranges import flag
-from solorl.system import cluster, machine
+from solorl import system
+from solorl.args import flag
+from solorl.integrations.ray import connected
 
 # The first values are for whole numbers. Nothing lies between small and absurd, as that would train for hours.
 WHOLE = ["0", "1", "2", "3", "-1", "1e10", "1e30", "1e400", "1e999999999", "0.5", "nan", ""]
@@ -67,8 +68,8 @@ def test_every_odd_value_trains_or_is_refused(script, capsys):
         (dqn, "--hidden-size 1e6", "--hidden-size can be"),
         (dqn, "--batch-size 1e9", "--batch-size can be"),
         (dqn, "--total-timesteps 1e400", "--total-timesteps is too large"),
-        (dqn, "--torch-threads 1e10", "--torch-threads can be"),
-        (sac, "--tau 0", "would never move"),
+        (dqn, "--torch-threads 1e10", "--torch-threads must be between"),
+        (sac, "--tau 0", "--tau must be above 0"),
         (tqc, "--n-critics 1e7", "--n-critics can be"),
         (trpo, "--cg-steps 1e9", "--cg-steps can be"),
         (sac, "--buffer-size 31", "at least --batch-size"),
@@ -78,7 +79,7 @@ def test_every_odd_value_trains_or_is_refused(script, capsys):
     ],
 )
 def test_refusals(script, words, message, capsys, monkeypatch):
-    monkeypatch.setattr("solorl.runs.limits.memory_bytes", lambda: 1e9)
+    monkeypatch.setattr("solorl.limits.memory_bytes", lambda: 1e9)
     assert script_command(script, *flags(script), *words.split()) == 2
     assert message in capsys.readouterr().err and not list(Path().iterdir())
 
@@ -92,7 +93,8 @@ def test_failed_allocation_is_a_message(monkeypatch):
 
 def test_stored_run_resumes_with_what_a_new_one_may_not_have(monkeypatch):
     with monkeypatch.context() as patch:
-        patch.setattr("solorl.runs.run.check_limits", lambda *_, **__: None)
+        for check in ("check_limits", "check_replay_size"):
+            patch.setattr(f"solorl.run.{check}", lambda _: None)
         train(sac, tau=0, buffer_size=8, total_timesteps=72, run_dir="run")
     assert sac.train(sac.Args(resume="run", total_timesteps=80)).evaluation
 
@@ -126,15 +128,15 @@ def test_copy_may_mean_something_larger_by_a_name():
     ],
 )
 def test_containers_limits_count(memberships, limits, cores, memory, monkeypatch):
-    monkeypatch.setattr(machine.os, "sched_getaffinity", lambda _: range(64), raising=False)
-    monkeypatch.setattr(machine.os, "cpu_count", lambda: 64)
-    monkeypatch.setattr(machine, "GROUPS", Path())
-    monkeypatch.setattr(machine, "MEMBERSHIPS", Path("memberships"))
-    whole = machine.memory_bytes()
+    monkeypatch.setattr(system.os, "sched_getaffinity", lambda _: range(64), raising=False)
+    monkeypatch.setattr(system.os, "cpu_count", lambda: 64)
+    monkeypatch.setattr(system, "GROUPS", Path())
+    monkeypatch.setattr(system, "MEMBERSHIPS", Path("memberships"))
+    whole = system.memory_bytes()
     for name, text in (limits | {"memberships": memberships}).items():
         Path(name).parent.mkdir(parents=True, exist_ok=True)
         Path(name).write_text(text + "\n")
-    assert (machine.usable_cores(), machine.memory_bytes()) == (cores, memory or whole)
+    assert (system.usable_cores(), system.memory_bytes()) == (cores, memory or whole)
 
 
 @needs_ray
@@ -144,5 +146,5 @@ def test_ray_that_times_out_is_a_message(address, monkeypatch):
         raise Exception("The current node timed out during startup.")
 
     monkeypatch.setattr("ray.init", time_out)
-    with pytest.raises(solorl.UserError, match="timed out"), cluster.connected(address):
+    with pytest.raises(solorl.UserError, match="timed out"), connected(address):
         pass

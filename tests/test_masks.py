@@ -21,8 +21,8 @@ from test_probes import learn
 import evals
 import solorl
 from algos import c51, dqn, ppo, ppo_continuous, ppo_lstm
-from solorl.spaces.masks import MaskReader
-from solorl.spaces.spaces import Pair
+from solorl.masks import MaskReader
+from solorl.schema import Schema
 
 with_masks = scripts_where(lambda script: script.SCRIPT.masks)
 
@@ -133,7 +133,7 @@ def test_mask_outlives_a_wrapper_that_reshapes_the_observation(wrapper):
 
 
 def read(mask, choices=(3,), method=None, **ending):
-    reader = MaskReader(Pair(Discrete(2), MultiDiscrete(choices)), choices, "given")
+    reader = MaskReader(Schema(Discrete(2), MultiDiscrete(choices)), choices, "given")
     reader.method = method
     return reader.read(0, {"action_mask": mask}, **ending).tolist()
 

@@ -31,6 +31,7 @@ import evals
 import solorl
 from algos import bc, iql, ppo, ppo_continuous, td3_bc
 from evals import onnx_files
+from solorl.schema import schema_of
 from solorl.tools import cli
 
 every_script = pytest.mark.parametrize("script", OFFLINE_SCRIPTS, ids=name_of)
@@ -152,7 +153,7 @@ def test_expectile_loss_is_least_at_the_expectile(expectile):
 
 
 def test_iql_losses_by_hand():
-    spaces, args = solorl.Spaces.of(gym.make("CartPole-v1")), iql.Args(gamma=0.5, beta=2, norm_obs=False)
+    spaces, args = schema_of(gym.make("CartPole-v1")).spaces, iql.Args(gamma=0.5, beta=2, norm_obs=False)
     torch.nn.init.zeros_((policy := iql.Policy(spaces, args)).actor[-1].weight)
     torch.nn.init.zeros_(policy.actor[-1].bias)
     obs, ended = torch.tensor([[1.0], [0.0], [4.0]]).expand(3, 4), torch.tensor([False, True, False])
@@ -167,7 +168,7 @@ def test_iql_losses_by_hand():
 
 @pytest.mark.parametrize("unit", [1e-3, 1e3])
 def test_td3_bcs_actor_balances_value_and_distance_in_any_units(unit):
-    policy = td3_bc.Policy(solorl.Spaces.of(gym.make("Pendulum-v1")), td3_bc.Args())
+    policy = td3_bc.Policy(schema_of(gym.make("Pendulum-v1")).spaces, td3_bc.Args())
     torch.nn.init.zeros_(policy.actor[-1].weight)
     torch.nn.init.zeros_(bias := policy.actor[-1].bias)
     batch = solorl.Transition(torch.zeros(2, 3), torch.tensor([[0.5], [0.1]]), *[None] * 4)
@@ -223,7 +224,7 @@ def test_dataset_of_a_class_names_the_flags_of_its_environment(capfd):
 
 @pytest.mark.parametrize("script", [iql, td3_bc], ids=name_of)
 def test_target_that_never_moves_is_refused(script, pendulum):
-    with pytest.raises(solorl.UserError, match="would never move"):
+    with pytest.raises(solorl.UserError, match="--tau must be above 0"):
         train(script, dataset=pendulum, tau=0)
 
 

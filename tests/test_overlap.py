@@ -74,9 +74,9 @@ def test_environment_that_uses_the_global_generators_repeats():
     ("script", "backend", "threads"), [(flash_sac, "envpool", 2), (flash_sac, "sync", 4), (sac, "envpool", 4)]
 )
 def test_torch_leaves_cores_to_environments_that_work_meanwhile(script, backend, threads, monkeypatch):
-    for module in ("runs.run", "envs.backends.choice"):
+    for module in ("run", "envs.backend"):
         monkeypatch.setattr(f"solorl.{module}.usable_cores", lambda: 4)
     settings = {"env_id": "MountainCarContinuous-v0", "env_backend": backend, "total_timesteps": 4, "eval_episodes": 0}
-    with solorl.system.hardware.torch_threads(4):
+    with solorl.device.torch_threads(4):
         run_dir = train(script, **settings, hidden_size=256, critic_hidden_size=256).run_dir
     assert json.loads((run_dir / "config.json").read_bytes())["torch_threads"] == threads

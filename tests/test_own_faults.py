@@ -30,7 +30,8 @@ from test_probes import learn
 import evals
 import solorl
 from algos import ars, dqn, mappo, ppo
-from solorl.spaces.codec import Codec
+from solorl.migrations import migrated
+from solorl.schema import schema_of
 
 one_agent = sampled(lambda script: sees_rows(script) and not takes_pettingzoo(script))
 
@@ -73,7 +74,8 @@ def test_normaliser_does_not_depend_on_units(scale):
 def test_statistics_of_format_1_go_on_from_where_they_were():
     x = torch.tensor([[1.0], [3.0], [8.0], [20.0]])
     stored = {"count": torch.tensor(2), "mean": x[:2].mean(0), "var": torch.ones(1), "std": torch.ones(1)}
-    (normalizer := solorl.Normalizer(1)).load_state_dict(stored)
+    parts = migrated("checkpoint", {"format_version": 1, "parts": {"mine": stored}})["parts"]
+    (normalizer := solorl.Normalizer(1)).load_state_dict(parts["mine"])
     normalizer.update(x[2:])
     torch.testing.assert_close((normalizer.std, normalizer.mean), torch.std_mean(x, 0, correction=0))
 
@@ -163,15 +165,15 @@ def test_simulator_that_allows_one_copy_is_evaluated_along_the_way_and_at_the_en
 
 @pytest.mark.parametrize("script", [ppo, ars])
 def test_evaluation_is_as_long_as_trainings_own_episodes(script, monkeypatch):
-    monkeypatch.setattr("solorl.models.evaluation.CUT_OFF", 30)
-    monkeypatch.setattr("solorl.envs.episodes.CUT_OFF", 30)
+    monkeypatch.setattr("solorl.evaluation.CUT_OFF", 30)
+    monkeypatch.setattr("solorl.population.CUT_OFF", 30)
     settings = {"env_id": "own_probes:Season-v0", "env_kwargs": {"actions": "discrete", "length": 50}}
     result = train(script, **settings, max_episode_steps=None, run_dir="run")
     assert result.evaluation.lengths == evals.evaluate("run", eval_episodes=2).lengths == [50, 50]
 
 
 def test_time_limit_that_a_function_brings_along_counts(monkeypatch, capsys):
-    monkeypatch.setattr("solorl.models.evaluation.CUT_OFF", 30)
+    monkeypatch.setattr("solorl.evaluation.CUT_OFF", 30)
     settings = {"env": lambda: gym.make("MountainCar-v0", max_episode_steps=100), "env_id": None}
     assert train(ppo, **settings, max_episode_steps=None).evaluation.lengths == [100, 100]
     train(ppo, **settings, max_episode_steps=500)
@@ -180,7 +182,7 @@ def test_time_limit_that_a_function_brings_along_counts(monkeypatch, capsys):
 
 def test_score_that_was_cut_off_does_not_stay_the_best(monkeypatch):
     """Each step costs, so the early evaluations, which are cut at 30 steps, have the highest returns."""
-    monkeypatch.setattr("solorl.models.evaluation.CUT_OFF", 30)
+    monkeypatch.setattr("solorl.evaluation.CUT_OFF", 30)
 
     def make():
         return gym.wrappers.TransformReward(own_probes.Season("discrete", 50), lambda reward: -1)
@@ -235,7 +237,7 @@ def test_value_that_cannot_be_stored_is_refused_before_training(value):
 
 
 def test_whole_nested_actions_round_trip():
-    action = Codec(own_probes.Drive()).decode(np.float32([[1, 0, 1, 12, -0.5]]))[0]
+    action = schema_of(own_probes.Drive()).decode(np.float32([[1, 0, 1, 12, -0.5]]))[0]
     assert (action["gear"], action["lamps"].tolist(), *map(float, [action["pedals"][0][0], action["pedals"][1]])) == (
         2,
         [0, 1],

@@ -16,10 +16,8 @@ import evals
 import solorl
 from algos import ars, ppo, ppo_lstm, sac
 from evals import onnx_files
-from solorl.spaces.codec import Codec
-from solorl.spaces.fields import by_path
-from solorl.spaces.reading import marked
-from solorl.spaces.spaces import Pair
+from solorl.records import by_path
+from solorl.schema import Reader, Schema, schema_of
 
 with_images = sampled(lambda script: script.SCRIPT.images)
 
@@ -32,7 +30,7 @@ def cockpit(script, **kwargs):
 
 
 def read(space, *read_as):
-    return solorl.Spaces.of(Pair(marked(space, "images", read_as), Discrete(2)))
+    return Schema(space, Discrete(2), "images", read_as).spaces
 
 
 @pytest.mark.parametrize(
@@ -128,7 +126,7 @@ def test_export_takes_fields_and_gives_each_part_of_an_action(script, env_id):
     session, env = onnxruntime.InferenceSession("policy.onnx"), evals.make_env(result.run_dir)
     for seed in range(6):
         seen = env.reset(seed=seed)
-        feed = {name: row[None] for name, row in by_path(Codec(env).read(*seen)).items()}
+        feed = {name: row[None] for name, row in by_path(Reader(schema_of(env), env=env)(*seen)).items()}
         feed |= {"state": np.zeros((1, 32), np.float32)} if script is ppo_lstm else {}
         found = dict(zip((entry.name for entry in session.get_outputs()), session.run(None, feed), strict=True))
         action = solorl.Player(result.policy, env)(*seen)
@@ -159,7 +157,7 @@ def test_learns_mixed_actions(script):
 
 def test_mixed_distribution_is_the_product_of_its_parts():
     torch.manual_seed(0)
-    ours, outputs = solorl.ActionDistribution(solorl.Spaces.of(Drive()), -0.5), torch.randn(50, 9)
+    ours, outputs = solorl.ActionDistribution(schema_of(Drive()).spaces, -0.5), torch.randn(50, 9)
     action, parts = ours.draw(outputs, stochastic=True), outputs.split([3, 2, 2, 2], 1)
     oracles = [torch.distributions.Categorical(logits=part) for part in parts[:3]]
     gaussian = torch.distributions.Independent(torch.distributions.Normal(parts[3], ours.log_std.exp()), 1)
@@ -179,12 +177,12 @@ def test_mixed_distribution_is_the_product_of_its_parts():
     ],
 )
 def test_forms_of_a_nested_mask(space, mask, row):
-    assert Codec(Pair(Discrete(2), space)).masks.read(0, {"action_mask": mask}).tolist() == row
+    assert Reader(Schema(Discrete(2), space)).masks.read(0, {"action_mask": mask}).tolist() == row
 
 
 def test_misspelt_part_of_a_mask_is_refused():
     with pytest.raises(solorl.UserError, match="the key 'gaer'"):
-        Codec(Drive()).masks.read(0, {"action_mask": {"gaer": [1, 1, 0]}})
+        Reader(schema_of(Drive())).masks.read(0, {"action_mask": {"gaer": [1, 1, 0]}})
 
 
 def test_small_objects_on_a_blank_image_stay_apart():

@@ -8,10 +8,11 @@ import torch
 from support import words_of
 
 import solorl
-from solorl.nn import compiling
-from solorl.runs import torchrun
-from solorl.system import hardware, machine
-from solorl.system.errors import command_line, quote_for_cmd
+from solorl import device as devices
+from solorl import system
+from solorl.errors import command_line, quote_for_cmd
+from solorl.integrations import torchrun
+from solorl.nn.compile import compile_update
 
 
 def test_printed_command_gives_its_words_back():
@@ -73,10 +74,10 @@ def test_compile_names_what_it_lacks(device, capability, has_triton, message, mo
     monkeypatch.setattr(torch.cuda, "is_available", lambda: True)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
     monkeypatch.setattr(torch.cuda, "get_device_capability", lambda: capability)
-    monkeypatch.setattr(hardware, "find_spec", lambda _: has_triton)
+    monkeypatch.setattr(devices, "find_spec", lambda _: has_triton)
     monkeypatch.setenv("PATH", "")
     with pytest.raises(solorl.UserError, match=message):
-        hardware.pick_device(device, cuda=True, compiles=True)
+        devices.pick_device(device, cuda=True, compiles=True)
 
 
 @pytest.mark.thorough
@@ -84,7 +85,7 @@ def test_each_update_has_its_own_variants_and_says_when_they_run_out(monkeypatch
     graphs, compile_with = [], torch.compile
     monkeypatch.setattr(torch, "compile", lambda f: compile_with(f, backend=lambda g, _: graphs.append(g) or g))
     for _ in range(10):
-        update = compiling.compile_update(lambda x, name: x + len(name), hardware.CPU, {})
+        update = compile_update(lambda x, name: x + len(name), devices.CPU, {})
         assert update(torch.ones(()), "a") == 2
     assert len(graphs) == 10 and "Warning" not in capsys.readouterr().err
     assert [update(torch.ones(()), "a" * n) for n in range(12)] == list(range(1, 13))
@@ -110,7 +111,7 @@ def test_torchrun_refuses_mps_and_does_without_nccl(monkeypatch):
 def test_gpus_are_known_by_their_ids(monkeypatch):
     said = "GPU 0: NVIDIA H100 (UUID: GPU-aa-1)\nGPU 1: NVIDIA H100 (UUID: GPU-bb-2)\n"
     monkeypatch.delenv("CUDA_VISIBLE_DEVICES", raising=False)
-    monkeypatch.setattr(machine.subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=said))
-    assert machine.visible_gpus() == ["GPU-aa-1", "GPU-bb-2"]
+    monkeypatch.setattr(system.subprocess, "run", lambda *_, **__: SimpleNamespace(stdout=said))
+    assert system.visible_gpus() == ["GPU-aa-1", "GPU-bb-2"]
     monkeypatch.setenv("CUDA_VISIBLE_DEVICES", "")
-    assert machine.visible_gpus() == []
+    assert system.visible_gpus() == []

@@ -13,9 +13,9 @@ from support import make_envs, needs_envpool, pool_of, same_weights, train
 import evals
 import solorl
 from algos import ppo, ppo_continuous
-from solorl.envs.source import EnvSource
-from solorl.spaces.codec import Codec
-from solorl.spaces.fields import by_path
+from solorl.envs.make import EnvConfig
+from solorl.records import by_path
+from solorl.schema import Reader, schema_of
 
 pytestmark = needs_envpool
 
@@ -94,26 +94,26 @@ def test_users_task_is_not_swapped_for_envpools_of_that_name(monkeypatch):
 
 @pytest.mark.parametrize("name", ["Catch-v0", "Game2048-v1", "Taxi-v3", "FetchReach-v4", "MiniGrid-Fetch-5x5-N2-v0"])
 def test_backend_plays_as_one_copy_does(name):
-    env = EnvSource(f"envpool/{name}", obs_form="images", max_episode_steps=7).make()
-    codec, shown = Codec(env), env.reset(seed=0)
+    env = EnvConfig(f"envpool/{name}", obs_form="images", max_episode_steps=7).make()
+    read, shown = Reader(schema_of(env), env=env), env.reset(seed=0)
     env.action_space.seed(0)
     with pool_of(f"envpool/{name}", max_episode_steps=7) as pool:
-        fields = pool.reset().shown
+        fields = pool.reset().fields
         for _ in range(30):
-            expected = codec.read(*shown)
+            expected = read(*shown)
             np.testing.assert_equal({k: x[0] for k, x in by_path(fields).items()}, by_path(expected))
             action = env.action_space.sample(expected["mask"].astype(np.int8) if "mask" in expected else None)
             outcome, (obs, reward, *endings, info) = pool.step(np.array([action])), env.step(action)
             assert [outcome.reward[0], outcome.terminated[0], outcome.truncated[0]] == [reward, *endings]
-            reached = by_path(codec.read(obs, info, *endings))
-            np.testing.assert_equal({k: x[0] for k, x in by_path(outcome.reached).items()}, reached)
-            fields, shown = outcome.shown, env.reset() if any(endings) else (obs, info)
+            reached = by_path(read(obs, info, *endings))
+            np.testing.assert_equal({k: x[0] for k, x in by_path(outcome.final_fields).items()}, reached)
+            fields, shown = outcome.fields, env.reset() if any(endings) else (obs, info)
 
 
 @pytest.mark.filterwarnings("ignore:.*(infinity|unwrapped)")
 @pytest.mark.parametrize("name", ["Catch-v0", "WalkerWalk-v1"])
 def test_one_copy_passes_gymnasiums_checker(name):
-    check_env(EnvSource(f"envpool/{name}").make().unwrapped, skip_render_check=True)
+    check_env(EnvConfig(f"envpool/{name}").make().unwrapped, skip_render_check=True)
 
 
 def test_seeds_reproduce():

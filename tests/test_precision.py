@@ -10,7 +10,7 @@ from torch import nn
 
 import evals
 from algos import dqn, ppo, sac
-from solorl.nn import precision
+from solorl.nn.compile import lowered_forwards, with_forwards
 from solorl.tools.records import load_records
 
 WIDE = {"hidden_size": 256, "critic_hidden_size": 256, "total_timesteps": 128}
@@ -26,7 +26,7 @@ def test_first_and_last_layers_keep_every_digit():
     types, x = [], torch.randn(9, 3)
     for layer in network:
         layer.register_forward_hook(lambda _, given, result: types.append(result.dtype))
-    lowered = precision.with_forwards(network, precision.lowered_forwards([network]))(x)
+    lowered = with_forwards(network, lowered_forwards([network]))(x)
     exact = network(x)
     assert types == [torch.float32] * 2 + [torch.bfloat16] * 2 + [torch.float32] * 6
     torch.testing.assert_close(lowered, exact, atol=5e-3, rtol=0)
@@ -37,7 +37,7 @@ def test_first_and_last_layers_keep_every_digit():
 def test_networks_are_as_they_were_after_an_update_that_fails():
     network = nn.Sequential(nn.Linear(256, 256), nn.Linear(256, 1))
     with pytest.raises(RuntimeError, match="shapes"):
-        precision.with_forwards(network, precision.lowered_forwards([network]))(torch.ones(1, 2))
+        with_forwards(network, lowered_forwards([network]))(torch.ones(1, 2))
     assert "forward" not in vars(network)
 
 
@@ -73,7 +73,7 @@ def test_narrow_networks_say_that_it_does_nothing(capsys):
 def test_reports_group_by_the_precision_that_was_used(monkeypatch):
     monkeypatch.setattr(sac.SCRIPT, "bfloat16", True)
     for seed, (asked, has_it) in enumerate([("auto", True), ("auto", False), ("fp32", True)]):
-        monkeypatch.setattr(precision, "has_fast_bfloat16", lambda _, has_it=has_it: has_it)
+        monkeypatch.setattr("solorl.run.has_fast_bfloat16", lambda _, has_it=has_it: has_it)
         train(sac, **WIDE, precision=asked, seed=seed, run_dir=f"runs/{seed}")
     records = load_records([Path("runs")], None, [])
     assert sorted(record.variant for record in records) == ["sac precision=bf16", *["sac precision=fp32"] * 2]

@@ -29,8 +29,8 @@ from support import (
 import evals
 import solorl
 from algos import pqn, pqn_atari
-from solorl.envs.backends.sync import SyncBackend
-from solorl.spaces.codec import Codec
+from solorl.envs.sync import SyncBackend
+from solorl.schema import Schema
 
 pytestmark = pytest.mark.thorough
 
@@ -114,7 +114,7 @@ def test_time_limit_probe_catches_an_overwritten_array(script, monkeypatch):
 
     def copy_too_late(backend, actions, rows):
         outcome = true_step(backend, actions)
-        return outcome._replace(reached={"obs": np.array([env.unwrapped.obs for env in backend._envs])})
+        return outcome._replace(final_fields={"obs": np.array([env.unwrapped.obs for env in backend._envs])})
 
     monkeypatch.setattr(SyncBackend, "step", copy_too_late)
     with pytest.raises(AssertionError, match="wrong turn"):
@@ -178,14 +178,14 @@ def test_deterministic_actor_does_not_stick_to_a_bound_with_its_defaults(script)
 @scripts_where(lambda script: sees_rows(script) and not takes_pettingzoo(script))
 @pytest.mark.parametrize("observations", OBSERVATIONS)
 def test_observation_probes_catch_a_lost_entry(script, observations, monkeypatch):
-    encode = Codec.encode
+    encode = Schema.encode
 
-    def without_the_last_two(codec, obs):
-        row = encode(codec, obs)
+    def without_the_last_two(schema, obs):
+        row = encode(schema, obs)
         row[-2:] = 0
         return row
 
-    monkeypatch.setattr(Codec, "encode", without_the_last_two)
+    monkeypatch.setattr(Schema, "encode", without_the_last_two)
     with pytest.raises(AssertionError, match="cue missed"):
         check_cue(script, observations=observations)
 
@@ -195,7 +195,7 @@ def test_observation_probes_catch_a_lost_entry(script, observations, monkeypatch
     [case for case in SCRIPTS_AND_ACTIONS if case.values[1] != "continuous" and not takes_pettingzoo(case.values[0])],
 )
 def test_action_probes_catch_unconverted_actions(script, actions, monkeypatch):
-    monkeypatch.setattr(Codec, "decode", lambda codec, rows: rows)
+    monkeypatch.setattr(Schema, "decode", lambda schema, rows: rows)
     monkeypatch.setattr(solorl.ActionScaler, "forward", lambda scaler, action: action)
     with pytest.raises(AssertionError, match="is not in"):
         check_cue(script, actions=actions)

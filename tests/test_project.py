@@ -12,7 +12,7 @@ from algos import ppo_continuous
 from solorl.tools.cli import COMMANDS
 
 HEAVY = {"envpool", "mujoco", "ale_py", "pettingzoo", "tensorboard", "wandb", "ray", "optuna", "onnx", "matplotlib"}
-HEAVY |= {"scipy", "sympy", "torch._dynamo", "solorl.runs.run"}
+HEAVY |= {"scipy", "sympy", "torch._dynamo", "solorl.run"}
 
 
 def imported_by(*words):
@@ -26,7 +26,7 @@ def imported_by(*words):
 )
 def test_a_tools_help_imports_nothing_heavy(words):
     imported = imported_by(*words.split(), "--help")
-    assert "solorl.flags.args" in imported and not imported & {*HEAVY, "torch", "gymnasium"}
+    assert "solorl.args" in imported and not imported & {*HEAVY, "torch", "gymnasium"}
 
 
 @pytest.mark.thorough

@@ -27,7 +27,7 @@ import evals
 import solorl
 from algos import dqn, mappo, pbt_ppo, ppo
 from evals import cli as evals_cli
-from solorl.runs import examiner
+from solorl import evaluator
 from solorl.tools import advice, cli
 from solorl.tools.records import load_records
 
@@ -124,12 +124,12 @@ def test_function_keeps_the_arguments_that_it_binds():
 @pytest.fixture
 def scores(monkeypatch):
     """Each evaluation's mean, by its step in 64s."""
-    play = examiner.Examiner._play
+    play = evaluator.Evaluator._play
 
     def scripted(own, *given):
-        return replace(play(own, *given), mean=[0, 1, 5, 5, 2, 6, 9, 9, 9][own.tally.counter.now // 64])
+        return replace(play(own, *given), mean=[0, 1, 5, 5, 2, 6, 9, 9, 9][own.experience.stats.clock.now // 64])
 
-    monkeypatch.setattr(examiner.Examiner, "_play", scripted)
+    monkeypatch.setattr(evaluator.Evaluator, "_play", scripted)
 
 
 @pytest.mark.parametrize(
@@ -153,10 +153,7 @@ def test_rule_that_needs_evaluations_gets_some():
 def test_seconds_are_of_training_and_add_up_over_resumes(monkeypatch):
     """Here a step takes a second, and so does a step of an evaluation."""
     probes.STEPS.clear()
-    for module in ("ending", "examiner"):
-        monkeypatch.setattr(
-            f"solorl.runs.{module}.time", type("Time", (), {"monotonic": lambda: probes.STEPS["Clock"]})
-        )
+    monkeypatch.setattr("solorl.evaluator.time", type("Time", (), {"monotonic": lambda: probes.STEPS["Clock"]}))
     train(dqn, **on_probe(dqn, "Clock", length=9), max_seconds=100, eval_interval=20, run_dir="run")
     assert load("run/model.pt")["step"] == 100 and Path("run/eval.json").exists()
     dqn.train(dqn.Args(resume="run", max_seconds=120))

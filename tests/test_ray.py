@@ -22,7 +22,7 @@ from support import (
 )
 
 from algos import ars, ppo
-from solorl.system import cluster
+from solorl.integrations.ray import users_code
 
 pytestmark = [pytest.mark.thorough, pytest.mark.skipif(sys.platform != "linux", reason="reads /proc")]
 
@@ -43,7 +43,7 @@ def test_modules_in_the_working_directory_go_along_and_installed_ones_do_not(mon
     Path("my_helper.py").touch()
     monkeypatch.syspath_prepend(Path.cwd())
     monkeypatch.setitem(sys.modules, "my_helper", importlib.import_module("my_helper"))
-    assert cluster.users_code(["gymnasium.wrappers"]) == [str(Path("my_helper.py").absolute())]
+    assert users_code(["gymnasium.wrappers"]) == [str(Path("my_helper.py").absolute())]
 
 
 def test_users_package_reaches_a_cluster_and_a_dead_worker_leaves_a_run_that_resumes(ray_address, monkeypatch):

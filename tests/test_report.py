@@ -18,11 +18,11 @@ from torch.utils.tensorboard import SummaryWriter
 
 import solorl
 from algos import ppo
-from solorl.models import formats
-from solorl.runs.charts import Charts
+from solorl import formats
+from solorl.logger import EventWriter
 from solorl.tools import cli, estimates, figures
-from solorl.tools.events import read_events
-from solorl.tools.records import EVALUATION, RETURN, load_records
+from solorl.tools.events import EVALUATION, RETURN, read_events
+from solorl.tools.records import load_records
 
 NUMBERS = itertools.count()
 needs_symlinks = pytest.mark.skipif(os.name == "nt", reason="Windows lets only administrators make links")
@@ -35,7 +35,7 @@ def fake_run(score, seed, env_id="A-v0", algorithm="ppo", sha256="a" * 64, steps
     config = {"algorithm": algorithm, "family": "", "run_id": "", "args": args, "resumes": []}
     config |= {"script_sha256": sha256, "modules_sha256": {}}
     formats.save(folder / "config.json", "config", config)
-    with closing(Charts(folder, 0, None)) as writer:
+    with closing(EventWriter(folder, 0)) as writer:
         for step in range(1, steps + 1):
             evaluation = {EVALUATION: score * step / 100} if step % every == 0 else {}
             writer.add(step, {RETURN: (score if trained is None else trained) * min(step, 50) / 100} | evaluation)
@@ -71,10 +71,8 @@ def test_reader_agrees_with_tensorboards_on_a_run_that_crashed_and_resumed(tripw
 
 def test_time_leaves_out_the_gap_and_the_lost_work_and_a_torn_record_is_dropped(monkeypatch):
     for first_step, times in ((0, [1000, 1001, 1002, 1009]), (2, [5000, 5001, 5002, 5003])):
-        monkeypatch.setattr(
-            "solorl.runs.charts.time", type("Clock", (), {"time": iter(times).__next__, "monotonic": float})
-        )
-        with closing(Charts(Path(), first_step, None)) as writer:
+        monkeypatch.setattr("solorl.logger.time", type("Clock", (), {"time": iter(times).__next__, "monotonic": float}))
+        with closing(EventWriter(Path(), first_step)) as writer:
             for step in range(3):
                 writer.add(first_step + 1 + step, {RETURN: 7})
     (last := max(Path().iterdir())).write_bytes(last.read_bytes()[:-3])
@@ -190,7 +188,7 @@ def test_interval_of_improvement_holds_the_truth_95_times_in_100(seeds, gains):
 
 def test_any_figure_can_be_compared_and_lower_can_be_better(no_figures, capsys):
     for seed, (name, cost) in itertools.product(range(5), {"cheap": 1, "dear": 10}.items()):
-        with closing(Charts(fake_run(cost, seed, algorithm=name), 100, None)) as writer:
+        with closing(EventWriter(fake_run(cost, seed, algorithm=name), 100)) as writer:
             for step in range(101, 201):
                 writer.add(step, {"info/cost": cost + seed + (step < 180), "eval/info/is_success": cost * step})
     assert report("--metric", "info/cost", "--minimize") == 0
@@ -216,7 +214,7 @@ def test_any_figure_can_be_compared_and_lower_can_be_better(no_figures, capsys):
 def test_sb3_folders_are_one_run_only_if_their_steps_go_on(first_step, first_return, steps):
     for n in range(12):
         (folder := Path(f"runs/PPO_{n + 1}")).mkdir(parents=True)
-        with closing(Charts(folder, 0, None)) as writer:
+        with closing(EventWriter(folder, 0)) as writer:
             for step in range(10, 101, 10):
                 writer.add(n * first_step + step, {"rollout/ep_rew_mean": min(n * first_return + step, 300) + n % 3})
     records = load_records([Path("runs")], "A-v0", notes := [])
@@ -227,7 +225,7 @@ def test_sb3_folders_are_one_run_only_if_their_steps_go_on(first_step, first_ret
 @pytest.mark.parametrize("tag", ["info/is_success", "eval/info/is_success"])
 def test_figure_that_stops_early_does_not_score_a_run(tag, no_figures, capsys):
     for seed, last in enumerate([200, 200, 150]):
-        with closing(Charts(fake_run(1, seed), 100, None)) as writer:
+        with closing(EventWriter(fake_run(1, seed), 100)) as writer:
             for step in (150, 200):
                 writer.add(step, {RETURN: 0, "eval/episodic_return": 0, tag: seed if step <= last else np.nan})
     assert report("--metric", tag) == 0 and float(table("scores")[0]["Mean"]) == 0.5

@@ -17,21 +17,21 @@ import evals
 import solorl
 from algos import bc, dqn, ppo, ppo_continuous
 from evals import cli
-from solorl.data.opening import folder_of, open_dataset
-from solorl.runs import examiner
-from solorl.system.seeding import Stream
+from solorl import evaluator
+from solorl.integrations.minari import folder_of, open_dataset
+from solorl.seeding import Stream
 
 
 @pytest.fixture
 def validations(monkeypatch):
     """Give the means that the evaluations along the way are to have."""
-    means, evaluate = [], examiner.evaluate
+    means, evaluate = [], evaluator.evaluate
 
     def scripted(*given, stream, **options):
         result = evaluate(*given, stream=stream, **options)
         return replace(result, mean=means.pop(0)) if stream == Stream.VALIDATION else result
 
-    monkeypatch.setattr(examiner, "evaluate", scripted)
+    monkeypatch.setattr(evaluator, "evaluate", scripted)
     return means
 
 

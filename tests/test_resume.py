@@ -30,7 +30,7 @@ from support import (
 
 import solorl
 from algos import dqn, ppo
-from solorl.runs import folder
+from solorl import folder
 
 
 def assert_whole_chart(run_dir, total):
@@ -84,7 +84,7 @@ def test_signal_saves_and_prints_the_command_that_resumes(script, name, tripwire
 def test_run_stopped_before_its_first_step_ends_as_an_unbroken_one(monkeypatch):
     train(ppo, run_dir="unbroken")
     with monkeypatch.context() as patch, pytest.raises(KeyboardInterrupt):
-        patch.setattr("solorl.system.signals.StopRequests.listen", lambda own: setattr(own, "received", signal.SIGINT))
+        patch.setattr("solorl.system.Signals.listen", lambda own, _: setattr(own, "received", signal.SIGINT))
         train(ppo, run_dir="run")
     assert load("run/checkpoint.pt")["step"] == 0
     ppo.train(ppo.Args(resume="run"))

@@ -1,24 +1,23 @@
 """The parts behind a Run, each on its own."""
 
-import json
-from contextlib import ExitStack
+from contextlib import closing
 from pathlib import Path
 from types import SimpleNamespace
 
 import numpy as np
 import pytest
 import torch
-from support import charts, load, make_envs, needs_envpool
+from support import ANY_SCRIPT, charts, load, make_envs, needs_envpool
 
 import solorl
 from algos import ppo
-from solorl.envs.making import started_envs
-from solorl.envs.source import EnvSource
-from solorl.envs.tally import Tally
-from solorl.flags.args import to_stored
-from solorl.runs.clock import Clock
-from solorl.runs.recorder import Recorder
-from solorl.scripts.code import Code
+from solorl.budget import Clock
+from solorl.envs.backend import Request
+from solorl.envs.make import EnvConfig
+from solorl.envs.start import start_envs
+from solorl.envs.stats import EpisodeStatistics
+from solorl.provenance import Code
+from solorl.system import Signals
 
 
 @pytest.mark.parametrize("stride", [1, 3, 7, 25])
@@ -33,48 +32,42 @@ def test_clock_misses_nothing_and_repeats_nothing_at_any_stride(stride):
 
 
 def test_clock_counts_seconds_from_its_mark(monkeypatch):
-    monkeypatch.setattr("solorl.runs.clock.time", SimpleNamespace(monotonic=iter([0, 59, 60, 61, 120]).__next__))
+    monkeypatch.setattr("solorl.budget.time", SimpleNamespace(monotonic=iter([0, 59, 60, 61, 120]).__next__))
     clock = Clock(10)
     assert not clock.has_run_for(0)
     clock.now += 1
     assert [clock.has_run_for(60), clock.has_run_for(60), clock.mark(), clock.has_run_for(60)] == [0, 1, None, 0]
 
 
-def test_recorder_needs_no_environment():
-    (folder := Path("run")).mkdir()
-    config = {"args": to_stored(solorl.Args()), "device": "cpu", "processes": 1}
-    notes = SimpleNamespace(state_dict=dict, files=lambda: {"notes.txt": b"mine"})
-    with ExitStack() as cleanup:
-        recorder = Recorder(folder, Code.at(Path(__file__)), config, 0, False, cleanup)
-        recorder.follow(0, 10, "offline")
-        recorder.charts.add(7, {"losses/mine": 0.5})
-        recorder.save({"step": 0}, {"weights": torch.ones(2), "notes": notes}, lambda: {"policy": 3})
-    assert charts("run/phases/offline") == {"losses/mine": [(7, 0.5)]} and Path("run/notes.txt").read_text() == "mine"
-    assert load("run/checkpoint.pt")["parts"]["weights"].tolist() == [1, 1] and load("run/model.pt")["policy"] == 3
-    assert json.loads(Path("run/config.json").read_bytes())["modules_sha256"].keys() == {"support.py"}
-
-
 def test_environments_need_no_run():
-    args, script, episodes = solorl.Args(num_envs=2, max_episode_steps=3), ppo.SCRIPT, []
-    tally = Tally(
-        Clock(100), range(2), 2, lambda step, values: episodes.append((step, values["charts/episodic_return"]))
-    )
-    with started_envs(
-        args, script, source := EnvSource.of(args), source.example(), torch.device("cpu"), tally, lambda: None
-    ) as (envs, *_):
+    args = solorl.Args(num_envs=2, max_episode_steps=3)
+    request = Request(args, config := EnvConfig.of(args), config.example())
+    with closing(start_envs(request, ppo.SCRIPT, config, range(2), Clock(100), Signals()).envs) as envs:
         envs.reset()
         for _ in range(3):
             envs.step(torch.zeros(2, 1, dtype=torch.int64))
+    episodes = [(episode.step, episode.metrics["charts/episodic_return"]) for episode in envs.stats.take_episodes()]
     assert episodes == [(5, 3), (6, 3)] and not list(Path().iterdir())
+
+
+def test_files_of_a_kept_part_are_saved_with_it():
+    notes = SimpleNamespace(state_dict=dict, files=lambda: {"notes.txt": b"mine"})
+    with solorl.Run(solorl.Args(run_dir="run", eval_episodes=0, save_model=False), script=ANY_SCRIPT) as run:
+        run.keep(torch.nn.Identity(), weights=torch.ones(2), notes=notes)
+        for _ in run.updates("offline", 7):
+            run.log({"losses/mine": 0.5})
+    assert charts("run/phases/offline")["losses/mine"][-1] == (7, 0.5) and Path("run/notes.txt").read_text() == "mine"
+    assert load("run/checkpoint.pt")["parts"]["weights"].tolist() == [1, 1]
 
 
 @pytest.mark.parametrize(("copies", "single_points"), [(20, 3000), (30, 1980)])
 def test_past_a_rate_of_episodes_each_point_is_the_mean_of_a_hundred(copies, single_points, capsys):
-    points, returns = [], np.random.default_rng(0).normal(size=(150, copies))
-    tally = Tally(Clock(10_000), range(copies), copies, lambda *point: points.append(point))
-    tally.from_info.append(lambda info: info)
+    returns = np.random.default_rng(0).normal(size=(150, copies))
+    args = solorl.Args(num_envs=copies, log_info=("twice",))
+    stats = EpisodeStatistics(Request(args, EnvConfig.of(args), None), range(copies), Clock(10_000))
     for reward in returns:
-        tally.add(tally.count(copies), None, reward, np.arange(copies), [{"info/twice": 2 * r} for r in reward])
+        stats.add(stats.count(copies), None, reward, np.arange(copies), [{"twice": 2 * r} for r in reward])
+    points = [(episode.step, episode.metrics) for episode in stats.take_episodes()]
     steps = [*range(1, single_points + 1), *range(single_points + 100, returns.size + 1, 100)]
     means = [group.mean() for group in np.split(returns.ravel(), steps)[:-1]]
     assert [step for step, _ in points] == steps

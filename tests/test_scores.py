@@ -1,6 +1,7 @@
 """benchmarks/scores.py, and the tables that the manual makes of its results."""
 
 import importlib
+import shutil
 from dataclasses import replace
 from pathlib import Path
 
@@ -49,11 +50,30 @@ def test_only_missing_and_outdated_scores_are_run_and_a_poor_seed_fails(benchmar
     assert "Not learned: ppo CartPole 1000, with 1.00 1.00 1.00 1.00 0.58" in capsys.readouterr().out
 
 
-def test_scores_run_from_random_play_to_the_best_median_and_leave_out_earlier_code(benchmark):
+def test_scores_run_from_random_play_to_the_best_median_and_mark_earlier_code(benchmark):
     results, tasks = benchmark("score_results"), benchmark("score_tasks")
     task = next(task for task in tasks.TASKS if task.script == "ppo" and task.problem.best is None)
     ours = results.Score(task.name, 1, 0.0, code=results.code_of("ppo"))
-    runs = [ours, replace(ours, seed=2, mean=-5.0), replace(ours, seed=3, mean=99.0, code="earlier")]
+    runs = [ours, replace(ours, seed=2, mean=-5.0), replace(ours, seed=3, mean=5.0, code="earlier")]
     runs += [results.Score(tasks.peer_of(task).name, 1, 10.0), results.Score(*results.random_key(task.problem), -10.0)]
     scores = {(score.task, score.seed): score for score in runs}
-    assert benchmark("score_pages").row(task, scores, True)[3:] == ["**0.25**", "0.38", "1.00", "0.00 / -5.0"]
+    assert benchmark("score_pages").row(task, scores, True)[3:] == ["**0.25**", "0.50", "1.00", "0.00 / -5.0 / 5.0°"]
+
+
+@pytest.mark.parametrize(
+    ("path", "addition", "is_stale"),
+    [
+        ("algos/ppo.py", "x = 1", True),
+        ("utils/solorl/envs/vector.py", "x = 1", True),
+        ("utils/solorl/envs/vector.py", "# a comment", False),
+        ("utils/solorl/tools/report.py", "x = 1", False),
+    ],
+)
+def test_score_goes_stale_with_its_script_and_with_the_package(path, addition, is_stale, benchmark, monkeypatch):
+    results = benchmark("score_results")
+    before = results.code_of("ppo")
+    for name in ("algos", "utils"):
+        shutil.copytree(ROOT / name, name)
+    Path(path).write_bytes(Path(path).read_bytes() + addition.encode())
+    monkeypatch.setattr(results, "ROOT", Path.cwd())
+    assert (results.code_of.__wrapped__("ppo") != before) == is_stale

@@ -1,4 +1,4 @@
-"""Each part of the package knows its room."""
+"""Each part of the package knows its place."""
 
 import ast
 import graphlib
@@ -8,11 +8,27 @@ import pytest
 from support import ALL_SCRIPTS, ROOT, flags, is_team, name_of, python, sees_pixels
 
 from algos import ppo
-from solorl.scripts.catalog import catalog
+from solorl.script import catalog
 
 PACKAGE = ROOT / "utils/solorl"
-# A room may import those before it.
-ROOMS = ["system", "flags", "spaces", "scripts", "nn", "envs", "data", "replay", "models", "runs", "tools"]
+# Each may import those before it.
+LAYERS = [
+    *(
+        "errors",
+        "system",
+        "integrations",
+        "seeding",
+        "device",
+        "budget",
+        "args",
+        "migrations",
+        "cli",
+        "privacy",
+        "formats",
+    ),
+    *("records", "spaces", "masks", "schema", "provenance", "script", "nn", "replay", "envs", "population", "model"),
+    *("evaluation", "logger", "checkpoint", "folder", "evaluator", "loop", "limits", "resume", "run", "offline"),
+]
 MODULES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
 
@@ -31,11 +47,25 @@ def test_there_is_no_cycle():
     assert len(list(graphlib.TopologicalSorter(GRAPH).static_order())) == len(MODULES)
 
 
-def test_rooms_import_downwards_and_none_lies_loose():
-    assert {path.stem for path in PACKAGE.iterdir()} - {"__init__", "__main__", "__pycache__", "py"} == set(ROOMS)
+def test_core_imports_downwards_and_reaches_integrations_through_their_table():
+    assert {path.stem for path in PACKAGE.iterdir()} - {"__init__", "__main__", "__pycache__", "py", "tools"} == set(
+        LAYERS
+    )
     for name, imported in GRAPH.items():
-        if (room := name.split(".")[1]) in ROOMS:
-            assert all(ROOMS.index(other.split(".")[1]) <= ROOMS.index(room) for other in imported), name
+        if (layer := name.split(".")[1]) in LAYERS and layer != "integrations":
+            assert all(LAYERS.index(other.split(".")[1]) <= LAYERS.index(layer) for other in imported), name
+            assert not [other for other in imported if other.startswith("solorl.integrations.")], name
+
+
+def test_core_has_its_imports_at_the_top():
+    """Three import a large library only when they need it."""
+    for name, path in MODULES.items():
+        if name.split(".")[1] not in ("integrations", "tools"):
+            body = (tree := ast.parse(path.read_bytes())).body
+            inner = [
+                node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom) and node not in body
+            ]
+            assert not inner or name in ("solorl.formats", "solorl.nn.compile", "solorl.envs.make"), name
 
 
 @pytest.mark.parametrize("folder", ["algos", "utils/solorl"])
@@ -48,9 +78,9 @@ def test_imports_run_one_way(folder):
 
 
 def test_package_names_no_script():
-    """Help may give one as an example, and the history of their flags must."""
+    """Help may give one as an example, and the migrations must."""
     names = re.compile(rf"\b({'|'.join(map(name_of, ALL_SCRIPTS))})\b")
-    for path in set(MODULES.values()) - {MODULES["solorl.flags.history"]}:
+    for path in set(MODULES.values()) - {MODULES["solorl.migrations"]}:
         assert not names.search(re.sub("such as .*", "", path.read_text())), path
 
 
@@ -79,7 +109,5 @@ def test_readme_says_what_each_script_declares():
 def test_plain_run_loads_no_edge():
     code = "import sys, solorl, algos.ppo as s; solorl.main(s.train, s.Args); print(*sys.modules)"
     loaded = set(python("-c", code, *flags(ppo)).stdout.splitlines()[-1].split())
-    edges = "adapters|data|hub|replay|tools|torchrun|tracking|resume|video|"
-    edges += "compiling|ray|native|shards|catalog|lookup"
-    assert "solorl.runs.run" in loaded and not [name for name in loaded if re.match(rf"solorl\..*\b({edges})\b", name)]
+    assert "solorl.run" in loaded and not [name for name in loaded if re.match(r"solorl\.(tools|integrations\.)", name)]
     assert not loaded & {"torch._dynamo", "pettingzoo", "ale_py", "ray", "wandb", "envpool"}

@@ -11,9 +11,9 @@ import pytest
 from support import charts, command, load, needs_ray, processes_marked, steps_of, wait_for
 
 from algos import ppo
-from solorl.envs.backends.choice import Order
-from solorl.system import machine
-from solorl.system.errors import UserError
+from solorl import system
+from solorl.envs.backend import Request
+from solorl.errors import UserError
 from solorl.tools import cli, runner, sweep
 
 TINY = ["--num-envs", "2", "--num-steps", "8", "--total-timesteps", "64", "--eval-episodes", "1"]
@@ -32,8 +32,9 @@ gymnasium.register("Sim-v0", Sim, kwargs={"actions": "discrete"})
 # Stands in for a script where only the sweep's own conduct matters, and starts in no time.
 FAKE = """
 import hashlib, json, os, pathlib, sys
-if "--help" in sys.argv:
-    sys.exit(print("  --gamma FLOAT", f"  --only-{pathlib.Path(__file__).stem} INT", sep="\\n"))
+if asked := os.environ.get("_SOLORL_DESCRIBE"):
+    kinds = {"--gamma": "FLOAT", f"--only-{pathlib.Path(__file__).stem}": "INT"}
+    sys.exit(print(json.dumps({"kinds": kinds, "mistake": "Error: --gamma" * (json.loads(asked) == ["--gamma", "2"])})))
 given = dict(zip(sys.argv[1:], sys.argv[2:]))
 folder, case = pathlib.Path(given["--run-dir"]), given["--env-id"]
 with open(f"call-{case}-{os.urandom(8).hex()}", "w") as call:
@@ -167,9 +168,9 @@ def test_cores_are_shared_out(seeds, words, each, monkeypatch):
 def test_run_keeps_to_its_share_of_the_cores(overlaps, workers, monkeypatch):
     monkeypatch.setattr("os.sched_getaffinity", lambda _: range(16), raising=False)
     monkeypatch.setattr("os.cpu_count", lambda: 16)
-    monkeypatch.setattr(machine, "MEMBERSHIPS", Path("none"))
-    monkeypatch.setenv(machine.SHARE, "4")
-    assert Order(ppo.Args(), None, None, overlaps=overlaps).workers(32) == workers
+    monkeypatch.setattr(system, "MEMBERSHIPS", Path("none"))
+    monkeypatch.setenv(system.SHARE, "4")
+    assert Request(ppo.Args(), None, None, overlaps=overlaps).workers(32) == workers
 
 
 @pytest.fixture

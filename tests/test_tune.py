@@ -11,18 +11,17 @@ import pytest
 from support import command, python, words_of
 from test_sweep import TINY
 
-from solorl.models import formats
-from solorl.runs.charts import Charts
-from solorl.system.errors import Interrupted
+from solorl import formats
+from solorl.errors import Interrupted
+from solorl.logger import EventWriter
 from solorl.tools import cli, runner
-from solorl.tools.jobs import Algo
-from solorl.tools.script_flags import flags_of
-from solorl.tools.search_space import parse_space
+from solorl.tools.jobs import Algo, flags_of
+from solorl.tools.study import parse_space
 
 
 @pytest.fixture(autouse=True)
 def known_flags(monkeypatch):
-    for module in ("tune", "script_flags"):
+    for module in ("tune", "jobs"):
         monkeypatch.setattr(f"solorl.tools.{module}.flags_of", lambda *_: {"--x": "", "--n": "INT"})
 
 
@@ -42,7 +41,7 @@ def launched(monkeypatch):
         (folder := Path(given["--run-dir"])).mkdir(exist_ok=True)
         config = dict.fromkeys(["algorithm", "family", "run_id", "script_sha256", "resumes"], "")
         formats.save(folder / "config.json", "config", config | {"args": {"save_model": False}})
-        charts = Charts(folder, 0, None)
+        charts = EventWriter(folder, 0)
         for step in range(20, 101, 20):
             value = -1000 * (x - 4) ** 2 if given["--env-id"] == "Big" else -((x - 3) ** 2)
             value = -99 if x == 8.5 and step > 20 else 99 if x == 8.5 else value
@@ -165,7 +164,7 @@ def test_study_lies_in_its_own_folder_whatever_its_name(name, launched):
 
 
 def test_range_takes_its_kind_from_the_script():
-    kinds = flags_of(Algo.named("ppo"), b"")
+    kinds = flags_of(Algo.named("ppo"))
     assert parse_space(["num-steps=1e1:1e2", "ent-coef=0:1"], [], kinds) == {
         "--num-steps": optuna.distributions.IntDistribution(10, 100),
         "--ent-coef": optuna.distributions.FloatDistribution(0, 1),

@@ -8,9 +8,9 @@ import pytest
 from scipy.optimize import least_squares
 from support import needs_envpool, pool_of
 
-from solorl.envs.adapters.pools.twins import BOX2D, DM_CONTROL, MINIGRID, TWINS
-from solorl.envs.source import EnvSource
-from solorl.spaces.codec import Codec
+from solorl.envs.make import EnvConfig
+from solorl.integrations.envpool_tasks import BOX2D, DM_CONTROL, MINIGRID, TWINS
+from solorl.schema import schema_of
 
 pytestmark = [needs_envpool, pytest.mark.filterwarnings("ignore:.*(DISPLAY|swig|Swig)")]
 
@@ -23,7 +23,7 @@ def ids(family, quick):
 
 def made(env_id, needs):
     pytest.importorskip(needs)
-    env = EnvSource(env_id, obs_form="images").make()
+    env = EnvConfig(env_id, obs_form="images").make()
     env.reset(seed=0)
     env.action_space.seed(0)
     return env
@@ -83,8 +83,8 @@ def test_minigrid_episodes_agree(env_id):
         put_in_grid(env.unwrapped, start)
         for action, row, outcome in steps:
             obs, reward, *endings, _ = env.step(action)
-            for name, field in Codec(env).encode(obs).items():
-                np.testing.assert_array_equal(outcome.reached["obs"][name][row], field)
+            for name, field in schema_of(env).encode(obs).items():
+                np.testing.assert_array_equal(outcome.final_fields["obs"][name][row], field)
             assert outcome.reward[row] == pytest.approx(reward, abs=1e-6)
             assert [outcome.terminated[row], outcome.truncated[row]] == endings
 
@@ -156,13 +156,13 @@ def test_dm_control_steps_agree(env_id):
         for _ in range(3):
             pool.reset()
             # At rest, the humanoid's observation does not say which way it faces.
-            put_in_physics(env, pool.step(env.action_space.sample()[None]).shown["obs"][0])
+            put_in_physics(env, pool.step(env.action_space.sample()[None]).fields["obs"][0])
             for _ in range(20):
                 outcome = pool.step((action := env.action_space.sample())[None])
                 obs, reward, *_ = env.step(action)
-                reached = np.r_[Codec(env).encode(obs), reward]
+                reached = np.r_[schema_of(env).encode(obs), reward]
                 errors.append(
-                    np.max(abs(np.r_[outcome.reached["obs"][0], outcome.reward] - reached) / (1 + abs(reached)))
+                    np.max(abs(np.r_[outcome.final_fields["obs"][0], outcome.reward] - reached) / (1 + abs(reached)))
                 )
         pool.reset()
         endings = [pool.step(np.zeros((1, *env.action_space.shape))) for _ in range(1000)]
@@ -174,10 +174,10 @@ def test_dm_control_steps_agree(env_id):
 
 def unlike_starts(env_id):
     env = made(env_id, "dm_control")
-    codec, columns = Codec(env), columns_but_touch(env)
+    schema, columns = schema_of(env), columns_but_touch(env)
     with pool_of(env_id, 100) as pool:
         return unlike(
-            pool.reset().shown["obs"][:, columns], [codec.encode(env.reset()[0])[columns] for _ in range(100)]
+            pool.reset().fields["obs"][:, columns], [schema.encode(env.reset()[0])[columns] for _ in range(100)]
         )
 
 
@@ -216,9 +216,9 @@ def test_box2d_episodes_agree_in_distribution(env_id, is_steered):
 
     def pool_step(action):
         outcome = pool.step(np.array([action]))
-        return outcome.reached["obs"][0], outcome.reward[0], outcome.terminated[0]
+        return outcome.final_fields["obs"][0], outcome.reward[0], outcome.terminated[0]
 
     count = 30 if "Walker" in env_id else 100
     theirs = [summary(env.reset()[0], lambda action: env.step(action)[:3]) for _ in range(count)]
     with pool_of(env_id) as pool:
-        assert not unlike([summary(pool.reset().shown["obs"][0], pool_step) for _ in range(count)], theirs)
+        assert not unlike([summary(pool.reset().fields["obs"][0], pool_step) for _ in range(count)], theirs)

@@ -1,40 +1,31 @@
-from .data.dataset import Dataset
-from .envs.adapters.games.source import GameArgs
-from .envs.adapters.games.vector import GameEnvs
-from .envs.adapters.pixels.source import PixelArgs
-from .envs.adapters.teams.layout import agents_obs
-from .envs.adapters.teams.source import TeamArgs
-from .envs.adapters.teams.vector import TeamEnvs, TeamTransition
-from .envs.episodes import Episodes, play_episodes
+from .args import Args, Count, Depth, Fraction, Limit, NonNegative, OfflineArgs, Rate, Repeats, Size, Whole, Width
+from .budget import by_budget
+from .cli import main
 from .envs.vector import Envs, Step
-from .flags.args import Args
-from .flags.offline import OfflineArgs
-from .flags.ranges import Count, Fraction, NonNegative, Whole, by_budget
-from .models.evaluation import Evaluation
-from .models.player import Player
-from .nn.bounds import ActionScaler
-from .nn.distributions import ActionDistribution, any_allowed
-from .nn.encoding import Encoder, ObsNormalizer
-from .nn.memory import Memory
-from .nn.optim import Adam, minimize, scale_lr
-from .nn.population import StackedAdam, member_weights, set_member_weights
+from .errors import NonFiniteError, UserError
+from .evaluation import Evaluation, Player
+from .evaluator import Result
+from .integrations.atari import PixelArgs
+from .integrations.games import GameArgs, GameEnvs
+from .integrations.team_schema import agents_obs
+from .integrations.teams import TeamArgs, TeamEnvs, TeamTransition
+from .nn.distributions import ActionDistribution, ActionScaler, any_allowed
+from .nn.encoder import Encoder
+from .nn.ensemble import StackedLinear, member_weights, set_member_weights, stacked
+from .nn.normalize import Normalizer, ObsNormalizer
+from .nn.optim import Adam, RMSProp, StackedAdam, minimize, scale_lr
+from .nn.recurrent import Memory
 from .nn.rewards import RewardNormalizer, RewardScaler
-from .nn.rmsprop import RMSProp
-from .nn.scaling import Normalizer
-from .nn.stacking import StackedLinear, stacked
+from .offline import OfflineRun
+from .population import Episodes, Lineage, play_episodes
+from .records import Transition, map_fields, minibatches, stack
+from .replay.buffer import Replay
+from .replay.dataset import Dataset
 from .replay.hindsight import Hindsight
-from .replay.priorities import Priorities
-from .replay.storage import Replay
-from .runs.lineage import Lineage
-from .runs.main import main
-from .runs.offline import OfflineRun
-from .runs.result import Result
-from .runs.run import Run
-from .scripts.script import Script
-from .spaces.fields import map_fields
-from .spaces.records import Transition, minibatches, stack
-from .spaces.spaces import Spaces
-from .system.errors import NonFiniteError, UserError
+from .replay.prioritized import Priorities
+from .run import Run
+from .script import Script
+from .spaces import Spaces
 
 __all__ = [
     "ActionDistribution",
@@ -43,6 +34,7 @@ __all__ = [
     "Args",
     "Count",
     "Dataset",
+    "Depth",
     "Encoder",
     "Envs",
     "Episodes",
@@ -51,6 +43,7 @@ __all__ = [
     "GameArgs",
     "GameEnvs",
     "Hindsight",
+    "Limit",
     "Lineage",
     "Memory",
     "NonFiniteError",
@@ -63,12 +56,15 @@ __all__ = [
     "Player",
     "Priorities",
     "RMSProp",
+    "Rate",
+    "Repeats",
     "Replay",
     "Result",
     "RewardNormalizer",
     "RewardScaler",
     "Run",
     "Script",
+    "Size",
     "Spaces",
     "StackedAdam",
     "StackedLinear",
@@ -79,6 +75,7 @@ __all__ = [
     "Transition",
     "UserError",
     "Whole",
+    "Width",
     "agents_obs",
     "any_allowed",
     "by_budget",

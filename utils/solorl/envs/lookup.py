@@ -1,9 +1,11 @@
-"""From an id that is not one of gymnasium's own to the code that builds its environment."""
+"""From an id, or from what was given in Python, to gymnasium's spec for building the environment."""
 
 import difflib
 import importlib
+import inspect
 import os
 import sys
+from contextlib import suppress
 from importlib.machinery import PathFinder
 from importlib.util import find_spec
 from pathlib import Path
@@ -11,15 +13,22 @@ from types import ModuleType
 from typing import Any
 
 import gymnasium as gym
-from gymnasium.envs.registration import EnvSpec
+from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from solorl.envs.contract import FACTORY, FOREIGN
-from solorl.system.errors import UserError, install_hint
+from solorl.args import Args, given_names
+from solorl.errors import UserError, install_hint, note
+from solorl.integrations import FINDERS, integration
 
+# The ids of specs that gymnasium.make has no part in: any class or function, and what another library has registered.
+FACTORY, FOREIGN = "solorl/Factory", "solorl/Foreign"
+# The ids of specs for one copy of a batched simulator, and the backend that steps many.
+JAX, POOL = "solorl/Jax", "solorl/Pool"
+OWN_BACKENDS = {JAX: "jax", POOL: "envpool"}
 EXTRAS = {"pettingzoo": "multiagent", "mpe2": "multiagent", "minigrid": "minigrid", "shimmy": "dm-control"}
 EXTRAS |= {"dm_control": "dm-control", "gymnasium_robotics": "robotics"}
 # The modules to import for a family of ids, which then need no module in front.
 FAMILIES = {"MiniGrid-": ["minigrid"], "BabyAI-": ["minigrid"], "dm_control/": ["dm_control", "shimmy"]}
+ONE_COPY = "With an environment object, num_envs must be 1. For more, give a function that makes a new one."
 
 
 def module_of(env_id: str) -> str:
@@ -61,9 +70,9 @@ def import_module(module: str) -> ModuleType:
         ) from error
 
 
-def find(env_id: str, takes_games: bool, kwargs: dict[str, Any]) -> EnvSpec:
-    from solorl.envs.adapters.jax import ids as jax_ids  # before the user's module, which may start JAX
-
+def spec_for_id(env_id: str, kwargs: dict[str, Any], adapter: str) -> EnvSpec:
+    """`kwargs` are for the environment, and `adapter` is the one that the script's `Args` name."""
+    finders = [*map(integration, FINDERS)]  # before the user's module, which may start a library that they set up
     module_name = module_of(env_id)
     module = import_module(module_name) if module_name else None
     if module_name == env_id:
@@ -72,27 +81,19 @@ def find(env_id: str, takes_games: bool, kwargs: dict[str, Any]) -> EnvSpec:
         return EnvSpec(FOREIGN if hasattr(module, "parallel_env") else FACTORY, creator)
     name = env_id.rpartition(":")[2]
     for start, modules in FAMILIES.items():
-        if name.startswith(start) and name not in gym.registry:
-            for needed in modules:
-                import_module(needed)
-    spec = gym.registry.get(name)
-    if spec and (module or not str(spec.entry_point).startswith("ale_py.")):
+        for needed in modules if name.startswith(start) and name not in gym.registry else ():
+            import_module(needed)
+    if (spec := gym.registry.get(name)) and module:
         return spec
-
-    from solorl.envs.adapters.pixels import atari
-    from solorl.envs.adapters.pools import single
-    from solorl.envs.adapters.teams import parallel
-
-    if spec := jax_ids.find(name, module_name, kwargs) or single.find(name):
+    for finder in finders:
+        if found := finder.find(name, module_name, kwargs, adapter):
+            return found
+    if spec:
         return spec
-    if spec := None if module else atari.find(name, takes_games):
-        return spec
-    teams = parallel.registry(name)
-    if creator := teams.get(name) or teams.get("-v".join(name.rsplit("_v", 1))):
-        return EnvSpec(FOREIGN, creator)
     if callable(creator := getattr(module, name, None)):
         return EnvSpec(FACTORY, creator)
-    raise UserError(f"There is no environment {name}. {_advice(name, module_name, [*gym.registry, *teams])}")
+    known = [*gym.registry, *integration("multiagent").registry(name)]
+    raise UserError(f"There is no environment {name}. {_advice(name, module_name, known)}")
 
 
 def _advice(name: str, module: str, ids: list[str]) -> str:
@@ -104,3 +105,106 @@ def _advice(name: str, module: str, ids: list[str]) -> str:
     if "gym" in sys.modules:
         return f"{module} imports the old gym. Write `import gymnasium as gym`, and follow gymnasium's API."
     return f"{hint}Importing {module} did not register it, and it has no class or function of that name."
+
+
+def name_of(given: Any) -> str:
+    if callable(given):
+        return getattr(getattr(given, "func", given), "__name__", type(given).__name__).strip("<>")
+    env = getattr(given, "unwrapped", given)
+    return getattr(getattr(env, "spec", None), "id", None) or type(env).__name__
+
+
+def fit_args_to_env(args: Args) -> None:
+    """Settle the name and the number of copies, unless they were asked for."""
+    asked = given_names(args)
+    if "env_id" not in asked:
+        args.env_id = name_of(args.env)
+    if not callable(args.env) and not isinstance(args.env, str) and args.num_envs > 1:
+        if "num_envs" in asked:
+            raise UserError(ONE_COPY)
+        args.num_envs = 1
+        args.__post_init__()
+        if args.num_envs > 1:
+            raise UserError("This script needs several environments. Give env a function that makes a new one.")
+        note("Note: env is an object, so num_envs is 1. Give a function that makes it, to train on more at once.")
+
+
+def spec_for_object(given: Any, env_kwargs: dict[str, Any]) -> EnvSpec:
+    if isinstance(given, str):
+        raise UserError(f"env takes an environment or a function that makes one. For an id, write env_id={given!r}.")
+    if env_kwargs and not callable(given):
+        raise UserError("env_kwargs cannot reach an environment that is already built. Give its class or a function.")
+    return EnvSpec(FACTORY, _Given(given))
+
+
+def open_to(given: Any, stored: dict[str, Any]) -> dict[str, Any]:
+    """Those of a run's arguments that a function takes and has not bound itself."""
+    if not callable(given):
+        return {}
+    bound = getattr(given, "keywords", {})
+    return {name: value for name, value in stored.items() if takes(given, name) and name not in bound}
+
+
+class _Given:
+    """Builds what was given, and has its signature. A video's render mode goes only to a function that names it."""
+
+    def __init__(self, given: Any) -> None:
+        self._given = given
+        if callable(given):
+            self.__signature__ = inspect.signature(given)
+
+    def __call__(self, **kwargs: Any) -> Any:
+        if not callable(self._given):
+            return self._given
+        if "render_mode" not in self.__signature__.parameters:
+            kwargs.pop("render_mode", None)
+        return self._given(**kwargs)
+
+
+def explain_failure(error: Exception, env_id: str, env_kwargs: dict[str, Any], spec: EnvSpec) -> None:
+    """Raise a message in place of the `error` from building `spec`, unless it comes from the environment's own code."""
+    if isinstance(error, gym.error.DependencyNotInstalled):
+        hint = install_hint("box2d") if ".box2d." in str(spec.entry_point) else str(error)
+        raise UserError(f"{env_id} needs a package that is not installed. {hint}") from error
+    if isinstance(error, ImportError):
+        if getattr(spec.entry_point, "__module__", "").startswith("gymnasium."):  # its stub for retired ids
+            raise UserError(f"gymnasium no longer has {env_id}. Use a newer version of the task.") from error
+        if spec.id == FOREIGN and isinstance(error, ModuleNotFoundError):
+            raise UserError(f"{env_id} needs {error.name}, which is not installed.") from error
+    elif mistake := _mistake_in_arguments(env_kwargs, spec):
+        raise UserError(f"{env_id} {mistake}") from error
+
+
+def creator_of(entry_point: Any) -> Any:
+    return load_env_creator(entry_point) if isinstance(entry_point, str) else entry_point
+
+
+def takes(creator: Any, name: str) -> bool:
+    """Whether its signature has a place for that keyword."""
+    parameters = inspect.signature(creator).parameters
+    return name in parameters or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
+
+
+def _mistake_in_arguments(env_kwargs: dict[str, Any], spec: EnvSpec) -> str:
+    creator = creator_of(spec.entry_point or spec.vector_entry_point)
+    for name in (name for name in spec.kwargs if not takes(creator, name)):
+        if name in env_kwargs:
+            return f"takes no argument {name!r}. Correct --env-kwargs."
+        if name == "render_mode":
+            return "takes no render_mode, so --capture-video cannot film it."
+    if not spec.entry_point:
+        return ""
+    parameters = inspect.signature(creator).parameters
+    required = [
+        p for p in parameters.values() if p.default is p.empty and p.kind not in (p.VAR_POSITIONAL, p.VAR_KEYWORD)
+    ]
+    if unset := ", ".join(repr(p.name) for p in required if p.name not in spec.kwargs):
+        return f"needs a value for {unset}. Give it with --env-kwargs."
+    if spec.id not in (FACTORY, FOREIGN) and isinstance(creator, type) and not issubclass(creator, gym.Env):
+        return "is not a gymnasium.Env. Its class must derive from that."
+    # A signature with **kwargs does not say what it passes them on to, so see whether it builds without them.
+    if passed_on := [name for name in env_kwargs if name not in parameters]:
+        with suppress(Exception):
+            creator(**{name: value for name, value in spec.kwargs.items() if name not in passed_on}).close()
+            return f"cannot be built with these arguments: {', '.join(map(repr, passed_on))}. Correct --env-kwargs."
+    return ""

@@ -1,8 +1,7 @@
-"""The vector interface that scripts see, whatever the backend."""
+"""The vector interface that scripts see, whatever the backend. It checks each step, and counts it in `stats`."""
 
 import math
 from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -11,16 +10,15 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solorl.envs.contract import Backend, Outcome
+from solorl.device import to_array, to_tensor
+from solorl.envs.backend import Backend, Outcome, Request
 from solorl.envs.infos import Info
-from solorl.envs.source import Example
-from solorl.envs.tally import Tally
-from solorl.flags.args import Args
-from solorl.spaces.codec import Codec
-from solorl.spaces.fields import Fields, by_path, map_fields
-from solorl.spaces.records import Transition
-from solorl.system.errors import NonFiniteError, UserError
-from solorl.system.hardware import to_array, to_tensor
+from solorl.envs.stats import EpisodeStatistics
+from solorl.envs.wrappers import get_attr, set_attr
+from solorl.errors import NonFiniteError, UserError
+from solorl.masks import MaskReader
+from solorl.records import Fields, Transition, by_path, map_fields
+from solorl.system import Signals
 
 
 @dataclass
@@ -59,33 +57,23 @@ class Envs:
 
     reset_info: Sequence[Info] = ()
     """What the latest call of `reset` said."""
-    failure: Exception | None = None
-    """What a step raised."""
-    waiting: AbstractContextManager[None] = nullcontext()
-    """What surrounds each wait for the backend."""
-    _sent: Callable[[], Outcome] | None = None
+    stats_type: Any = EpisodeStatistics
 
-    def __init__(
-        self,
-        backend: Backend,
-        example: Example,
-        args: Args,
-        device: torch.device,
-        tally: Tally,
-        before_step: Callable[[], None],
-    ) -> None:
-        self.spaces, self.num_envs, self.device = example.spaces, len(tally.share), device
+    def __init__(self, request: Request, backend: Backend, stats: EpisodeStatistics, signals: Signals) -> None:
+        example, device = request.example, request.device
+        self.spaces, self.num_envs, self.device = example.spaces, len(stats.share), device
         self.has_masks, self.has_time_limit = example.masks == "given", example.has_time_limit
-        self.scores, self.budget = tally.scores, args.total_timesteps
-        self.fields: dict[str, Tensor] = {}
-        """What goes with the latest observations, by name."""
-        self.latest: Fields = {"obs": example.spaces.blank_obs(self.num_envs)}
-        """Those and the observations themselves, as the backend gave them."""
-        self._before_step = before_step
-        checks_itself = type(example.env.unwrapped).__module__.startswith("gymnasium.") and args.num_envs == 1
+        self.stats, self.scores = stats, stats.scores
+        self.latest: Fields = {"obs": example.spaces.blank_obs(self.num_envs)}  # the backend's fields, in NumPy
+        self.fields: dict[str, Tensor] = {}  # those but "obs", as tensors
+        self.failure: Exception | None = None  # what a step has raised
+        self._backend, self._signals, self._schema = backend, signals, example.schema
+        self._masks = MaskReader(example.schema, self.spaces.action_choices, None)
+        checks_itself = type(example.env.unwrapped).__module__.startswith("gymnasium.") and request.args.num_envs == 1
         self._choices = np.array(() if checks_itself else self.spaces.action_choices, np.uint64)
-        self._backend, self._codec, self._tally = backend, Codec(example.env), tally
         self._to_tensor: Any = torch.from_numpy if device.type == "cpu" else partial(to_tensor, device=device)
+        self._sent: Callable[[], Outcome] | None = None
+        self._is_closed = False
 
     @property
     def mask(self) -> Tensor | None:
@@ -95,16 +83,16 @@ class Envs:
     def reset(self) -> Tensor:
         """Start a new episode everywhere. Returns [num_envs, *obs_shape]."""
         self._require_idle()
-        with self.waiting:
+        with self._signals.watchdog:
             self.latest, self.reset_info = self._backend.reset()
         self._require_finite(self.latest, "the first {} from")
-        self._tally.restart()
+        self.stats.restart()
         self.fields = map_fields(self._to_tensor, self.latest)
         return self.fields.pop("obs")
 
     def step(self, action: Tensor) -> Step:
         """Take [num_envs, action_size], as `Spaces` describes it."""
-        return self._as_step(self.step_some(None, to_array(action)))
+        return self._as_step(self.step_rows(None, to_array(action)))
 
     def send(self, action: Tensor) -> None:
         """Begin a step, which `receive` ends. Environments outside this thread take it while the script goes on."""
@@ -112,36 +100,15 @@ class Envs:
 
     def receive(self) -> Step:
         """The step that `send` began. It counts from now."""
-        if not self._sent:
-            raise RuntimeError("Call envs.send before each envs.receive.")
-        self._before_step()
-        finish, self._sent = self._sent, None
-        return self._finish(finish)
-
-    def _finish(self, finish: Callable[[], Outcome]) -> Step:
-        return self._as_step(self._counted(None, finish))
-
-    def _as_step(self, outcome: Outcome) -> Step:
-        self.latest, acted, to_tensor = outcome.shown, self.fields, self._to_tensor
-        self.fields, reached = map_fields(to_tensor, outcome.shown), map_fields(to_tensor, outcome.reached)
-        reward, terminated, truncated = self._lesson(outcome)
-        lesson = to_tensor(reward.astype("f")), to_tensor(terminated), to_tensor(truncated)
-        step = Step(self.fields.pop("obs"), reached.pop("obs"), *lesson, outcome.info, outcome.reset_info)
-        for name in reached:
-            vars(step).update({f"acted_{name}": acted[name], f"reached_{name}": reached[name]})
-        return step
+        return self._as_step(self._wait_for(self._take_sent(), None))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Each environment's result of the method `name`, or its value of that attribute."""
-        from solorl.envs import reaching
-
-        return self.apply(partial(reaching.call, name, args, kwargs))
+        return self.apply(partial(get_attr, name, args, kwargs))
 
     def set_attr(self, name: str, value: Any) -> None:
         """Set an attribute that every environment has."""
-        from solorl.envs import reaching
-
-        self.apply(partial(reaching.set_attr, name, value))
+        self.apply(partial(set_attr, name, value))
 
     def apply(self, function: Callable[[Any], Any]) -> list[Any]:
         """The result of `function` for each environment, in the process that has it."""
@@ -150,36 +117,71 @@ class Envs:
             raise UserError("This backend has no Python environments to reach. Give solorl.Script calls_envs=True.")
         return results
 
-    def step_some(self, rows: np.ndarray | None, actions: np.ndarray) -> Outcome:
+    # The rest is for solorl itself.
+
+    def step_rows(self, rows: np.ndarray | None, actions: np.ndarray) -> Outcome:
         """Step in NumPy, and only `rows` if they are given. The caller keeps `latest` up to date."""
-        self._before_step()
-        return self._counted(rows, partial(self._backend.step, self._decoded(rows, actions), rows))
+        return self._wait_for(partial(self._backend.step, self._decoded(rows, actions), rows), rows)
+
+    @property
+    def example_obs(self) -> Any:
+        return self.latest["obs"]
+
+    @property
+    def longest_episode(self) -> int:
+        return self.stats.longest_episode
+
+    def when_free(self, job: Callable[[], None]) -> None:
+        self._backend.when_free(job)
+
+    def close(self) -> None:
+        if not self._is_closed:
+            self._is_closed = True
+            self._backend.close()
+
+    def _take_sent(self) -> Callable[[], Any]:
+        if not (finish := self._sent):
+            raise RuntimeError("Call envs.send before each envs.receive.")
+        self._sent = None
+        return finish
 
     def _decoded(self, rows: np.ndarray | None, actions: np.ndarray) -> np.ndarray:
+        """The policy's actions, checked and in the environment's own form."""
         self._require_idle()
         self._require_finite({"action": actions}, "the policy's {} for", rows)
         if len(self._choices):
             self._require_in_range(actions)
         if "mask" in self.latest:
             self._require_allowed(actions, self.latest["mask"] if rows is None else self.latest["mask"][rows])
-        return self._codec.decode(actions)
+        return self._schema.decode(actions)
 
-    def _counted(self, rows: np.ndarray | None, finish: Callable[[], Outcome]) -> Outcome:
+    def _wait_for(self, finish: Callable[[], Outcome], rows: np.ndarray | None) -> Outcome:
+        """The backend's outcome, checked and counted. A signal may stop the run here, as its state is consistent."""
+        self._signals.check()
         try:
-            with self.waiting:
+            with self._signals.watchdog:
                 outcome = finish()
         except Exception as error:
             self.failure = error
             raise
-        self._require_finite({**outcome.reached, "reward": outcome.reward}, "the {} from", rows)
+        self._require_finite({**outcome.final_fields, "reward": outcome.reward}, "the {} from", rows)
         if len(ended := (outcome.terminated | outcome.truncated).nonzero()[0]):
-            self._require_finite(outcome.shown, "the first {} from", rows)
-        start = self._tally.count(len(outcome.reward))
-        self._tally.add(start, rows, outcome.reward, ended, outcome.info, outcome.is_spare)
+            self._require_finite(outcome.fields, "the first {} from", rows)
+        self.stats.add(self.stats.count(len(outcome.reward)), rows, outcome.reward, ended, outcome.info)
         return outcome
 
-    def _lesson(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """The reward and the endings to learn from. The charts have had the raw ones."""
+    def _as_step(self, outcome: Outcome) -> Step:
+        self.latest, before, to_tensor = outcome.fields, self.fields, self._to_tensor
+        self.fields, final = map_fields(to_tensor, outcome.fields), map_fields(to_tensor, outcome.final_fields)
+        reward, terminated, truncated = self._reward_and_done(outcome)
+        rest = to_tensor(reward.astype("f")), to_tensor(terminated), to_tensor(truncated)
+        step = Step(self.fields.pop("obs"), final.pop("obs"), *rest, outcome.info, outcome.reset_info)
+        for name in final:
+            vars(step).update({f"acted_{name}": before[name], f"reached_{name}": final[name]})
+        return step
+
+    def _reward_and_done(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        """Those to learn from, which an adapter may change. The statistics have had the raw ones."""
         return outcome.reward, outcome.terminated, outcome.truncated
 
     def _require_idle(self) -> None:
@@ -193,7 +195,7 @@ class Envs:
             raise UserError(f"The script chose {chosen.tolist()}, outside {self.spaces.action_layout} counted from 0.")
 
     def _require_allowed(self, actions: np.ndarray, masks: np.ndarray) -> None:
-        self._codec.masks.require_allowed(actions, masks)
+        self._masks.require_allowed(actions, masks)
 
     def _require_finite(self, fields: Fields, what: str, rows: np.ndarray | None = None) -> None:
         for name, x in fields.items():
@@ -203,8 +205,8 @@ class Envs:
             elif x.dtype.kind == "f" and not math.isfinite(np.vdot(x, x)) and not np.isfinite(x).all():
                 row, *entry = where = tuple(np.argwhere(~np.isfinite(x))[0].tolist())
                 found = f"{x[where]} in entry {self._name_of(entry)}" if entry else x[where]
-                step = self._tally.number_of_step(self._tally.counter.now, row)
-                env = self._tally.share[row if rows is None else rows[row]]
+                step = self.stats.step_number(self.stats.clock.now, row)
+                env = self.stats.share[row if rows is None else rows[row]]
                 what = what.format(name.replace("obs", "observation", 1))
                 raise NonFiniteError(f"At step {step}, {what} environment {env} has {found}.")
 

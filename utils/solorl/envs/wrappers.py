@@ -1,17 +1,116 @@
-"""--env-wrapper: reading it, and applying it."""
+"""The wrappers around every environment, the user's own, and reaching an attribute through them."""
 
 import inspect
 import json
+import traceback
 from collections.abc import Callable, Sequence
+from contextlib import suppress
+from copy import deepcopy
 from typing import Any, SupportsFloat
 
 import gymnasium as gym
+import numpy as np
 
-from solorl.envs.lookup import import_module
-from solorl.spaces.masks import KEY
-from solorl.system.errors import UserError
+from solorl.envs.lookup import import_module, takes
+from solorl.errors import UserError
+from solorl.masks import MASK_KEY
+from solorl.schema import Schema
+from solorl.seeding import Stream, derive_seed
 
+CUT_OFF = 10_000  # steps, where the environment has no time limit
+OLD_API = (
+    "The environment does not follow gymnasium's API: reset(seed=..., options=...) must return (obs, info), "
+    "and step(action) must return (obs, reward, terminated, truncated, info)."
+)
+REFUSED = {
+    gym.wrappers.NormalizeObservation: "no model could hold its running statistics. The scripts have --norm-obs.",
+    gym.wrappers.NormalizeReward: "no checkpoint could hold its running statistics, and scores would be scaled too.",
+    gym.wrappers.Autoreset: "it adds a step that is no transition. Every backend resets by itself.",
+}
 Wrapper = tuple[Callable[..., Any], dict[str, Any]]
+MISSING = object()
+
+
+class Guard(gym.Wrapper):
+    """Refuses the old gym API. Passes a seed on to the spaces too, which environments sample for random starts.
+
+    The outermost one holds the `schema` by which the environment is read.
+    """
+
+    def __init__(self, env: gym.Env, schema: Schema | None = None) -> None:
+        super().__init__(env)
+        if not (takes(env.unwrapped.reset, "seed") and takes(env.unwrapped.reset, "options")):
+            raise UserError(OLD_API)
+        self.solorl_schema = schema
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        if seed is not None:
+            self.observation_space.seed(derive_seed(seed, Stream.SPACES, 0))
+            self.action_space.seed(derive_seed(seed, Stream.SPACES, 1))
+        result = self.env.reset(seed=seed, options=deepcopy(options) or None)
+        if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
+            raise UserError(OLD_API)
+        return result
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict]:
+        try:
+            obs, reward, terminated, truncated, info = self.env.step(action)
+        except ValueError as error:
+            *_, (frame, _) = traceback.walk_tb(error.__traceback__)
+            if frame.f_code.co_name == "step" and type(frame.f_locals.get("self")) in UNPACKING_WRAPPERS:
+                raise UserError(OLD_API) from error
+            raise
+        if self.solorl_schema:  # further in, a wrapper may yet turn several objectives into one reward
+            require_one_reward(reward)
+        return obs, reward, terminated, truncated, info
+
+    def close(self) -> None:
+        with suppress(SystemExit):  # a game's close() often ends in sys.exit(), and means no more than itself
+            self.env.close()
+
+
+UNPACKING_WRAPPERS = (Guard, gym.wrappers.TimeLimit)  # whichever is further in meets a step's four values first
+
+
+def require_one_reward(reward: Any) -> None:
+    if isinstance(reward, float | int | np.number):
+        return
+    if isinstance(reward, dict | str | None) or np.size(reward) != 1:
+        raise UserError(
+            f"The environment's reward is {reward!r}, where one number belongs. To weigh several objectives, return "
+            "their weighted sum from step, or from a gymnasium.RewardWrapper that you name in --env-wrapper."
+        )
+
+
+class KeptOpen(gym.Wrapper):
+    """An environment that was given as an object is its owner's to close."""
+
+    def close(self) -> None:
+        pass
+
+
+def core_of(env: Any) -> Any:
+    """The user's own object, inside a team's adapter too."""
+    return getattr(env.unwrapped, "solorl_core", env.unwrapped)
+
+
+def refuse_misleading(env: gym.Env) -> None:
+    """Wherever they came from: the flag, a factory or the registration."""
+    while isinstance(env, gym.Wrapper):
+        for kind, reason in REFUSED.items():
+            is_frozen = not getattr(env, "update_running_mean", True)
+            if isinstance(env, kind) and not is_frozen:
+                raise UserError(f"Take {kind.__name__} off the environment: {reason}")
+        env = env.env
+
+
+def own_time_limit(env: gym.Env) -> int | None:
+    """The shortest among its wrappers, where a function or an object may have brought one along."""
+    limits = []
+    while isinstance(env, gym.Wrapper):
+        limits += [env._max_episode_steps] if isinstance(env, gym.wrappers.TimeLimit) else []
+        env = env.env
+    return min(limits, default=None)
 
 
 def load_wrappers(words: Sequence[str]) -> list[Wrapper]:
@@ -20,7 +119,7 @@ def load_wrappers(words: Sequence[str]) -> list[Wrapper]:
     for word in words:
         name, brace, rest = word.strip().partition("{")
         if name:
-            wrappers.append((_load(name.strip()), {}))
+            wrappers.append((_load_wrapper(name.strip()), {}))
         if brace and not wrappers:
             raise UserError("--env-wrapper takes module:Class first, and then its arguments.")
         if brace:
@@ -36,7 +135,7 @@ def load_wrappers(words: Sequence[str]) -> list[Wrapper]:
     return wrappers
 
 
-def _load(name: str) -> Callable[..., Any]:
+def _load_wrapper(name: str) -> Callable[..., Any]:
     module, _, attribute = name.rpartition(":")
     if not module:
         raise UserError(f"--env-wrapper takes module:Class, such as gymnasium.wrappers:ClipAction, not {name}")
@@ -47,7 +146,7 @@ def _load(name: str) -> Callable[..., Any]:
 
 
 def wrapped(env: Any, wrappers: Sequence[Wrapper]) -> Any:
-    if isinstance(space := env.observation_space, gym.spaces.Dict) and KEY in space.spaces:
+    if isinstance(space := env.observation_space, gym.spaces.Dict) and MASK_KEY in space.spaces:
         env = MaskInInfo(env)
     for wrapper, kwargs in wrappers:
         env = wrapper(env, **kwargs)
@@ -59,8 +158,32 @@ class MaskInInfo(gym.Wrapper):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         obs, info = self.env.reset(seed=seed, options=options)
-        return obs, {KEY: obs[KEY], **info}
+        return obs, {MASK_KEY: obs[MASK_KEY], **info}
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict]:
         obs, reward, terminated, truncated, info = self.env.step(action)
-        return obs, reward, terminated, truncated, {KEY: obs[KEY], **info}
+        return obs, reward, terminated, truncated, {MASK_KEY: obs[MASK_KEY], **info}
+
+
+def get_attr(name: str, args: tuple[Any, ...], kwargs: dict[str, Any], env: Any) -> Any:
+    """An attribute's value, or a method's result."""
+    found = getattr(_owner(env, name), name)
+    return found(*deepcopy(args), **deepcopy(kwargs)) if callable(found) or args or kwargs else deepcopy(found)
+
+
+def set_attr(name: str, value: Any, env: Any) -> None:
+    setattr(_owner(env, name), name, deepcopy(value))  # a copy, as an environment in another process gets
+
+
+def _owner(env: Any, name: str) -> Any:
+    """Some wrappers pass reading on to what they wrap, but not writing, so `hasattr` would stop too soon.
+
+    gymnasium's `get_wrapper_attr` would also stop at a team's adapter, and PettingZoo's wrappers have none.
+    """
+    while inspect.getattr_static(env, name, MISSING) is MISSING:
+        if (inner := vars(env).get("env", vars(env).get("aec_env"))) is None:
+            if not hasattr(env, name):
+                raise UserError(f"The environment, a {type(env).__name__}, has no method or attribute {name!r}.")
+            break
+        env = inner
+    return env

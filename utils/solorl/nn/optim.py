@@ -1,4 +1,4 @@
-"""One gradient step as one call, with any of torch's optimisers or with a quicker Adam."""
+"""Optimisers, and one gradient step as one call."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from solorl.system.errors import UserError
+from solorl.errors import UserError
 
 Average = Callable[[Sequence[Tensor]], Sequence[Tensor]]
 HAS_KERNEL = hasattr(torch, "_fused_adam_") and hasattr(torch, "_foreach_copy_")  # private, so they may go
@@ -161,3 +161,71 @@ def _laid_out_alike(gradient: Tensor, weights: Tensor) -> bool:
     return gradient.stride() == weights.stride() or (
         gradient.is_cpu and gradient.is_contiguous() and weights.is_contiguous()
     )
+
+
+class RMSProp(Optimizer):
+    """The centred form of Graves, 2013, without momentum: each step is lr g / sqrt(running variance of g + eps).
+
+    torch's own adds `eps` outside the root, so published values do not carry over to it.
+    """
+
+    def __init__(self, *modules: nn.Module, lr: float, decay: float, eps: float) -> None:
+        super().__init__(modules, lr=lr, decay=decay, eps=eps)
+
+    def _move(self, gradients: Sequence[Tensor]) -> None:
+        lr, decay, eps = self._settings["lr"], self._settings["decay"], self._settings["eps"]
+        for weights, gradient, mean, square in zip(self.weights, gradients, self._means, self._squares, strict=True):
+            mean.lerp_(gradient, 1 - decay)
+            square.lerp_(gradient.square(), 1 - decay)
+            variance = torch.addcmul(square, mean, mean, value=-1).relu_()  # rounding can take it below zero
+            weights.addcmul_(variance.add_(eps).rsqrt_().mul_(lr), gradient, value=-1)
+
+
+class StackedAdam(Optimizer):
+    """Adam for the stacked networks of a population.
+
+    Each member's gradient is clipped on its own, and has its own entry of `rates`, which may change in place.
+    A member whose rate is 0 sits the step out, and its moments stay as they are.
+    """
+
+    def __init__(self, *modules: nn.Module, rates: Tensor, eps: float = 1e-8) -> None:
+        super().__init__(modules, lr=0.0, eps=eps)
+        self._rates = rates
+        self._steps = self._count.new_zeros(len(rates), 1)
+        self._sizes = [p[0].numel() for p in self.weights]
+        self._means, self._squares = ([self._count.new_zeros(len(rates), sum(self._sizes))] for _ in range(2))
+
+    @property
+    def moments(self) -> list[Tensor]:
+        """The members' state, with a row for each."""
+        return [*self._means, *self._squares, self._steps]
+
+    def _clipped(self, gradients: Sequence[Tensor], limit: float) -> tuple[Sequence[Tensor], Tensor | None]:
+        if not limit:
+            return gradients, None
+        rows = _rows(gradients)
+        norms = rows.norm(dim=1)
+        return self._parts(rows / (norms[:, None] / limit).clamp(min=1.0)), norms
+
+    def _move(self, gradients: Sequence[Tensor]) -> None:
+        gradient, (mean, square, steps), rates = _rows(gradients), self.moments, self._rates[:, None]
+        mean.lerp_(gradient, (1 - 0.9) * rates.sign())
+        square.lerp_(gradient.square(), (1 - 0.999) * rates.sign())
+        count = steps.add_(rates.sign()).clamp(min=1)
+        scale = (square / (1 - 0.999**count)).sqrt() + self._settings["eps"]
+        for weights, step in zip(self.weights, self._parts(rates / (1 - 0.9**count) * mean / scale), strict=True):
+            weights.sub_(step)
+
+    def state_dict(self) -> dict[str, Any]:
+        return super().state_dict() | {"steps": self._steps}
+
+    def load_state_dict(self, state: dict[str, Any]) -> None:
+        super().load_state_dict(state)
+        self._steps.copy_(state["steps"])
+
+    def _parts(self, rows: Tensor) -> list[Tensor]:
+        return [part.reshape(p.shape) for p, part in zip(self.weights, rows.split(self._sizes, 1), strict=True)]
+
+
+def _rows(parts: Sequence[Tensor]) -> Tensor:
+    return torch.cat([part.flatten(1) for part in parts], 1)

@@ -6,10 +6,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from solorl.device import to_array, to_tensor
+from solorl.nn.normalize import LIMIT, Normalizer
 from solorl.nn.optim import Average
-from solorl.nn.scaling import LIMIT, Normalizer
-from solorl.spaces.records import Transition
-from solorl.system.hardware import to_array, to_tensor
+from solorl.records import Transition
 
 LARGEST = 3.0  # in standard deviations of returns; a rare reward has a tiny variance, and would be blown up
 LONGEST_HORIZON = 1e6  # steps, where gamma is 1 and nothing terminates

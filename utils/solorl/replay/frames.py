@@ -7,11 +7,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solorl.replay.part import Part
-from solorl.replay.ring import allocating, chunks_of, refill
-from solorl.spaces.fields import Fields
-from solorl.system.errors import UserError
-from solorl.system.hardware import CPU, to_array, to_tensor
+from solorl.device import CPU, to_array, to_tensor
+from solorl.errors import UserError
+from solorl.records import Fields
+from solorl.replay.storage import Part, allocating, chunks_of, refill
 
 FRAMES_IN_A_BLOCK = 256
 

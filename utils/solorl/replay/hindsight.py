@@ -1,25 +1,26 @@
-"""The part of a replay that gives a transition another goal from its episode."""
+"""Hindsight relabelling, through gymnasium-robotics' goal interface."""
 
 import json
 import math
 import sys
-from functools import lru_cache
-from typing import Any
+import uuid
+from collections.abc import Callable, Sequence
+from contextlib import suppress
+from functools import lru_cache, partial
+from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 import torch
+from gymnasium.spaces import Box, MultiBinary
 from torch import Tensor
 
-from solorl.envs.goals import Goals, Judge
-from solorl.envs.infos import Info
-from solorl.envs.vector import Envs
-from solorl.replay.part import Part
-from solorl.replay.ring import chunks_of, refill
-from solorl.replay.storage import Replay
-from solorl.spaces.fields import Fields
-from solorl.spaces.records import Transition
-from solorl.system.errors import UserError, note
-from solorl.system.hardware import to_array, to_tensor
+from solorl.device import to_array, to_tensor
+from solorl.errors import UserError, note
+from solorl.records import Fields, Transition
+from solorl.replay.buffer import Replay
+from solorl.replay.storage import Part, chunks_of, refill
+from solorl.schema import schema_of
 
 ARRAY = "solorl_array"
 DISAGREES = (
@@ -31,6 +32,12 @@ IGNORES_GOALS = (
     "Warning: no step's reward has changed with its goal, so hindsight teaches nothing or the wrong thing. Does "
     "compute_reward read its answer from the info, which is that of the real goal?"
 )
+ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
+CHECKED_AT_FIRST, CHECKED_EVERY = 20, 200  # batches
+INTERFACE = (
+    f"Hindsight needs a Dict observation with {ACHIEVED} and {DESIRED} of one shape, and a method "
+    f"compute_reward({ACHIEVED}, {DESIRED}, info)."
+)
 
 
 class Hindsight(Part):
@@ -39,7 +46,7 @@ class Hindsight(Part):
     One that is not `enabled` needs no goals, and changes none.
     """
 
-    def __init__(self, replay: Replay, envs: Envs, enabled: bool = True) -> None:
+    def __init__(self, replay: Replay, envs: Any, enabled: bool = True) -> None:
         self._replay, self._goals = replay, envs.apply(Goals.of)[0] if enabled else None
         if enabled:
             self._judge = Judge(envs.apply)
@@ -150,5 +157,88 @@ _text_of = json.JSONEncoder(default=_plain, skipkeys=True).encode
 
 
 @lru_cache(maxsize=1024)
-def _info_from(text: str) -> Info:
+def _info_from(text: str) -> dict[str, Any]:
     return json.loads(text, object_hook=lambda entries: np.array(*entries[ARRAY])[()] if ARRAY in entries else entries)
+
+
+class Goals(NamedTuple):
+    space: Any
+    achieved: slice
+    desired: slice
+
+    @staticmethod
+    def of(env: gym.Env) -> "Goals":
+        places, spaces, start = {}, {}, 0
+        for leaf in schema_of(env).joined:
+            size = gym.spaces.flatdim(leaf.space)
+            places[leaf.name], spaces[leaf.name], start = slice(start, start + size), leaf.space, start + size
+        if not ({ACHIEVED, DESIRED} <= spaces.keys() and env.has_wrapper_attr("compute_reward")):
+            raise UserError(f"{INTERFACE} This environment has no goals; --hindsight-share 0 trains without them.")
+        if len({(spaces[name].shape, gym.spaces.flatdim(spaces[name])) for name in (ACHIEVED, DESIRED)}) > 1:
+            raise UserError(f"{INTERFACE} These are in {spaces[ACHIEVED]} and {spaces[DESIRED]}.")
+        return Goals(spaces[DESIRED], places[ACHIEVED], places[DESIRED])
+
+    def as_given(self, rows: np.ndarray) -> np.ndarray:
+        """From flat goals to the environment's own shape and type."""
+        if isinstance(self.space, Box | MultiBinary):
+            return rows.reshape(-1, *self.space.shape).astype(self.space.dtype)
+        return np.array([gym.spaces.unflatten(self.space, row) for row in rows])
+
+
+class Judge:
+    """What steps would have given for other goals, according to the environment that took each."""
+
+    def __init__(self, apply: Callable[[Callable[[gym.Env], Any]], list[Any]]) -> None:
+        self._apply, self._names = apply, apply(_name_of)
+        self._calls, self._takes_batches = 0, True
+
+    def __call__(self, envs: np.ndarray, *steps: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
+        """`steps` are achieved goals, desired goals and infos. Gives rewards, and terminations if there is a method.
+
+        A method that was written for one step can give a batch wrong values of the right shape. So early batches and
+        some later ones are also judged step by step, and once the two differ, all are.
+        """
+        is_checked = self._calls < CHECKED_AT_FIRST or self._calls % CHECKED_EVERY == 0
+        self._calls += 1
+        batched = self._ask(envs, steps, at_once=True) if self._takes_batches else None
+        if batched is not None and not is_checked:
+            answers = batched
+        else:
+            answers = self._ask(envs, steps, at_once=False)
+            self._takes_batches = batched is not None and np.allclose(batched, answers, 1e-4, 0, equal_nan=True)
+        return answers[0], answers[1] != 0 if len(answers) > 1 else None
+
+    def _ask(self, envs: np.ndarray, steps: Sequence[np.ndarray], at_once: bool) -> np.ndarray:
+        shares = {env: np.flatnonzero(envs == env) for env in np.unique(envs).tolist()}
+        work = {self._names[env]: [part[rows] for part in steps] for env, rows in shares.items()}
+        if len(self._names) == 1:  # it may have been closed and opened again for an evaluation
+            replies = self._apply(partial(_answers, work[self._names[0]], at_once))
+        else:
+            replies = self._apply(partial(_own_answers, work, at_once))
+        return np.hstack([replies[env] for env in shares])[:, np.argsort(np.concatenate([*shares.values()]))]
+
+
+def _name_of(env: gym.Env) -> str:
+    """The same for one environment in every call, whichever process holds it."""
+    return vars(env).get("solorl_name") or vars(env).setdefault("solorl_name", uuid.uuid4().hex)
+
+
+def _own_answers(work: dict[str, list[np.ndarray]], at_once: bool, env: gym.Env) -> np.ndarray | None:
+    return _answers(steps, at_once, env) if (steps := work.get(_name_of(env))) else None
+
+
+def _answers(steps: list[np.ndarray], at_once: bool, env: gym.Env) -> np.ndarray:
+    """[reward or terminated, step]"""
+    answers = [_for_each(env.get_wrapper_attr("compute_reward"), steps, at_once)]
+    if env.has_wrapper_attr("compute_terminated"):
+        with suppress(NotImplementedError):  # as the interface's base class leaves it
+            answers.append(_for_each(env.get_wrapper_attr("compute_terminated"), steps, at_once))
+    return np.array(answers, float)
+
+
+def _for_each(method: Any, steps: list[np.ndarray], at_once: bool) -> np.ndarray:
+    """One that was written for a single step may give a batch one answer, or fail on it."""
+    with suppress(AttributeError, IndexError, TypeError, ValueError):
+        if at_once and (answers := np.asarray(method(*steps))).shape == (len(steps[0]),):
+            return answers
+    return np.array([method(*one) for one in zip(*steps, strict=True)]).reshape(len(steps[0]))

@@ -8,25 +8,21 @@ from typing import Any, get_args, get_type_hints
 
 import numpy as np
 
-from solorl.envs.adapters.games.source import GameArgs
-from solorl.envs.adapters.pixels.source import PixelArgs
-from solorl.envs.adapters.teams.source import TeamArgs
-from solorl.envs.backends.choice import Order, backend
-from solorl.envs.contract import Copy
-from solorl.envs.guard import OLD_API
-from solorl.envs.held_out import require_same_spaces
-from solorl.envs.insulation import Insulation
-from solorl.envs.source import EnvSource, settle_env_id
-from solorl.envs.turns import can_be_open_together
-from solorl.flags.args import Args, ResetOptions
-from solorl.flags.cli import parse
-from solorl.flags.config import by_flag, with_configs
-from solorl.flags.ranges import flag
-from solorl.runs.examiner import sources_of
-from solorl.scripts.catalog import Entry, catalog, listed, scripts_that_fit
-from solorl.spaces.codec import Codec
-from solorl.spaces.spaces import Spaces
-from solorl.system.errors import UserError, WrongScript, command_line, near_match
+from solorl.args import Args, ResetOptions, flag
+from solorl.cli import by_flag, parse, with_configs
+from solorl.envs.backend import Request, SubEnv
+from solorl.envs.check import can_be_open_together, require_same_spaces
+from solorl.envs.make import EnvConfig, settle_env_id
+from solorl.envs.wrappers import OLD_API
+from solorl.errors import UserError, WrongScript, command_line, near_match
+from solorl.evaluator import prepare_evaluation
+from solorl.integrations import integration
+from solorl.integrations.atari import PixelArgs
+from solorl.integrations.games import GameArgs
+from solorl.integrations.teams import TeamArgs
+from solorl.script import Entry, catalog, listed, scripts_that_fit
+from solorl.seeding import ForkedRng
+from solorl.spaces import Spaces
 from solorl.tools.findings import LEVELS, Findings, examine
 from solorl.tools.random_play import random_actions
 
@@ -50,11 +46,11 @@ def check(words: list[str], episodes: int) -> int:
     for name in dict(flags).keys() - known:
         raise UserError(f"No script has {flag(name)}.{near_match(flag(name), map(flag, known))}")
     try:
-        args, source = _source_of(flags)
-        with Insulation(args.seed):
-            examine(source, episodes, args.seed, findings)
-        if (evaluated_in := sources_of(args, source)[1]) != source:
-            require_same_spaces(evaluated_in, source.example().spaces)
+        args, config = _config_of(flags)
+        with ForkedRng(args.seed):
+            examine(config, episodes, args.seed, findings)
+        if (evaluated_in := prepare_evaluation(args, config)) != config:
+            require_same_spaces(evaluated_in, config.example().spaces)
     except UserError as error:
         if not findings.has_begun and str(error) != OLD_API:
             raise  # the mistake is in the flags
@@ -67,11 +63,11 @@ def check(words: list[str], episodes: int) -> int:
     else:
         print("Nothing found that would break training.")
     if findings.can_be_stepped:
-        _advise(words, dict(flags), args, source)
+        _advise(words, dict(flags), args, config)
     return int(bool(problems))
 
 
-def _source_of(flags: list[tuple[str, list[str]]]) -> tuple[Args, EnvSource]:
+def _config_of(flags: list[tuple[str, list[str]]]) -> tuple[Args, EnvConfig]:
     """As the kind of script that takes this environment and these flags would build it."""
     of_pixels = dict(flags).keys() & PixelArgs.__dataclass_fields__.keys() - Args.__dataclass_fields__.keys()
     for kind in (PixelArgs,) if of_pixels else KINDS:
@@ -86,25 +82,27 @@ def _source_of(flags: list[tuple[str, list[str]]]) -> tuple[Args, EnvSource]:
         )
         settle_env_id(args)
         try:
-            (source := sources_of(args, EnvSource.of(args, "images"))[0]).make().close()
+            prepare_evaluation(args, config := EnvConfig.of(args, "images"))
+            config.make().close()
             break
         except WrongScript:
             if kind is PixelArgs:
                 raise
-    return args, source
+    return args, config
 
 
-def _advise(words: list[str], flags: dict[str, list[str]], args: Args, source: EnvSource) -> None:
-    is_alone = not can_be_open_together(source, source)
-    copies = args.num_envs if "num_envs" in flags else 1 if is_alone else COPIES
-    order = Order(Args(num_envs=copies, env_workers=args.env_workers), source, example := source.example())
+def _advise(words: list[str], flags: dict[str, list[str]], args: Args, config: EnvConfig) -> None:
+    is_alone = not can_be_open_together(config, config)
+    subenvs = args.num_envs if "num_envs" in flags else 1 if is_alone else COPIES
+    request = Request(Args(num_envs=subenvs, env_workers=args.env_workers), config, example := config.example())
     spaces, has_masks, speeds = example.spaces, example.masks == "given", {}
-    print(f"\nSteps per second, with {copies} environments and random actions:")
+    print(f"\nSteps per second, with {subenvs} environments and random actions:")
     for name in BACKENDS:
         try:
-            if obstacle := backend(name).obstacle(order):
-                raise UserError(obstacle)
-            speeds[name] = _speed(name, order)
+            module = integration(name)
+            if reason := module.unsupported_reason(request) or (name == "native" and module.reason_for_sync(request)):
+                raise UserError(reason)
+            speeds[name] = _speed(name, request)
             print(f"  {name:8}{speeds[name]:>10,.0f}")
         except (UserError, RuntimeError) as error:
             print(f"  {name:8}{'-':>10}  {str(error).strip().splitlines()[-1]}")
@@ -140,16 +138,16 @@ def _reason(entry: Entry, spaces: Spaces, has_masks: bool) -> str:
     return f"it is the first choice for {task}" if entry.script.first_choice else f"it takes {task} and your flags"
 
 
-def _speed(name: str, order: Order) -> float:
-    count = order.args.num_envs
-    copies = [Copy(i, order.source.options_of(i)) for i in range(count)]
-    codec, generator = Codec(order.example.env), np.random.default_rng(0)
-    with closing(backend(name).start(order, copies)) as envs:
-        shown, steps, seconds = envs.reset().shown, -count, 0.0
+def _speed(name: str, request: Request) -> float:
+    count = request.args.num_envs
+    subenvs = [SubEnv(i, request.config.options_of(i)) for i in range(count)]
+    schema, generator = request.example.schema, np.random.default_rng(0)
+    with closing(integration(name).start(request, subenvs)) as envs:
+        fields, steps, seconds = envs.reset().fields, -count, 0.0
         while seconds < SECONDS:
-            actions = codec.decode(random_actions(codec.spaces, count, shown.get("mask"), generator))
+            actions = schema.decode(random_actions(schema.spaces, count, fields.get("mask"), generator))
             started = time.perf_counter()
-            shown = envs.step(actions).shown
+            fields = envs.step(actions).fields
             steps += count
             seconds += time.perf_counter() - started if steps else 0  # the first step may compile
     return steps / seconds

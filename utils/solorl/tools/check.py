@@ -3,8 +3,8 @@
 from dataclasses import dataclass, field
 from typing import Any
 
-from solorl.flags.args import ResetOptions
-from solorl.flags.ranges import Count, Whole
+from solorl.args import Count, ResetOptions, Whole
+from solorl.cli import by_flag
 
 
 @dataclass(kw_only=True)
@@ -34,8 +34,6 @@ class Flags:
 
 def split(words: list[str]) -> tuple[list[str], list[str]]:
     """The words for `Flags`, and those for the script."""
-    from solorl.flags.config import by_flag
-
     own = [
         word for name, group in by_flag(words) if name in {*Flags.__dataclass_fields__, "help", "h"} for word in group
     ]

@@ -3,9 +3,9 @@
 import importlib
 import sys
 
-from solorl.flags.cli import clean_exit, parse
-from solorl.flags.ranges import check_ranges
-from solorl.system.errors import UserError
+from solorl.args import check_ranges
+from solorl.cli import clean_exit, parse
+from solorl.errors import UserError
 
 COMMANDS = {
     "check": "play an environment, and report what would break or mislead training",

@@ -14,15 +14,13 @@ import numpy as np
 from gymnasium.spaces import Box, Dict, Tuple
 from gymnasium.utils.env_checker import check_env, data_equivalence
 
-from solorl.envs.adapters.games.game import Game
-from solorl.envs.adapters.teams.team import Team
-from solorl.envs.making import reading_of
-from solorl.envs.sameness import SAME_COPIES, copies_repeat_each_other
-from solorl.envs.source import EnvSource
-from solorl.envs.turns import can_be_open_together
-from solorl.spaces.fields import by_path
-from solorl.spaces.masks import WAY_OUT
-from solorl.system.seeding import Stream, derive_seed, seed_globals
+from solorl.envs.check import SAME_STARTS, can_be_open_together, describe_reading, subenvs_repeat_each_other
+from solorl.envs.make import EnvConfig
+from solorl.integrations.games import Game
+from solorl.integrations.teams import Team
+from solorl.masks import WAY_OUT
+from solorl.records import by_path
+from solorl.seeding import Stream, derive_seed, seed_globals
 from solorl.tools.random_play import Moment, play
 
 Level = Literal["Problem", "Warning", "Harmless"]
@@ -50,22 +48,22 @@ class Findings:
         return [text for found, text in self._found.values() if found == level]
 
 
-def examine(source: EnvSource, episodes: int, seed: int, findings: Findings) -> None:
+def examine(config: EnvConfig, episodes: int, seed: int, findings: Findings) -> None:
     findings.has_begun = True
-    example = source.example()
+    example = config.example()
     spaces = example.spaces
     has_masks = example.masks == "given" and not spaces.agents
-    print(f"{source} has {spaces}{', with action masks' if has_masks else ''}.")
-    for line in reading_of(example):
+    print(f"{config} has {spaces}{', with action masks' if has_masks else ''}.")
+    for line in describe_reading(example.schema):
         print(line)
     if has_masks and not spaces.action_choices:
         findings.add("Problem", "mask", f"It gives action masks, which cannot apply to continuous actions. {WAY_OUT}")
         return
     endings, rewards, steps, deadline = [], [], 0, time.monotonic() + MOST_SECONDS
-    with closing(source.make()) as env:
+    with closing(config.make()) as env:
         for episode in range(episodes):
             before = None
-            for moment in play(env, source, episode, derive_seed(seed, Stream.EVALUATION, episode)):
+            for moment in play(env, config, episode, derive_seed(seed, Stream.EVALUATION, episode)):
                 _examine_moment(moment, before, f"at step {moment.step} of episode {episode}", findings)
                 before, steps = moment, steps + bool(moment.step)
                 rewards.append(moment.rewards)
@@ -75,11 +73,11 @@ def examine(source: EnvSource, episodes: int, seed: int, findings: Findings) -> 
             if is_spent or steps >= MOST_STEPS:
                 break
     print(f"Played {steps:,} random steps in {len(endings)} episodes.\n")
-    _examine_endings(endings, source, findings)
+    _examine_endings(endings, config, findings)
     _examine_rewards(np.concatenate(rewards), findings)
-    _examine_seeding(source, seed, findings)
-    if can_be_open_together(source, source):
-        _ask_the_library(source, has_masks, findings)  # which opens a second copy
+    _examine_seeding(config, seed, findings)
+    if can_be_open_together(config, config):
+        _ask_the_library(config, has_masks, findings)  # which opens a second copy
     else:
         findings.add("Warning", "alone", "Only one environment can be open at a time. Train with --num-envs 1.")
     findings.can_be_stepped = True
@@ -140,13 +138,13 @@ def _examine_value(space: gym.Space, value: Any, name: str, when: str, findings:
         findings.add("Problem", "outside", f"{text} Either the value or the space is wrong.")
 
 
-def _examine_endings(endings: list[Moment], source: EnvSource, findings: Findings) -> None:
-    if source.spec().max_episode_steps or any(moment.truncated for moment in endings):
+def _examine_endings(endings: list[Moment], config: EnvConfig, findings: Findings) -> None:
+    if config.spec().max_episode_steps or any(moment.truncated for moment in endings):
         return
     advice = "Pass --max-episode-steps, or register the environment with max_episode_steps."
     if not (last := endings[-1]).terminated and last.step >= 1000:
         text = f"There is no time limit, and an episode was still going after {last.step:,} steps."
-        findings.add("Problem", "limit", f"{text} No return would be charted. {advice}")
+        findings.add("Problem", "limit", f"{text} No return would be logged. {advice}")
     elif len(endings) > 2 and {moment.step for moment in endings} == {last.step}:
         if last.step > 1:
             text = f"Every episode set `terminated` at step {last.step}. If that is a time limit, set `truncated`:"
@@ -160,7 +158,7 @@ def _examine_rewards(rewards: np.ndarray, findings: Findings) -> None:
         findings.add("Warning", "scale", "Every reward was 0. If random play never finds one, learning may not either.")
 
 
-def _examine_seeding(source: EnvSource, seed: int, findings: Findings) -> None:
+def _examine_seeding(config: EnvConfig, seed: int, findings: Findings) -> None:
     def replay(env: gym.Env, global_seed: int) -> list[Any]:
         seed_globals(global_seed)
         with np.errstate(all="ignore"):
@@ -169,15 +167,15 @@ def _examine_seeding(source: EnvSource, seed: int, findings: Findings) -> None:
     def start_of(env: gym.Env) -> Iterator[Moment]:
         if isinstance(game := env.unwrapped, Game):
             game.games = 0  # it is solorl that changes seats from one game to the next
-        return islice(play(env, source, 0, seed), REPLAYED_STEPS)
+        return islice(play(env, config, 0, seed), REPLAYED_STEPS)
 
     def on_a_new_copy(global_seed: int) -> list[Any]:
         seed_globals(global_seed)
-        with closing(source.make()) as env:
+        with closing(config.make()) as env:
             return replay(env, global_seed)
 
     seed_globals(0)
-    with closing(source.make()) as used:
+    with closing(config.make()) as used:
         first, again = replay(used, 0), replay(used, 0)
     advice = "Draw every random number from a generator that reset(seed=...) seeds, such as self.np_random."
     if not data_equivalence(first, on_a_new_copy(0), exact=True):
@@ -185,8 +183,8 @@ def _examine_seeding(source: EnvSource, seed: int, findings: Findings) -> None:
     elif not data_equivalence(first, on_a_new_copy(1), exact=True):
         text = "Its seed does not reproduce an episode, as it draws from a global generator. solorl seeds those too,"
         findings.add("Warning", "seed", f"{text} but parallel environments then share one stream. {advice}")
-    elif copies_repeat_each_other(source):
-        findings.add("Warning", "seed", SAME_COPIES)
+    elif subenvs_repeat_each_other(config):
+        findings.add("Warning", "seed", SAME_STARTS)
     elif not data_equivalence(first, again, exact=True):
         text = "The same seed and actions do not reproduce an episode after another: something outlasts reset()."
         findings.add("Warning", "seed", f"{text} Scores will depend on the episodes before. {advice}")
@@ -198,17 +196,17 @@ def _has_nan(moment: Moment) -> bool:
     return any(np.isnan(np.asarray(value, float)).any() for value in [moment.rewards, *values])
 
 
-def _ask_the_library(source: EnvSource, has_masks: bool, findings: Findings) -> None:
+def _ask_the_library(config: EnvConfig, has_masks: bool, findings: Findings) -> None:
     """Their checkers reset without the user's options and ignore some masks, so what they say is only a warning."""
-    library = "PettingZoo" if source.adapter == "teams" else "gymnasium"
-    with closing(source.make()) as env, warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()):
+    library = "PettingZoo" if config.adapter == "teams" else "gymnasium"
+    with closing(config.make()) as env, warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()):
         warnings.simplefilter("always", UserWarning)
         try:
             if isinstance(team := env.unwrapped, Team):
                 from pettingzoo.test import parallel_api_test
 
                 parallel_api_test(team.env, num_cycles=REPLAYED_STEPS)
-            elif not has_masks and not source.adapter:
+            elif not has_masks and not config.adapter:
                 check_env(env.unwrapped, skip_render_check=True)
             said = []
         except Exception as error:

@@ -3,23 +3,27 @@
 import difflib
 import hashlib
 import json
+import os
 import re
-from collections.abc import Sequence
+import subprocess
+import sys
+from collections.abc import Iterable, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
 from pathlib import Path
-from typing import Self
+from typing import Any, Self
 
-from solorl.flags.config import by_flag, with_configs
-from solorl.flags.ranges import flag
-from solorl.flags.stored import ADJUSTABLE, BUDGET
-from solorl.models.reading import load
-from solorl.scripts.code import Code, shipped_scripts, version_of
-from solorl.system import files
-from solorl.system.errors import UserError
+from solorl.args import ADJUSTABLE, BUDGET, Args, flag
+from solorl.cli import DESCRIBE, by_flag, with_configs
+from solorl.errors import UserError, near_match
+from solorl.formats import load
+from solorl.provenance import Code, shipped_scripts, version_of
+from solorl.system import write_bytes
 
 SET_BY_THE_TOOL = ("--env-id", "--seed", "--run-dir", "--resume", "--auto-resume", "--help", "-h")
 LONGEST_NAME = 60
+SHARED = set(map(flag, Args.__dataclass_fields__))
 
 
 @dataclass(frozen=True)
@@ -122,9 +126,7 @@ class Job:
         return {"flags": [], "finished": False}
 
     def write_record(self, finished: bool) -> None:
-        files.write_bytes(
-            self.log.with_suffix(".json"), json.dumps({"flags": self.flags, "finished": finished}).encode()
-        )
+        write_bytes(self.log.with_suffix(".json"), json.dumps({"flags": self.flags, "finished": finished}).encode())
 
     def is_finished(self) -> bool:
         return self._record() == {"flags": list(self.flags), "finished": True} and not self.missing_result()
@@ -158,3 +160,35 @@ class Job:
         with self.log.open("rb") as file:
             file.seek(max(start, self.log.stat().st_size - 4000))
             return file.read().decode(errors="replace").splitlines()
+
+
+@cache
+def _describe(algo: Algo, version: bytes, words: tuple[str, ...]) -> dict[str, Any]:
+    """What `solorl.main` answers. A script that does not use it prints its help, and nothing is known of it."""
+    command, env = [sys.executable, *algo.program, "--help"], os.environ | {DESCRIBE: json.dumps(words)}
+    done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True)
+    try:
+        return json.loads(done.stdout.splitlines()[-1])
+    except (IndexError, ValueError):
+        return {"kinds": {}, "mistake": ""}
+
+
+def flags_of(algo: Algo) -> dict[str, str]:
+    """A script's flags, each with INT or FLOAT if it takes such a number."""
+    return _describe(algo, algo.code.source, ())["kinds"]
+
+
+def mistake_in(algo: Algo, words: tuple[str, ...]) -> str:
+    """What the script would refuse in these flags, on any environment and with any seed."""
+    return _describe(algo, algo.code.source, words)["mistake"]
+
+
+def lacking(algo: Algo, names: Iterable[str]) -> list[str]:
+    """Those that the script is known not to have."""
+    own = sorted({name for name in names if name.startswith("--")} - SHARED)
+    known = flags_of(algo) if own else {}
+    return [name for name in own if known and name.partition(".")[0] not in known]
+
+
+def no_such_flag(algo: Algo, name: str, way_out: str = "") -> UserError:
+    return UserError(f"{algo.given} has no {name}.{way_out or near_match(name, flags_of(algo))}")

@@ -8,10 +8,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from solorl.envs.adapters.teams.team import ROSTER, Team
-from solorl.envs.source import EnvSource
-from solorl.spaces.codec import FIELDS, Codec
-from solorl.spaces.spaces import UNBOUNDED, Spaces
+from solorl.envs.make import EnvConfig
+from solorl.integrations.teams import ROSTER, Team
+from solorl.schema import FIELDS, Reader, schema_of
+from solorl.spaces import UNBOUNDED, Spaces
 
 
 @dataclass
@@ -49,10 +49,11 @@ def random_actions(spaces: Spaces, count: int, mask: np.ndarray | None, generato
     return np.concatenate(columns, 1)
 
 
-def play(env: gym.Env, source: EnvSource, episode: int, seed: int) -> Iterator[Moment]:
+def play(env: gym.Env, config: EnvConfig, episode: int, seed: int) -> Iterator[Moment]:
     """Each moment comes before solorl converts its observation, so a caller sees one that would be refused."""
-    codec, generator = Codec(env, None if source.action_mask else "ignored"), np.random.default_rng(seed)
-    obs, info = env.reset(seed=seed, options=source.options_of(episode))
+    schema = schema_of(env)
+    read, generator = Reader(schema, None if config.action_mask else "ignored", env), np.random.default_rng(seed)
+    obs, info = env.reset(seed=seed, options=config.options_of(episode))
     moment = Moment(0, {}, np.zeros(0))
     while True:
         if isinstance(team := env.unwrapped, Team):
@@ -61,9 +62,9 @@ def play(env: gym.Env, source: EnvSource, episode: int, seed: int) -> Iterator[M
         else:
             moment.seen = {"": (env.observation_space, obs)}
         yield moment
-        mask = codec.read(obs, info, moment.terminated, moment.truncated).get("mask")
+        mask = read(obs, info, moment.terminated, moment.truncated).get("mask")
         if moment.terminated or moment.truncated:
             return
-        action = codec.decode(random_actions(codec.spaces, 1, None if mask is None else mask[None], generator))[0]
+        action = schema.decode(random_actions(schema.spaces, 1, None if mask is None else mask[None], generator))[0]
         obs, reward, terminated, truncated, info = env.step(action)
         moment = Moment(moment.step + 1, {}, np.array(reward, float).ravel(), bool(terminated), bool(truncated))

@@ -3,23 +3,25 @@
 import json
 import multiprocessing
 import re
-from collections.abc import Iterator, Sequence
+from collections import defaultdict
+from collections.abc import Callable, Hashable, Iterable, Iterator, Sequence
 from concurrent.futures import ProcessPoolExecutor
 from contextlib import suppress
+from dataclasses import dataclass, field
 from itertools import combinations, repeat
 from pathlib import Path
+from typing import Any
 
-from solorl.flags.args import GIVEN
-from solorl.flags.stored import ADJUSTABLE, BUDGET, LOCATION
-from solorl.models.reading import load
-from solorl.scripts.code import version_of
-from solorl.system.errors import UserError
-from solorl.system.machine import usable_cores
-from solorl.tools import sb3_runs
-from solorl.tools.events import PATTERN, read_events, tags_in
-from solorl.tools.metric import EVALUATION, RETURN, not_charted, stops_early
-from solorl.tools.record import NEARLY_ALL, Record, grouped
+import numpy as np
 
+from solorl.args import ADJUSTABLE, BUDGET, GIVEN, LOCATION
+from solorl.errors import UserError
+from solorl.formats import load
+from solorl.provenance import version_of
+from solorl.system import usable_cores
+from solorl.tools.events import EVALUATION, PATTERN, RETURN, not_charted, read_events, stops_early, tags_in
+
+NEARLY_ALL = 0.9  # other programs chart nothing at their last step
 # Flags that do not make another variant.
 INCIDENTAL = (ADJUSTABLE - BUDGET) | LOCATION | {"seed", "env_id", "exp_name"}
 TASK_FLAGS = (
@@ -36,6 +38,46 @@ TASK_FLAGS = (
 )
 BYTES_WORTH_WORKERS = 50e6
 WANDB_FILES = r"/wandb/[^/]*run[^/]*/files/"
+SB3_RETURN = "rollout/ep_rew_mean"
+
+
+@dataclass
+class Record:
+    folder: Path
+    source: str
+    algorithm: str
+    points: np.ndarray
+    """Rows of step, seconds and the figure that is compared."""
+    steps: int
+    began: float
+    ended: float
+    env_id: str = ""
+    seed: int | None = None
+    sha256: str = ""
+    flags: dict[str, str] = field(default_factory=dict)
+    is_finished: bool = True
+    counts_updates: bool = False
+    resumes: int = 0
+    evaluation: float | None = None
+    remarks: list[str] = field(default_factory=list)
+    variant: str = ""
+    evaluations: np.ndarray = field(default_factory=lambda: np.zeros((0, 3)))
+    """As `points`, of the evaluations' mean returns."""
+
+    @property
+    def is_held_out(self) -> bool:
+        return any(self.flags.get(name, "null") != "null" for name in ("eval_env", "eval_env_id", "eval_env_kwargs"))
+
+
+def grouped(records: Iterable[Record], key: Callable[[Record], Any]) -> dict[Any, list[Record]]:
+    groups: dict[Hashable, list[Record]] = defaultdict(list)
+    for record in records:
+        groups[key(record)].append(record)
+    return dict(sorted(groups.items(), key=lambda item: [_natural(part) for part in re.split(r"(\d+)", str(item[0]))]))
+
+
+def _natural(part: str) -> str:
+    return part.zfill(20) if part.isdigit() else part
 
 
 def load_records(dirs: Sequence[Path], env_id: str | None, notes: list[str], metric: str = "") -> list[Record]:
@@ -61,20 +103,20 @@ def load_records(dirs: Sequence[Path], env_id: str | None, notes: list[str], met
         count = f"{len(results) - len(records)} of {len(results)}"
         notes.insert(0, f"{count} runs are left out. If they are the worse ones, the means are too good.")
     notes += [f"{record.folder}: {remark}" for record in records for remark in record.remarks]
-    records = sb3_runs.settled(records, env_id, notes)
+    records = settle_sb3_runs(records, env_id, notes)
     _name_variants(records, notes)
     return _without_repeats(records, notes)
 
 
 def _read_run(folder: Path, metric: str) -> Record | str:
     """Or why it is left out."""
-    events = read_events(folder, [RETURN, sb3_runs.RETURN, EVALUATION, *([metric] if metric else [])])
+    events = read_events(folder, [RETURN, SB3_RETURN, EVALUATION, *([metric] if metric else [])])
     if counts_updates := _counts_updates(folder):  # it plays no episodes in training
         events.points[RETURN] = events.points[EVALUATION]
     is_sb3 = not len(events.points[RETURN]) and (
-        len(events.points[sb3_runs.RETURN]) or not (folder / "config.json").exists()
+        len(events.points[SB3_RETURN]) or not (folder / "config.json").exists()
     )
-    if not len(points := events.points[metric or (sb3_runs.RETURN if is_sb3 else RETURN)]):
+    if not len(points := events.points[metric or (SB3_RETURN if is_sb3 else RETURN)]):
         return f"{folder} is left out: it has charted no " + (f"{metric}." if metric else "episode's return.")
     if why := metric and stops_early(metric, events.points):
         return f"{folder} is left out. {why}"
@@ -181,3 +223,43 @@ def _without_repeats(records: list[Record], notes: list[str]) -> list[Record]:
         kept.append(best := max(runs, key=lambda record: (record.is_finished, record.steps)))
         notes += [f"{run.folder} is left out: it repeats the seed of {best.folder}." for run in runs if run is not best]
     return kept
+
+
+def settle_sb3_runs(records: list[Record], env_id: str | None, notes: list[str]) -> list[Record]:
+    """`records`, in which those without an environment are Stable-Baselines3's."""
+    others = [record for record in records if record.env_id]
+    known = {record.env_id for record in others}
+    if not (theirs := _joined([record for record in records if not record.env_id])):
+        return records
+    for record in theirs:
+        named = [part for part in record.folder.resolve().parts if part in known or re.fullmatch(r"\w+-v\d+", part)]
+        if not (named or env_id or len(known) == 1):
+            raise UserError(f"{record.folder} does not say its environment. Pass --env-id, or name its parent for it.")
+        record.env_id = named[-1] if named else env_id or min(known)
+        if not (named or env_id):
+            notes.append(f"{record.folder} does not say its environment, and is taken to be of {record.env_id}.")
+    for group in grouped(theirs, lambda record: (record.algorithm, record.env_id)).values():
+        for record in group:
+            record.is_finished = record.steps >= NEARLY_ALL * max(other.steps for other in group)
+    notes.append(
+        "Stable-Baselines3 stores no flags, so its runs are grouped by their folders' names and taken to differ in "
+        "seed alone: each folder whose steps start from 0 is a run. It charts the mean of its last 100 episodes, "
+        "which lags behind."
+    )
+    return others + theirs
+
+
+def _joined(records: list[Record]) -> list[Record]:
+    """Each call of `learn` makes a folder with the next number. It is a new run unless its steps go on."""
+    runs: list[Record] = []
+    for folders in grouped(records, lambda record: (record.folder.resolve().parent, record.algorithm)).values():
+        first, *others = (own[0] for own in grouped(folders, lambda record: record.folder.resolve().name).values())
+        runs.append(first)
+        for record in others:
+            run = runs[-1]
+            if record.began >= run.ended and len(run.points) > 1 and record.points[0, 0] > run.steps:
+                run.points = np.concatenate([run.points, record.points + np.array([0, run.points[-1, 1], 0])])
+                run.steps, run.ended, run.resumes = record.steps, record.ended, run.resumes + 1
+            else:
+                runs.append(record)
+    return runs

@@ -10,13 +10,12 @@ from typing import TYPE_CHECKING, Any, Literal
 import numpy as np
 import tyro
 
-from solorl.system import files
-from solorl.system.errors import UserError, import_extra, note, rounded
-from solorl.tools.metric import MetricFlags, latest_value
+from solorl.errors import UserError, import_extra, note, rounded
+from solorl.system import write_bytes
+from solorl.tools.events import MetricFlags, latest_value
 from solorl.tools.pages import Document
-from solorl.tools.record import NEARLY_ALL, Record, grouped
-from solorl.tools.records import load_records
-from solorl.tools.search_space import ScoreRanges, given_ranges
+from solorl.tools.records import NEARLY_ALL, Record, grouped, load_records
+from solorl.tools.study import ScoreRanges, given_ranges
 
 if TYPE_CHECKING:
     from solorl.tools.estimates import Estimate
@@ -297,6 +296,6 @@ def _write(out: Path, contents: dict[str, bytes]) -> None:
             if path.suffix in (".csv", ".png", ".svg"):
                 path.unlink()  # one left from before would pass for a part of this report
         for name, data in contents.items():
-            files.write_bytes(out / name, data)
+            write_bytes(out / name, data)
     except OSError as error:
         raise UserError(f"Cannot write in {out}: {error.strerror}. Choose another --out.") from error

@@ -11,7 +11,6 @@ from collections.abc import Callable
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, suppress
 from dataclasses import dataclass, field
-from itertools import takewhile
 from pathlib import Path
 from queue import SimpleQueue
 from typing import Annotated, Any, Literal, NamedTuple, Self
@@ -19,14 +18,12 @@ from typing import Annotated, Any, Literal, NamedTuple, Self
 from filelock import FileLock, Timeout
 from tqdm import tqdm
 
-from solorl.flags.ranges import Count, NonNegative, Range, Whole
-from solorl.system import cluster
-from solorl.system.errors import UserError, note
-from solorl.system.files import delete
-from solorl.system.machine import SHARE, usable_cores, visible_gpus
-from solorl.system.signals import StopRequests
-from solorl.tools.jobs import Algo, Job
-from solorl.tools.tether import SECONDS_TO_SAVE
+from solorl.args import Count, NonNegative, Range, Whole
+from solorl.errors import UserError, note
+from solorl.integrations import integration
+from solorl.system import SHARE, Signals, delete, usable_cores, visible_gpus
+from solorl.tools.jobs import Algo, Job, mistake_in
+from solorl.tools.launcher import SECONDS_TO_SAVE
 
 TICK = 0.2
 MISTAKE, DIED = 2, -1
@@ -64,11 +61,11 @@ class Task:
 
 def run_process(words: list[str], cwd: Path, log: Path, env: dict[str, str], should_stop: Callable[[], bool]) -> int:
     """The script's exit status. However this ends, the script's standard input closes, which stops it."""
-    command = [sys.executable, "-P", str(Path(__file__).with_name("tether.py")), *words]
+    command = [sys.executable, "-P", str(Path(__file__).with_name("launcher.py")), *words]
     env = os.environ | env | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
     with log.open("ab") as output:
         streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
-        # In a session of its own, so that Ctrl-C reaches it once, through the tether.
+        # In a session of its own, so that Ctrl-C reaches it once, through the launcher.
         apart: dict[str, Any] = {"start_new_session": True}
         if sys.platform == "win32":
             apart = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
@@ -96,7 +93,7 @@ class Runner:
         self._flags, self._out, self._most_jobs = flags, out, most_jobs
         self._tasks: list[Task] = []
         self._shown: dict[str, Any] = {}
-        self._signals = StopRequests()
+        self._signals = Signals()
         self._ray: Any = None
         self._free_gpus: SimpleQueue[dict[str, str]] = SimpleQueue()
         self._refusals: dict[tuple[Algo, tuple[str, ...]], str] = {}
@@ -105,7 +102,7 @@ class Runner:
         flags = self._flags
         with ExitStack() as cleanup:
             if flags.ray_address:
-                self._ray = cleanup.enter_context(cluster.connected(flags.ray_address))
+                self._ray = cleanup.enter_context(integration("ray").connected(flags.ray_address))
             cores = int(self._ray.cluster_resources().get("CPU", 1)) if self._ray else usable_cores()
             self.slots = flags.jobs or min(self._most_jobs, max(1, cores // (flags.cores_per_run or 1)))
             self._cores = flags.cores_per_run or (1 if self._ray else max(1, cores // self.slots))
@@ -165,9 +162,10 @@ class Runner:
                 return Ending("finished")
             if task.stop.is_set():
                 return Ending("stopped")
+            if status == MISTAKE and not job.has_started and (mistake := mistake_in(job.algo, job.flags)):
+                self._refusals[job.algo, job.flags] = mistake
+                return Ending("failed", mistake)
             # A traceback before the run began comes from the script's own code, and would come again.
-            if status == MISTAKE and not job.has_started and _is_about_flags(job):
-                self._refusals[job.algo, job.flags] = _last_words(job)
             if status == MISTAKE or (status == 1 and not job.has_started):
                 return Ending("failed", _last_words(job))
             reason = _last_words(job) if status == 1 else f"It was killed, with status {status}."
@@ -235,21 +233,6 @@ class Runner:
             note(text)
 
 
-def _is_about_flags(job: Job) -> bool:
-    """Whether the parser or a range refused them, as it would on any environment and with any seed."""
-    is_boxed = any(line.startswith("╰") for line in job.last_lines()[-2:])
-    return "--seed" not in (said := _last_words(job)) and (
-        is_boxed or bool(re.match(r"Error: --\S+ (must|can) be", said))
-    )
-
-
 def _last_words(job: Job) -> str:
-    """The script's message, the end of its traceback, or the box that its parser drew."""
-    lines = [line for line in job.last_lines() if line.strip()]
-    if lines and lines[-1].startswith("╰"):
-        top = max(i for i, line in enumerate(lines) if line.startswith("╭") or not i)
-        inside = [line.strip("│ ") for line in lines[top + 1 :]]
-        problem = list(takewhile(lambda line: not line.startswith(("─", "╰")), inside))
-        similar = [found[0] for line in inside[len(problem) :] if (found := re.match(r"--[\w-]+", line))]
-        return " ".join(problem) + "." + (f" Did you mean {' or '.join(dict.fromkeys(similar))}?" if similar else "")
-    return lines[-1].strip() if lines else "It said nothing."
+    """The script's message, or the end of its traceback."""
+    return next((line.strip() for line in reversed(job.last_lines()) if line.strip()), "It said nothing.")

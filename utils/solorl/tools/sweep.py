@@ -6,19 +6,20 @@ from collections.abc import Collection
 from dataclasses import dataclass
 from pathlib import Path
 
-from solorl.system.errors import UserError, command_line, note, rounded
+from solorl.errors import UserError, command_line, note, rounded
 from solorl.tools.jobs import (
     Algo,
     Job,
     as_words,
     flag_names,
     folder_name,
+    lacking,
     listed_values,
+    no_such_flag,
     spelt_out,
     split_setting,
 )
 from solorl.tools.runner import Ending, Runner, RunnerFlags
-from solorl.tools.script_flags import lacking, no_such_flag
 
 TAKES_SCRIPT_FLAGS = True
 

@@ -5,7 +5,7 @@ import socket
 from dataclasses import dataclass
 from functools import partial
 
-from solorl.system.errors import UserError
+from solorl.errors import UserError
 
 LOOPBACK = "127.0.0.1"
 

@@ -8,16 +8,13 @@ from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
-from solorl.flags.ranges import Count, Whole
-from solorl.system import files
-from solorl.system.errors import UserError, command_line, import_extra, near_match, note
-from solorl.tools.events import read_events
-from solorl.tools.jobs import Algo, Job, as_words, flag_names, folder_name, spelt_out
-from solorl.tools.metric import EVALUATION, RETURN, MetricFlags, latest_value, not_charted, stops_early
+from solorl.args import Count, Whole
+from solorl.errors import UserError, command_line, import_extra, near_match, note
+from solorl.system import write_bytes
+from solorl.tools.events import EVALUATION, RETURN, MetricFlags, latest_value, not_charted, read_events, stops_early
+from solorl.tools.jobs import Algo, Job, as_words, flag_names, flags_of, folder_name, lacking, no_such_flag, spelt_out
 from solorl.tools.runner import Runner, RunnerFlags
-from solorl.tools.script_flags import flags_of, lacking, no_such_flag
-from solorl.tools.search_space import ScoreRanges, as_settings, given_ranges, parse_space
-from solorl.tools.study import check_definition, open_study
+from solorl.tools.study import ScoreRanges, as_settings, check_definition, given_ranges, open_study, parse_space
 
 TAKES_SCRIPT_FLAGS = True
 EVALUATIONS = 5  # in a run, unless --eval-interval is passed on
@@ -87,7 +84,7 @@ class Search:
             raise UserError("Trials are scored by evaluation, so --eval-episodes cannot be 0.")
         _check_logged(self._metric, passed_on)
         self._interval = interval or max(1, (budget or 0) // EVALUATIONS)
-        self._space = parse_space(flags.search, passed_on, flags_of(self._algo, self._algo.code.source))
+        self._space = parse_space(flags.search, passed_on, flags_of(self._algo))
         for name in lacking(self._algo, [*self._space, *flag_names(passed_on)]):
             raise no_such_flag(self._algo, name)
 
@@ -96,7 +93,7 @@ class Search:
 
         flags, self._runner = self._flags, runner
         if not (mark := flags.out / "worker.txt").exists():
-            files.write_bytes(mark, uuid.uuid4().hex.encode())
+            write_bytes(mark, uuid.uuid4().hex.encode())
         self._worker = mark.read_text()
         self._study = study = open_study(flags.storage, flags.out, flags.study_name, flags.minimize)
         # Machines that share a study must not draw the same values, nor a resumed search those that it began with.

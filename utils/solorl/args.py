@@ -1,0 +1,353 @@
+"""The flags that every script takes, the ranges that their types carry, and their form in a stored run."""
+
+import dataclasses
+import math
+import sys
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from enum import Enum
+from pathlib import Path
+from types import NoneType, UnionType
+from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin, get_type_hints
+
+from tyro.conf import Suppress
+
+from solorl.budget import ByBudget
+from solorl.errors import UserError, near_match
+
+GIVEN = "given in Python"  # stands for an environment in a stored run
+NO_ENV = "none"  # the id where a run on recorded data has no environment
+EVALUATIONS = 20  # in a run that needs some, and is given no interval
+FLOAT32_MAX = 3e38
+BUDGET_FLAGS = {"step": "--total-timesteps", "update": "--total-updates"}
+ResetOptions = dict[str, Any] | list[dict[str, Any]]
+ITS_OWN = "dataset"
+LOCATION = {"resume", "auto_resume", "run_dir"}
+BUDGET = {"total_timesteps", "total_updates", "stop_at_return", "patience", "max_seconds"}
+CONSENT = ("upload_model", "hf_public", "share_env_kwargs")  # given for one command, and never taken from a stored run
+# Flags that leave the experiment what it was. The budget is among them so that a run can be extended.
+ADJUSTABLE = {
+    *BUDGET,
+    *("env_backend", "env_workers", "ray_address", "device", "cuda", "compile", "torch_threads"),
+    *("checkpoint_seconds", "save_model", "keep_models", "eval_episodes", "eval_interval", "capture_video", "log_info"),
+    *("track", "wandb_project_name", "wandb_entity", "hf_entity", *CONSENT),
+}
+TAGS: dict[str, Any] = {"__tuple__": tuple, "__items__": dict, "__path__": Path}
+
+
+@dataclass(frozen=True)
+class Range:
+    low: float
+    high: float = math.inf
+
+    def __str__(self) -> str:
+        return f"at least {self.low}" if self.high == math.inf else f"between {self.low} and {self.high}"
+
+
+@dataclass(frozen=True)
+class Limit:
+    """A bound past which a run could only grind on or learn nothing. Unlike a `Range`, it spares stored runs."""
+
+    most: float = math.inf
+    above: float = -math.inf
+
+
+Count = Annotated[int, Range(1)]
+
+Whole = Annotated[int, Range(0)]
+
+Fraction = Annotated[float, Range(0, 1)]
+
+NonNegative = Annotated[float, Range(0)]
+Depth = Annotated[Count, Limit(256)]
+Repeats = Annotated[Count, Limit(10_000)]
+Width = Annotated[Count, Limit(16_384)]
+Size = Annotated[Count, Limit(2**20)]
+Rate = Annotated[Fraction, Limit(above=0)]
+
+
+def flag(name: str) -> str:
+    return "--" + name.replace("_", "-")
+
+
+def words_of(given: str | Sequence[str]) -> tuple[str, ...]:
+    return (given,) if isinstance(given, str) else tuple(given)
+
+
+def check_ranges(args: Any) -> None:
+    """Hold each field of a dataclass to the range or the choices in its type, and turn 1e6 into an integer."""
+    for name, hint in get_type_hints(type(args), include_extras=True).items():
+        value = vars(args)[name] = plain_number(getattr(args, name))
+        if get_origin(hint) in (Union, UnionType):
+            kinds = [kind for kind in get_args(hint) if kind is not NoneType]
+            if value is None or len(kinds) > 1:
+                continue
+            hint = kinds[0]
+        if get_origin(hint) is Literal and value not in get_args(hint):
+            raise UserError(f"{flag(name)} must be one of {', '.join(map(str, get_args(hint)))}, not {value!r}.")
+        kind, *marks = get_args(hint) if get_origin(hint) is Annotated else (hint,)
+        if isinstance(value, int) and abs(value) > sys.float_info.max:
+            raise UserError(f"{flag(name)} is too large.")
+        if kind in (int, float) and (not isinstance(value, int | float) or math.isnan(value)):
+            raise UserError(f"{flag(name)} must be a number, not {value!r}.")
+        if kind is bool and isinstance(value, str):
+            raise UserError(f"{flag(name)} must be True or False, not the text {value!r}.")
+        for allowed in (mark for mark in marks if isinstance(mark, Range)):
+            if math.isinf(value) or not allowed.low <= value <= allowed.high:
+                raise UserError(f"{flag(name)} must be {'finite' if math.isinf(value) else allowed}, not {value}.")
+        if kind is int and isinstance(value, float):
+            if not value.is_integer():
+                raise UserError(f"{flag(name)} must be a whole number, not {value}.")
+            setattr(args, name, int(value))
+
+
+def check_limits(args: Any) -> None:
+    """Hold a new run to each `Limit` in its flags' types, and in those that they redeclare."""
+    for base in type(args).__mro__:
+        for name, hint in get_type_hints(base, include_extras=True).items():
+            for limit in (mark for mark in get_args(hint) if isinstance(mark, Limit)):
+                if (value := getattr(args, name)) > limit.most:
+                    raise UserError(f"{flag(name)} can be {limit.most:,} at most.")
+                if value <= limit.above:
+                    raise UserError(f"{flag(name)} must be above {limit.above}, or nothing would be learned.")
+    for name in vars(args).keys() - Args.__dataclass_fields__.keys():
+        if isinstance(value := getattr(args, name), int | float) and FLOAT32_MAX < abs(value) < math.inf:
+            raise UserError(f"{flag(name)} is too large for the 32-bit numbers that networks use.")
+
+
+@dataclass(kw_only=True)
+class Args:
+    """The flags that every script takes."""
+
+    env_adapter = ""  # no flag: a subclass names the adapter in integrations/ that its environments go through
+    budget_unit = "step"  # no flag either
+    _given = frozenset[str]()  # see `given_names`
+
+    env: Suppress[Any] = None
+    """from Python only: an environment, or a function that makes one; env_id is then only its name"""
+    eval_env: Suppress[Any] = None
+    """from Python only: the same, for evaluation"""
+    config: str | None = None
+    """a TOML, YAML or JSON file with flags as its keys, or a run's config.json; flags beside it win"""
+    env_id: str = "CartPole-v1"
+    """a gymnasium id, module:Class, or module:Name-v0 to import the module that registers it"""
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    """arguments for the environment's constructor"""
+    reset_options: ResetOptions = field(default_factory=dict)
+    """options for every reset, or a list with an entry for each environment"""
+    env_wrapper: tuple[str, ...] = ()
+    """wrappers as module:Class, innermost first, each followed by any arguments as JSON"""
+    read_as: tuple[str, ...] = ()
+    """how to read an observation or its parts, as [NAME=]hwc, chw, hw, thwc, tchw, vector, float64 or skip"""
+    action_mask: bool = True
+    """honour the environment's action masks, if it gives any"""
+    log_info: tuple[str, ...] = ()
+    """info entries to log and evaluate: KEY for its last step, or KEY:sum, :max, :min, :mean or :any of an episode"""
+    max_episode_steps: Count | None = None
+    """a time limit, in place of the registered one"""
+    env_backend: Literal["auto", "envpool", "sync", "async", "native", "ray", "jax"] = "auto"
+    """what steps the environments: envpool's threads, this process, worker processes, their vector class, Ray or JAX"""
+    env_workers: Annotated[int, Range(1, 1024)] | None = None
+    """threads for envpool, or processes for async and ray; by default, as many as there are cores to spare"""
+    ray_address: str | None = None
+    """the cluster for --env-backend ray, as host:port or auto; a private one starts unless given"""
+    num_envs: Annotated[Count, Limit(131_072)] = 1
+    """parallel environments"""
+    total_timesteps: Count = 500_000
+    """the budget, in steps summed over environments"""
+    stop_at_return: float | None = None
+    """end early, at an evaluation with this mean return or more"""
+    patience: Count | None = None
+    """end early with the best model, after this many evaluations in a row that are no better"""
+    max_seconds: NonNegative | None = None
+    """a second budget, in seconds of training; schedules follow whichever budget is further spent"""
+    seed: Whole = 1
+    """the seed of all randomness in the run"""
+
+    run_dir: str | None = None
+    """where the run's files go; a new folder under runs/ unless given"""
+    exp_name: str | None = None
+    """replaces the script's name in the name of a new run folder"""
+    resume: str | None = None
+    """a run folder to continue; needs no other flag"""
+    auto_resume: bool = False
+    """continue the run in --run-dir if there is one, else start it"""
+    checkpoint_seconds: NonNegative = 60.0
+    """seconds between checkpoints"""
+    save_model: bool = True
+    """write model.pt with every checkpoint"""
+    keep_models: bool = False
+    """keep the model of every evaluation in models/, and not only the best"""
+    init_from: str | None = None
+    """a model file or run folder, whose policy this run starts from"""
+    eval_episodes: Annotated[Whole, Limit(131_072)] = 10
+    """episodes in each evaluation; 0 turns evaluation off"""
+    eval_interval: Whole = 0
+    """steps between evaluations; 0 evaluates at the end only"""
+    eval_env_id: str | None = None
+    """a held-out environment for every evaluation, in place of --env-id"""
+    eval_env_kwargs: dict[str, Any] | None = None
+    """arguments for the evaluation environment; if it has the same id, they override those of --env-kwargs"""
+    capture_video: bool = False
+    """record a video of the first episode of each evaluation"""
+    track: bool = False
+    """send the metrics to Weights & Biases too"""
+    wandb_project_name: str = "solorl"
+    """the Weights & Biases project"""
+    wandb_entity: str | None = None
+    """the Weights & Biases team"""
+    upload_model: bool = False
+    """upload the finished model to a private repository on the Hugging Face Hub"""
+    hf_public: bool = False
+    """make that repository public"""
+    hf_entity: str | None = None
+    """the Hugging Face user or organisation to publish under; by default, the one that is logged in"""
+    share_env_kwargs: bool = False
+    """let text in the arguments of environments and wrappers go to the Hub and to Weights & Biases"""
+
+    device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
+    """where the networks train; auto takes CUDA if it is there"""
+    cuda: bool = True
+    """--no-cuda keeps --device auto on the CPU"""
+    compile: bool = False
+    """run each update through torch.compile; on a CPU this needs a C++ compiler"""
+    precision: Literal["auto", "fp32", "bf16"] = "auto"
+    """the precision of wide layers in updates; auto takes bf16 only in scripts tried with it, such as flash_sac.py"""
+    torch_threads: Annotated[int, Range(1, 1024)] | None = None
+    """CPU threads for torch; by default, chosen from the networks' size. Set it to 1 if runs share cores"""
+
+    def __new__(cls, **given: Any) -> Self:
+        for name in given.keys() - cls.__dataclass_fields__.keys():
+            raise UserError(f"Args has no {name}.{near_match(name, cls.__dataclass_fields__)}")
+        # A resumed run must tell a value that was asked for from a default that happens to equal it.
+        args = super().__new__(cls)
+        args._given = frozenset(given)
+        return args
+
+    def __post_init__(self) -> None:
+        check_ranges(self)
+        self.env_wrapper, self.log_info = words_of(self.env_wrapper), words_of(self.log_info)
+        if not self.eval_episodes and (self.stop_at_return is not None or self.patience):
+            raise UserError("--stop-at-return and --patience need --eval-episodes of at least 1.")
+        if isinstance(self.reset_options, list) and len(self.reset_options) != self.num_envs and not self.resume:
+            count = len(self.reset_options)
+            raise UserError(f"--reset-options lists {count} entries, one for each environment. Add --num-envs {count}.")
+        if self.resume and self.run_dir and Path(self.resume).resolve() != Path(self.run_dir).resolve():
+            raise UserError("A resumed run stays in its own folder: leave out --run-dir.")
+        if self.auto_resume and not (self.run_dir or self.resume):
+            raise UserError("--auto-resume needs --run-dir, to know where to look.")
+        if not self.eval_episodes and (self.capture_video or self.eval_interval or self.keep_models):
+            raise UserError("--capture-video, --keep-models and --eval-interval need --eval-episodes of at least 1.")
+        if self.ray_address and self.env_backend != "ray" and not self.resume:
+            raise UserError("--ray-address needs --env-backend ray.")
+        if self.hf_public and not self.upload_model:
+            raise UserError("--hf-public needs --upload-model.")
+        if self.device == "cuda" and not self.cuda:
+            raise UserError("--device cuda contradicts --no-cuda: leave one out.")
+
+
+AnyArgs = TypeVar("AnyArgs", bound=Args)
+
+
+def evaluation_interval(args: Args) -> int:
+    """A rule for ending early that needs evaluations gets EVALUATIONS, unless an interval is given."""
+    needs_some = args.stop_at_return is not None or args.patience
+    needs_some = needs_some or (args.budget_unit == "update" and args.eval_episodes)  # it has no other returns to chart
+    return args.eval_interval or (max(1, args.total_timesteps // EVALUATIONS) if needs_some else 0)
+
+
+def to_stored(args: Args) -> dict[str, Any]:
+    """Every flag, as JSON values."""
+    given = {name: GIVEN for name in ("env", "eval_env") if getattr(args, name) is not None}
+    return {f.name: encoded(given.get(f.name) or getattr(args, f.name), f.name) for f in dataclasses.fields(args)}
+
+
+@dataclass(kw_only=True)
+class OfflineArgs(Args):
+    """The flags of a script that learns from recorded data."""
+
+    budget_unit = "update"
+
+    dataset: str = ""
+    """a Minari id, such as mine/hopper-v0, or a dataset's folder"""
+    total_updates: Count = 100_000
+    """the budget, in updates"""
+    env_id: str = ITS_OWN
+    """the environment for evaluation: dataset for the one that the data names, if any, none, or a gymnasium id"""
+    eval_interval: Whole = 0
+    """updates between evaluations; 0 takes a twentieth of the budget"""
+
+    # These are no flags here, as nothing is stepped in training.
+    total_timesteps: int = field(init=False, default=1)
+    num_envs: int = field(init=False, default=1)
+    env_backend: Literal["sync"] = field(init=False, default="sync")
+    env_workers: None = field(init=False, default=None)
+    ray_address: None = field(init=False, default=None)
+
+    def __post_init__(self) -> None:
+        if isinstance(self.reset_options, list):
+            raise UserError("--reset-options takes one set of options in this script, and no list.")
+        super().__post_init__()
+        self.total_timesteps = self.total_updates  # what a run's clock and the tools go by
+        if self.env_id == ITS_OWN:
+            self._given -= {"env_id"}  # a resumed run has settled it
+
+
+DERIVED = [name for name, field in OfflineArgs.__dataclass_fields__.items() if not field.init]
+
+
+def from_stored(args_type: type[AnyArgs], stored: dict[str, Any]) -> AnyArgs:
+    """Undo `to_stored`. A flag that the script has gained since takes its default; one it has lost is dropped."""
+    hints = get_type_hints(args_type)
+    names = [f.name for f in dataclasses.fields(args_type) if f.init and stored.get(f.name, GIVEN) != GIVEN]
+    values = {name: decoded(stored[name]) for name in names}
+    for name, value in values.items():
+        hint = hints[name]
+        for kind in get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,):
+            kind = get_origin(kind) or kind
+            if value is not None and isinstance(kind, type) and issubclass(kind, tuple | Path | Enum):
+                values[name] = kind(value)
+    return args_type(**values)
+
+
+def given_names(args: Args) -> set[str]:
+    """The flags that were typed, passed to the constructor or set afterwards."""
+    defaults = type(args)()
+    changed = {f.name for f in dataclasses.fields(args) if getattr(args, f.name) != getattr(defaults, f.name)}
+    return {name for name in changed | args._given if not isinstance(getattr(args, name), ByBudget)}
+
+
+def encoded(value: Any, name: str, is_whole_flag: bool = True) -> Any:
+    """A whole flag needs no tag, as its type says what it is."""
+    if is_whole_flag and isinstance(value, Enum | Path | tuple):
+        value = value.value if isinstance(value, Enum) else str(value) if isinstance(value, Path) else list(value)
+    if (value := plain_number(value)) is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, int | float) and not isinstance(value, Enum):
+        return value + 0  # as the plain type
+    if isinstance(value, Path):
+        return {"__path__": str(value)}
+    if type(value) in (list, tuple):
+        entries = [encoded(entry, name, False) for entry in value]
+        return entries if isinstance(value, list) else {"__tuple__": entries}
+    if isinstance(value, dict) and not hasattr(value, "__missing__"):
+        pairs = [[encoded(part, name, False) for part in pair] for pair in value.items()]
+        return dict(pairs) if all(type(key) is str and key not in TAGS for key, _ in pairs) else {"__items__": pairs}
+    raise UserError(
+        f"A run stores its arguments as JSON, which cannot hold the {type(value).__name__} in {name}. Give it as text "
+        "or numbers, or from Python build the environment yourself: Args(env=lambda: ...)."
+    )
+
+
+def decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(decoded, value))
+    if not isinstance(value, dict):
+        return value
+    entries = {key: decoded(entry) for key, entry in value.items()}
+    return next((kind(entries[tag]) for tag, kind in TAGS.items() if entries.keys() == {tag}), entries)
+
+
+def plain_number(value: Any) -> Any:
+    """NumPy's scalars as Python's."""
+    return value.item() if type(value).__module__ == "numpy" and getattr(value, "shape", None) == () else value

@@ -1,1 +1,0 @@
-"""Recorded episodes, in Minari's format."""

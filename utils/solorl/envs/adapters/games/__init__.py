@@ -1,1 +1,0 @@
-"""Turn-based PettingZoo games."""

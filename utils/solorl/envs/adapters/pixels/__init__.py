@@ -1,1 +1,0 @@
-"""Stacks of frames, from Atari games or any images."""

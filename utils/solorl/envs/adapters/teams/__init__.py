@@ -1,1 +1,0 @@
-"""PettingZoo environments, with an axis of agents."""

@@ -1,0 +1,184 @@
+"""What steps the environments. A backend takes and gives new NumPy arrays, with one row for each sub-environment.
+
+It is a module in the table of integrations/__init__.py, whose name is among the choices of --env-backend. It has two
+functions of a `Request`: `unsupported_reason` says why it cannot take it, if so, and `start` gives a `Backend`. One
+that starts `Request.workers` on this machine sets `HAS_WORKERS`. One that gives no NumPy arrays names its `ADAPTER`.
+"""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, NamedTuple, Protocol
+
+import gymnasium as gym
+import numpy as np
+import torch
+
+from solorl.args import Args
+from solorl.device import CPU
+from solorl.envs.infos import Info
+from solorl.envs.lookup import OWN_BACKENDS
+from solorl.envs.make import SUCCESSORS, EnvConfig, Example
+from solorl.errors import UserError
+from solorl.integrations import integration
+from solorl.records import Fields
+from solorl.seeding import ForkedRng
+from solorl.system import usable_cores
+
+
+@dataclass(frozen=True)
+class Request:
+    """What a run asks of a backend. `calls_envs` and `overlaps` are as the script declares them."""
+
+    args: Args
+    config: EnvConfig
+    example: Example
+    calls_envs: bool = False
+    overlaps: bool = False
+    device: torch.device = CPU
+
+    def workers(self, num_envs: int) -> int:
+        cores = max(1, usable_cores() // 2) if self.overlaps else usable_cores()
+        return min(self.args.env_workers or cores, num_envs)
+
+    def needs_each_env(self) -> str:
+        """The flag, if any, that needs a backend with a Python object for each sub-environment."""
+        needs: dict[str, Any]
+        needs = {"--reset-options": self.config.reset_options, "--env-wrapper": self.config.env_wrapper}
+        return next((name for name, given in (needs | {"calls_envs=True": self.calls_envs}).items() if given), "")
+
+    def lacks_id(self) -> str:
+        """The `unsupported_reason` of a backend that builds gymnasium's environments."""
+        is_retired = self.config.env_id in SUCCESSORS and self.config.given is None
+        return f"gymnasium no longer has {self.config.env_id}" if is_retired else ""
+
+
+class SubEnv(NamedTuple):
+    """What sets one sub-environment apart."""
+
+    seed: int
+    reset_options: dict[str, Any] | None = None
+
+
+class Start(NamedTuple):
+    """What a reset gives. `fields` are "obs", and any others that a policy may act on, such as "mask"."""
+
+    fields: Fields
+    info: Sequence[Info]
+
+
+class Outcome(NamedTuple):
+    """What a step gives, with raw rewards. Where an episode has ended, `fields` are already the next one's first."""
+
+    fields: Fields
+    final_fields: Fields
+    """Those that the action led to. They differ from `fields` only where an episode has ended."""
+    reward: np.ndarray
+    terminated: np.ndarray
+    truncated: np.ndarray
+    info: Sequence[Info]
+    reset_info: Sequence[Info | None]
+
+
+class Backend(Protocol):
+    """Takes actions in the environment's own form, and resets within the step that ends an episode."""
+
+    def reset(self) -> Start: ...
+    def close(self) -> None: ...
+
+    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Outcome:
+        """With `rows`, in rising order, only those sub-environments step, and `actions` and the outcome are theirs."""
+        raise NotImplementedError
+
+    def send(self, actions: np.ndarray) -> Callable[[], Outcome]:
+        """A function that gives the step's outcome. A backend that simulates outside this thread starts at once."""
+        return partial(self.step, actions)
+
+    def apply(self, function: Callable[[gym.Env], Any]) -> list[Any] | None:
+        """The result for each sub-environment, or None where they are no Python objects."""
+        return None
+
+    def when_free(self, job: Callable[[], None]) -> None:
+        """Do a job that opens another environment, as soon as that is possible. For most, it is at once."""
+        job()
+
+
+def choose_backend(request: Request) -> tuple[str, str]:
+    """The backend's name, and the reason if a quicker one is passed over."""
+    name, passed_over = str(request.args.env_backend), ""
+    if name == "auto":
+        name = OWN_BACKENDS.get((spec := request.config.spec()).id, "envpool" if spec.entry_point else "native")
+        if (passed_over := integration(name).unsupported_reason(request)) and not request.lacks_id():
+            name = "sync"
+    if reason := integration(name).unsupported_reason(request):
+        successor = SUCCESSORS.get(request.config.env_id)
+        way_out = f"--env-id {successor}" if successor else "--env-backend auto, sync or async"
+        raise UserError(f"Cannot train on {name}: {reason}. Use {way_out}.")
+    if name == "native" and (passed_over := integration(name).reason_for_sync(request)):
+        name = "sync"
+    return name, passed_over
+
+
+class IsolatedBackend(Backend):
+    """Gives a user's environments global random generators of their own, around every call."""
+
+    def __init__(self, start: Callable[[], Backend], seed: int) -> None:
+        self._rng = ForkedRng(seed)
+        self._backend: Backend = self._isolated(start)
+
+    def _isolated(self, function: Callable[..., Any], *args: Any) -> Any:
+        with self._rng:
+            return function(*args)
+
+    def reset(self) -> Start:
+        return self._isolated(self._backend.reset)
+
+    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Outcome:
+        return self._isolated(self._backend.step, actions, rows)
+
+    def send(self, actions: np.ndarray) -> Callable[[], Outcome]:
+        return partial(self._isolated, self._backend.send(actions))
+
+    def apply(self, function: Callable[[gym.Env], Any]) -> list[Any] | None:
+        return self._isolated(self._backend.apply, function)
+
+    def close(self) -> None:
+        self._isolated(self._backend.close)
+
+
+class ExclusiveBackend(Backend):
+    """For a simulator of which only one can be open. It is closed for a job between two episodes.
+
+    That moment lies inside `step`, which must return the next episode's first observation.
+    """
+
+    def __init__(self, start: Callable[[], Backend]) -> None:
+        self._start = start
+        self._backend: Backend | None = start()
+        self._job: Callable[[], None] | None = None
+
+    def when_free(self, job: Callable[[], None]) -> None:
+        self._job = job
+
+    def reset(self) -> Start:
+        self._backend = self._backend or self._start()
+        return self._backend.reset()
+
+    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Outcome:
+        assert self._backend
+        outcome = self._backend.step(actions, rows)
+        if not (self._job and (outcome.terminated | outcome.truncated).all()):
+            return outcome
+        self.close()
+        job, self._job = self._job, None
+        job()
+        fields, infos = self.reset()
+        return outcome._replace(fields=fields, reset_info=infos)
+
+    def apply(self, function: Callable[[gym.Env], Any]) -> list[Any] | None:
+        return self._backend.apply(function) if self._backend else None
+
+    def close(self) -> None:
+        if self._backend:
+            self._backend.close()
+        self._backend = None

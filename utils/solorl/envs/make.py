@@ -1,0 +1,261 @@
+"""From the environment flags to one gymnasium environment. Backends and evaluation both build theirs here."""
+
+import warnings
+from collections.abc import Callable, Container, Sequence
+from contextlib import closing
+from copy import deepcopy
+from dataclasses import dataclass, field, fields, replace
+from functools import partial
+from typing import Any, ClassVar, NamedTuple, Self
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from solorl.args import GIVEN, NO_ENV, Args, ResetOptions, decoded, encoded, given_names, to_stored, words_of
+from solorl.envs.infos import Info
+from solorl.envs.lookup import (
+    FACTORY,
+    FOREIGN,
+    OWN_BACKENDS,
+    POOL,
+    explain_failure,
+    is_supported,
+    module_of,
+    name_of,
+    spec_for_id,
+    spec_for_object,
+)
+from solorl.envs.wrappers import Guard, KeptOpen, load_wrappers, own_time_limit, refuse_misleading, wrapped
+from solorl.errors import UserError, WrongScript
+from solorl.integrations import integration
+from solorl.masks import MaskRule
+from solorl.privacy import require_values
+from solorl.schema import FIELDS, Reader, Schema, schema_of
+from solorl.script import advice
+from solorl.seeding import ForkedRng
+from solorl.spaces import Spaces
+
+PRIVILEGED = "privileged_state"  # what Playground's simulator knows and its robot does not
+# Ids that gymnasium has retired, and the task that behaves like each. They train only on a backend that has them.
+SUCCESSORS = {f"{name}-v3": f"{name}-v4" for name in ("HalfCheetah", "Hopper", "Swimmer", "Walker2d")}
+
+
+class Example(NamedTuple):
+    """One environment, closed again, and what its first reset gave."""
+
+    env: gym.Env
+    schema: Schema
+    info: Info
+    masks: MaskRule
+    has_time_limit: bool
+    obs: Any
+
+    @property
+    def spaces(self) -> Spaces:
+        return self.schema.spaces
+
+
+@dataclass(frozen=True)
+class EnvConfig:
+    """All that it takes to build and reset the environment. An adapter's subclass adds its own flags and wrappers."""
+
+    adapter: ClassVar[str] = ""
+    env_id: str
+    env_kwargs: dict[str, Any] = field(default_factory=dict)
+    reset_options: ResetOptions = field(default_factory=dict)
+    max_episode_steps: int | None = None
+    env_wrapper: Sequence[str] = ()
+    action_mask: bool = True
+    read_as: Sequence[str] = ()
+    log_info: Sequence[str] = ()
+    obs_form: str = "flat"
+    """Whether an observation is one "flat" row, or has its "images" or all its parts as "fields". See `Schema`."""
+    given: Any = None
+    """An environment or a function that makes one, in place of the id."""
+    reference_returns: Sequence[float] = ()
+    """Those that a normalised score counts as 0 and 100."""
+
+    @staticmethod
+    def of(args: Args, obs_form: str = "flat") -> "EnvConfig":
+        """By way of JSON, so that training gets the very values that a stored run will."""
+        kind, stored = _config_type(args.env_adapter), to_stored(args)
+        require_values(stored)
+        flags = {f.name: decoded(stored[f.name]) for f in fields(kind) if f.name in stored}
+        flags |= {"read_as": words_of(args.read_as), "obs_form": obs_form, "given": args.env}
+        config = kind(**flags)
+        return replace(config, **config.settled_flags())
+
+    @staticmethod
+    def from_stored(stored: dict[str, Any]) -> "EnvConfig":
+        return _config_type(stored["adapter"])(**{k: decoded(value) for k, value in stored.items() if k != "adapter"})
+
+    def to_stored(self) -> dict[str, Any]:
+        values = vars(self) | {"given": None if self.given is None else GIVEN, "adapter": self.adapter}
+        return {name: encoded(value, name) for name, value in values.items()}
+
+    @property
+    def is_builtin(self) -> bool:
+        """Whether it is gymnasium's own code or a batched simulator alone, which is known to keep to itself."""
+        return not self.env_wrapper and str(self.spec().entry_point).startswith(("gymnasium.", "solorl."))
+
+    def settled_flags(self) -> dict[str, Any]:
+        """The values of flags that were left for the environment to decide."""
+        return {}
+
+    def __str__(self) -> str:
+        return self.env_id
+
+    def reading_also(self, words: Sequence[str]) -> Self:
+        """With further words for --read-as."""
+        return replace(self, read_as=(*self.read_as, *words))
+
+    def options_of(self, number: int) -> dict[str, Any]:
+        """The reset options of a copy in training, or of an episode in evaluation."""
+        options = self.reset_options
+        return options[number % len(options)] if isinstance(options, list) else options
+
+    def id_runs_code(self, imported: Container[str] = ()) -> bool:
+        """Whether a model file may not choose this id. Finding out imports no module of the user's."""
+        if self.given is not None or self.env_id == NO_ENV:
+            return False
+        if "GymV" in self.env_id or any(name.startswith("solorl_") for name in self.env_kwargs):
+            return True  # their arguments name a module in turn
+        if not is_supported(module := module_of(self.env_id)) and module not in imported:
+            return True
+        # envpool's arguments can name a program, as ViZDoom's vzd_path does.
+        names_files = any(name.endswith(("_path", "_args", "_dir", "_file")) for name in self.env_kwargs)
+        return self.spec().id == FACTORY or (self.spec().id == POOL and names_files)
+
+    def flags_that_run_code(self) -> list[str]:
+        """What a command line must name again, since a model file may not choose code to run."""
+        return (["--env-id", self.env_id] if self.id_runs_code() else []) + (
+            ["--env-wrapper", *self.env_wrapper] if self.env_wrapper else []
+        )
+
+    def last_infos(self, info: Info) -> Sequence[Info]:
+        """Where --log-info looks, given an episode's last info."""
+        return [info]
+
+    def agent_returns(self, env: gym.Env) -> dict[str, float]:
+        """In the episode so far, if there are several agents."""
+        return {}
+
+    def prepare_evaluation(self) -> None:
+        """Before training, refuse an evaluation that could only fail once the budget is spent."""
+
+    def for_evaluation(self, env: gym.Env, policy: Any) -> gym.Env:
+        """An environment from `make`, with anyone else who plays in it."""
+        return env
+
+    def registered(self) -> EnvSpec:
+        """The spec as it is found, before the flags apply."""
+        if self.given is not None:
+            return spec_for_object(self.given, self.env_kwargs)
+        spec = gym.registry.get(SUCCESSORS.get(self.env_id, self.env_id))
+        if spec and str(spec.entry_point).startswith("gymnasium."):
+            return spec
+        return spec_for_id(self.env_id, self.env_kwargs, self.adapter)
+
+    def spec(self) -> EnvSpec:
+        """gymnasium's spec for the environment, or for its successor, with the flags applied."""
+        spec = self.registered()
+        kwargs, limit = spec.kwargs | self.env_kwargs, spec.max_episode_steps
+        if spec.id not in (FACTORY, FOREIGN, POOL):
+            limit = kwargs.pop("max_episode_steps", limit)  # gymnasium.make takes it among the kwargs
+        return replace(spec, kwargs=kwargs, max_episode_steps=self.max_episode_steps or limit, disable_env_checker=True)
+
+    def maker(self, **kwargs: Any) -> Callable[[], gym.Env]:
+        """Builds the environment in any process that it is sent to."""
+        spec = self.spec()
+        wrap = partial(wrapped, wrappers=load_wrappers(self.env_wrapper)) if self.env_wrapper else None
+        return partial(self._build, replace(spec, kwargs=spec.kwargs | kwargs), wrap)
+
+    def make(self, render: bool = False) -> gym.Env:
+        return (self.maker(render_mode="rgb_array") if render else self.maker())()
+
+    def _build(self, spec: EnvSpec, wrap: Callable[[Any], Any] | None) -> gym.Env:
+        try:
+            env = _create(spec)
+        except (gym.error.DependencyNotInstalled, ImportError, TypeError) as error:
+            explain_failure(error, self.env_id, self.env_kwargs, spec)
+            raise
+        adapted = self.adapt(env, spec, wrap)
+        return KeptOpen(adapted) if env is self.given else adapted
+
+    def adapt(self, env: Any, spec: EnvSpec, wrap: Callable[[Any], Any] | None) -> gym.Env:
+        """From what the id built to what backends and the evaluator step."""
+        if not isinstance(env, gym.Env):
+            raise wrong_kind(self.env_id, env)
+        refuse_misleading(env := wrap(Guard(env)) if wrap else env)
+        return Guard(env, self.schema_for(env))
+
+    def schema_for(self, env: gym.Env) -> Schema:
+        return schema_of(env, self.obs_form, self.read_as)
+
+    def default_read_as(self, env: gym.Env, obs: Any) -> list[str]:
+        """The words for --read-as that an environment from `make` needs, given one or more of its observations."""
+        if self.spec().id in OWN_BACKENDS and PRIVILEGED in getattr(env.observation_space, "spaces", ()):
+            return [] if any(word.startswith(f"{PRIVILEGED}=") for word in self.read_as) else [f"{PRIVILEGED}=skip"]
+        return [] if self.is_builtin else schema_of(env).too_fine_for_float32(obs, self.read_as)
+
+    def example(self) -> Example:
+        self.maker()  # imports the user's modules, which may draw random numbers, and only do so once
+        with ForkedRng(0), closing(self.make()) as env:
+            obs, info = env.reset(seed=0, options=self.options_of(0))
+            (schema := schema_of(env)).require_parts(self.read_as)
+            is_masked = "mask" in info.get(FIELDS, ()) or Reader(schema, env=env).masks.found(obs, info)
+            masks: MaskRule = "ignored" if not self.action_mask else "given" if is_masked else "absent"
+            has_time_limit = bool(self.spec().max_episode_steps or own_time_limit(env))
+            return Example(env, schema, info, masks, has_time_limit, obs)
+
+
+def wrong_kind(env_id: str, env: Any) -> UserError:
+    """For an environment that needs a script with other `Args`."""
+    if integration("multiagent").takes_turns(env):
+        return WrongScript(f"{env_id} is turn-based. {advice('GameArgs')}")
+    if integration("multiagent").is_team(env):
+        return WrongScript(f"{env_id} has several agents. {advice('TeamArgs')}")
+    if isinstance(env, gym.Env):
+        return WrongScript(f"{env_id} has one agent. {advice('Args')}")
+    return UserError(f"{env_id} gave a {type(env).__name__}, not a gymnasium or PettingZoo environment.")
+
+
+def settle_env_id(args: Args) -> None:
+    """A backend's own version of a task gets an id of its own, which no resume or report takes for the original's."""
+    if args.env_backend == "envpool" and args.env is None and (args.resume is None or "env_id" in given_names(args)):
+        args.env_id = integration("pool_tasks").id_for(args.env_id)
+
+
+def _config_type(adapter: str) -> type[EnvConfig]:
+    return integration(adapter).CONFIG if adapter else EnvConfig
+
+
+def _create(spec: EnvSpec) -> Any:
+    if str(spec.entry_point).startswith("gymnasium.envs.mujoco"):
+        import mujoco
+
+        mujoco.set_mju_user_warning(_mujoco_warning)
+    if spec.id in (FACTORY, FOREIGN) and callable(spec.entry_point):
+        env, limit = spec.entry_point(**deepcopy(spec.kwargs)), spec.max_episode_steps
+        return gym.wrappers.TimeLimit(env, limit) if limit and isinstance(env, gym.Env) else env
+    if spec.entry_point:
+        return gym.make(spec)
+    return integration("native").VectorOfOne(spec)
+
+
+def _mujoco_warning(message: str) -> None:
+    """Replaces MuJoCo's handler, which repeats itself for every copy and leaves a log in the working directory."""
+    if "is deprecated" not in message:  # those are about gymnasium's model files
+        warnings.warn(f"MuJoCo: {message}", stacklevel=1)
+
+
+def evaluation_config(config: EnvConfig, args: Args) -> EnvConfig:
+    """`config` itself, or the held-out environment's. Wrappers, reset options and the time limit carry over."""
+    if all(getattr(args, name) is None for name in ("eval_env", "eval_env_id", "eval_env_kwargs")):
+        return config
+    given, env_id = args.eval_env, args.eval_env_id
+    kwargs = decoded(encoded(args.eval_env_kwargs or {}, "eval_env_kwargs"))
+    config = replace(config, reference_returns=())
+    if given is None and (env_id is None or (env_id == config.env_id and config.given is None)):
+        return replace(config, env_kwargs=config.env_kwargs | kwargs)
+    return replace(config, given=given, env_id=env_id or f"held-out {name_of(given)}", env_kwargs=kwargs)

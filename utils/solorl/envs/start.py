@@ -1,0 +1,87 @@
+"""Starting a run's environments: choosing the backend, saying what was chosen, and putting `Envs` around it."""
+
+from functools import partial
+from typing import NamedTuple
+
+from solorl.args import evaluation_interval
+from solorl.budget import Clock
+from solorl.envs.backend import Backend, ExclusiveBackend, IsolatedBackend, Request, SubEnv, choose_backend
+from solorl.envs.check import (
+    SAME_STARTS,
+    RewardSize,
+    can_be_open_together,
+    describe_reading,
+    note_evaluation,
+    require_same_spaces,
+    subenvs_repeat_each_other,
+)
+from solorl.envs.make import EnvConfig
+from solorl.envs.vector import Envs
+from solorl.envs.wrappers import own_time_limit
+from solorl.errors import note
+from solorl.integrations import integration
+from solorl.script import Script, require_fit
+from solorl.seeding import Stream, derive_seed, seed_globals
+from solorl.system import Signals
+
+
+class Started(NamedTuple):
+    envs: Envs
+    backend_name: str
+    busy_cores: int
+    """Those that the environments use while the script updates."""
+
+
+def start_envs(
+    request: Request, script: Script, evaluated_in: EnvConfig, share: range, clock: Clock, signals: Signals
+) -> Started:
+    """`share` are the numbers of the sub-environments that this process steps: all, except under torchrun."""
+    args, config, example = request.args, request.config, request.example
+    args_base = {"teams": "TeamArgs", "games": "GameArgs"}.get(config.adapter, "Args")
+    require_fit(script, args.env_id, example.spaces, example.masks == "given", args_base)
+    if evaluated_in is not config:
+        require_same_spaces(evaluated_in, example.spaces)
+    name, passed_over = choose_backend(request)
+    if 0 in share:
+        _introduce(request, name + (f" ({passed_over})" if passed_over else ""), evaluated_in)
+    module = integration(name)
+
+    def start() -> Backend:
+        subenvs = [SubEnv(derive_seed(args.seed, Stream.TRAINING, clock.now, i), config.options_of(i)) for i in share]
+        starting = partial(module.start, request, subenvs)
+        return starting() if config.is_builtin else IsolatedBackend(starting, subenvs[0].seed)
+
+    may_clash = args.num_envs == 1 and evaluation_interval(args) and not config.is_builtin
+    if is_exclusive := may_clash and not can_be_open_together(config, evaluated_in):
+        note("Note: the environment cannot be open twice, so each evaluation waits for a training episode to end.")
+    seed_globals(derive_seed(args.seed, Stream.GLOBAL))
+    adapter = config.adapter or getattr(module, "ADAPTER", "")
+    kind: type[Envs] = integration(adapter).ENVS if adapter else Envs
+    stats = kind.stats_type(request, share, clock, _reward_check(request, script) if 0 in share else None)
+    envs = kind(request, ExclusiveBackend(start) if is_exclusive else start(), stats, signals)
+    return Started(envs, name, request.workers(len(share)) if script.overlaps and hasattr(module, "HAS_WORKERS") else 0)
+
+
+def _introduce(request: Request, backend: str, evaluated_in: EnvConfig) -> None:
+    args, config, example = request.args, request.config, request.example
+    masks = ", with action masks" if example.masks == "given" and not example.spaces.agents else ""
+    note(f"Environments: {args.num_envs} x {config} on {backend}{masks}")
+    for line in describe_reading(example.schema):
+        note(line)
+    if config.max_episode_steps and (limit := own_time_limit(example.env)) and limit < config.max_episode_steps:
+        note(f"Warning: the environment's own TimeLimit ends episodes at {limit:,} steps, before --max-episode-steps.")
+    if evaluated_in is not config:
+        note(f"Evaluation: {evaluated_in}{f' with {evaluated_in.env_kwargs}' if evaluated_in.env_kwargs else ''}")
+    note_evaluation(evaluated_in.env_id)
+    may_repeat = args.num_envs > 1 and not (config.is_builtin or isinstance(args.reset_options, list))
+    if may_repeat and subenvs_repeat_each_other(config):
+        note(f"Warning: {SAME_STARTS}")
+
+
+def _reward_check(request: Request, script: Script) -> RewardSize | None:
+    """For a user's task, in a script that takes rewards as they come."""
+    scales = script.scales_rewards
+    is_stock = request.config.is_builtin and ":" not in request.config.env_id
+    if is_stock or (getattr(request.args, scales, False) if isinstance(scales, str) else scales):
+        return None
+    return RewardSize(is_clipped=getattr(request.args, "clip_reward", False))

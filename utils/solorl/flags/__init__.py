@@ -1,1 +1,0 @@
-"""The flags that every script takes, their ranges and the command line."""

@@ -1,0 +1,199 @@
+"""A run's folder: claiming it, recording what is run, and writing checkpoints and models so that no work is lost."""
+
+import itertools
+import platform
+import re
+import shutil
+import sys
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
+from functools import partial
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+from filelock import FileLock, Timeout
+
+from solorl.args import BUDGET_FLAGS, CONSENT, GIVEN, Args, flag
+from solorl.checkpoint import states_of
+from solorl.errors import CannotWrite, UserError, command_line, note
+from solorl.evaluation import Evaluation
+from solorl.formats import load, save
+from solorl.provenance import Code, sha256
+from solorl.system import delete, write_bytes
+
+RUN_FILES = (
+    *("config.json", "script.py", "model.pt", "checkpoint.pt", "eval.json"),
+    *("events.out.tfevents.*", "videos", "models/*.pt", "phases"),
+)
+PACKAGES = ("solorl", "torch", "gymnasium", "numpy", "envpool", "mujoco", "ale-py", "pettingzoo")
+BEST = "models/best.pt"
+
+
+class RunFolder:
+    """The files of a run that is training in `path`. `config` is the contents of its config.json."""
+
+    def __init__(self, path: Path, code: Code, config: dict[str, Any], step: int, has_ended_early: bool) -> None:
+        self.path, self.code, self._unit = path, code, config.get("budget_unit", "step")
+        doing = f"Resuming at {self._unit} {step:,}" if "resumes" in config else "Training"
+        note(f"{doing} on {config['device']}: {path}")
+        self.config = self._record(config | {"ended_early": ""}, step)
+        if step < config["args"]["total_timesteps"] and not has_ended_early:
+            self._set_result_aside(step, bool(config.get("ended_early")))
+        elif not has_ended_early:
+            note(f"Note: this run has spent its budget. A larger {BUDGET_FLAGS[self._unit]} trains it further.")
+
+    def _record(self, config: dict[str, Any], step: int) -> dict[str, Any]:
+        """Write config.json and the code. A resume adds to the record, and keeps earlier code under its hash."""
+        code, versions = self.code, {"python": platform.python_version()}
+        for package in PACKAGES:
+            with suppress(metadata.PackageNotFoundError):
+                versions[package] = metadata.version(package)
+        provenance: dict[str, Any]
+        provenance = {"command": command_line(*sys.orig_argv), "versions": versions, "git_commit": code.git_commit()}
+        config = config | {"script_package": (code.module or "").rpartition(".")[0]}
+        if "resumes" in config:
+            provenance = {"resumes": [*config["resumes"], {"step": step, **provenance, **code.hashes()}]}
+        config |= {"resumes": []} | provenance | code.hashes()
+        save(self.path / "config.json", "config", config)
+        sources = {"script.helper.py" if name == "script.py" else name: text for name, text in code.helpers.items()}
+        for name, source in (sources | {"script.py": code.source}).items():
+            if (copy := self.path / name).exists() and (earlier := copy.read_bytes()) != source:
+                copy.replace(copy.with_stem(f"{copy.stem}-{sha256(earlier)[:8]}"))
+            if code.path:
+                write_bytes(copy, source)
+        return config
+
+    def _set_result_aside(self, step: int, ended_early: bool) -> None:
+        """Before training resumes at `step`: a finished model, or one that the checkpoint lags, and its evaluation."""
+        model, evaluation, kept = self.path / "model.pt", self.path / "eval.json", self._model_of(step)
+        with suppress(UserError):  # there is none, or it is damaged and the checkpoint will replace it
+            stored = load(model, "model")
+            is_finished = ended_early or evaluation.exists() or stored["step"] >= stored["args"]["total_timesteps"]
+            if is_finished or stored["step"] > step:
+                write_bytes(kept := self._model_of(stored["step"]), model.read_bytes())
+                note(f"Note: the model so far stays as {kept}.")
+        if evaluation.exists():
+            write_bytes(kept.with_suffix(".json"), evaluation.read_bytes())
+            delete(evaluation)
+
+    def _model_of(self, step: int) -> Path:
+        return self.path / "models" / f"step-{step}.pt"
+
+    def change_config(self, **entries: Any) -> None:
+        self.config |= entries
+        save(self.path / "config.json", "config", self.config)
+
+    @property
+    def saves_model(self) -> bool:
+        """Also without --save-model if there is one, as a model that was left behind would pass for the result."""
+        return self.config["args"]["save_model"] or (self.path / "model.pt").exists()
+
+    def has_result(self) -> bool:
+        return (self.path / "eval.json").exists() and ((self.path / "model.pt").exists() or not self.saves_model)
+
+    def save_checkpoint(
+        self, position: dict[str, Any], parts: dict[str, Any], model: Callable[[], dict], flush: Callable[[], None]
+    ) -> None:
+        """Each file is tried, as a model may fit where a checkpoint does not. A part's `files()` are written too.
+
+        `position` is all that the checkpoint holds beside the `parts`. `flush` puts the metrics on the disk.
+        """
+        checkpoint = position | {"parts": states_of(parts, position["step"])}
+        writes: list[tuple[str, Callable[[], None]]]
+        writes = [("", flush), ("checkpoint.pt", partial(save, self.path / "checkpoint.pt", "checkpoint", checkpoint))]
+        writes += [("model.pt", lambda: save(self.path / "model.pt", "model", model()))] * self.saves_model
+        for part in parts.values():
+            files = part.files() if callable(getattr(part, "files", None)) else {}
+            writes += [("", partial(write_bytes, self.path / name, contents)) for name, contents in files.items()]
+        failures: dict[str, CannotWrite] = {}
+        for name, write in writes:
+            try:
+                write()
+            except CannotWrite as error:
+                failures.setdefault(name, error)
+        for failure in failures.values():
+            states = (self._state_of(name, name in failures, position["step"]) for name, _ in writes if name)
+            failure.outcome = " ".join(states)
+            raise failure
+
+    def _state_of(self, name: str, has_failed: bool, step: int) -> str:
+        if not has_failed:
+            return f"{name} is saved, at {self._unit} {step:,}."
+        return f"{name} is from an earlier save." if (self.path / name).exists() else f"There is no {name}."
+
+    def keep_model(self, model: dict[str, Any], result: Evaluation) -> None:
+        """Keep an evaluated model as the best if it is, and under its step with --keep-models."""
+        model, path = model | {"score": result.mean, "cut_off_at": result.cut_off_at}, self.path / BEST
+        if self.config["args"]["keep_models"]:
+            save(self._model_of(model["step"]), "model", model)
+        best = load(path, "model") if path.exists() else None
+        if not best or result.mean >= best["score"] or result.outlasts(best.get("cut_off_at", 0)):
+            save(path, "model", model)
+
+    def resume_command(self) -> str:
+        code, args, processes = self.code, self.config["args"], self.config["processes"]
+        consent = [name for name in CONSENT if args[name]]
+        if (given := "".join(f", {name}=..." for name in args if args[name] == GIVEN)) or not code.path:
+            return f"train(Args(resume={str(self.path)!r}{given}{''.join(f', {name}=True' for name in consent)}))"
+        launcher = ["solorl", "torchrun", "--nproc-per-node", processes] if processes > 1 else ["python"]
+        program = ["-m", code.module] if code.module else [code.shown_path()]
+        return command_line(*launcher, *program, "--resume", self.path, *map(flag, consent))
+
+
+def refuse_used(folder: Path) -> None:
+    if any(any(folder.glob(pattern)) for pattern in RUN_FILES):
+        raise UserError(
+            f"{folder} already holds a run's files. Choose another --run-dir, "
+            f"or continue that run with {command_line('--resume', folder)}."
+        )
+
+
+@contextmanager
+def claim(args: Args, algorithm: str) -> Iterator[Path]:
+    """Hold a folder for a new run, and take it away again if a mistake ends the run before its first checkpoint."""
+    existed = bool(args.run_dir and Path(args.run_dir).exists())
+    folder = _create(args, algorithm)
+    with ExitStack() as afterwards, lock(folder):  # Windows cannot delete the lock's file while it is held
+        refuse_used(folder)
+        try:
+            yield folder
+        except UserError:
+            if not existed and not (folder / "checkpoint.pt").exists():
+                afterwards.callback(shutil.rmtree, folder, ignore_errors=True)
+            raise
+
+
+def _create(args: Args, algorithm: str) -> Path:
+    """Make the folder that --run-dir names, or one that no other run has."""
+    try:
+        if args.run_dir:
+            Path(args.run_dir).mkdir(parents=True, exist_ok=True)
+            return Path(args.run_dir)
+        parts = (args.env_id, args.exp_name or algorithm, str(args.seed), time.strftime("%Y%m%d-%H%M%S"))
+        name = "__".join(re.sub(r"[^\w-]", "-", part)[:60] for part in parts)
+        Path("runs").mkdir(exist_ok=True)
+        for attempt in itertools.count(1):
+            with suppress(FileExistsError):
+                (folder := Path("runs", name if attempt == 1 else f"{name}-{attempt}")).mkdir()
+                break
+        return folder
+    except OSError as error:
+        raise UserError(f"Cannot create {error.filename}: {error.strerror}. Choose another --run-dir.") from error
+
+
+@contextmanager
+def lock(folder: Path) -> Iterator[None]:
+    """Keep other runs out. The system lets go when the process dies, however it dies."""
+    held = FileLock(folder / ".lock")
+    try:
+        held.acquire(timeout=0)
+    except Timeout:
+        raise UserError(f"Another process is training in {folder}. Stop it, or choose another --run-dir.") from None
+    except OSError as error:
+        raise UserError(f"Cannot write in {folder}: {error.strerror}.") from error
+    try:
+        yield
+    finally:
+        held.release()

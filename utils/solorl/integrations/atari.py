@@ -1,0 +1,197 @@
+"""The scripts that learn from stacks of frames: their flags, and how they play Atari games and other images."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from importlib.util import find_spec
+from typing import Annotated, Any, SupportsFloat, cast
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+
+from solorl.args import Args, Count, Depth, Fraction, Limit, Range, Width
+from solorl.envs.backend import Outcome, Request
+from solorl.envs.frames import Frames
+from solorl.envs.make import EnvConfig
+from solorl.envs.vector import Envs
+from solorl.errors import UserError, WrongScript, import_extra, note
+from solorl.schema import RAW, Schema
+from solorl.script import advice
+
+ENTRY_POINT = f"{__name__}:make_game"
+TIME_LIMIT = 27_000  # 108,000 frames, or half an hour of play
+FIRE = 1  # its index, in the games that have it
+FIRE_STEPS = 2  # long enough that sticky actions all but never swallow the press
+OWN_KWARGS = {
+    "frameskip": "Every spelling of a game skips 4 frames, once.",
+    "obs_type": "Frames are always grey.",
+    "repeat_action_probability": "Use --sticky-actions.",
+    "max_num_frames_per_episode": "Use --max-episode-steps.",
+}
+
+
+@dataclass(kw_only=True)
+class PixelArgs(Args):
+    """The further flags of a script that learns from images. Its observations are stacks of uint8 frames."""
+
+    env_adapter = "pixels"
+
+    env_id: str = "BreakoutNoFrameskip-v4"
+    """an Atari game, as ALE/Pong-v5, Pong-v5 or PongNoFrameskip-v4, or module:Name-v0 for images of your own"""
+    total_timesteps: Count = 10_000_000
+    """the budget, in steps summed over environments; an Atari step is 4 frames"""
+    frame_size: Annotated[int, Range(36), Limit(1024)] = 84
+    """the height and width that images are resized to"""
+    frame_stack: Depth = 4
+    """the latest frames that make up an observation"""
+    clip_reward: bool = True
+    """Atari, or any task with --no-norm-reward: learn from rewards clipped to +-1; logged scores stay raw"""
+    episodic_life: bool = True
+    """Atari: learn as if a lost life were a termination; the metrics and evaluation have whole games"""
+    sticky_actions: Fraction | None = None
+    """Atari: the chance that a frame repeats the action before; unless given, 0.25 for ALE/Pong-v5 and 0 for Pong-v5"""
+    noop_max: Width = 30
+    """Atari: a game starts with from 1 to this many frames of doing nothing"""
+    press_fire: bool = True
+    """Atari: press FIRE at the start of each life"""
+
+
+@dataclass(frozen=True, kw_only=True)
+class PixelConfig(EnvConfig):
+    """With the flags that decide what a policy sees, in training and evaluation alike."""
+
+    adapter = "pixels"
+    frame_size: int
+    frame_stack: int
+    sticky_actions: float | None
+    noop_max: int
+    press_fire: bool
+
+    def settled_flags(self) -> dict[str, Any]:
+        """So that the model does not depend on how the id was spelt."""
+        return {"sticky_actions": spec.kwargs["sticky_actions"]} if is_game(spec := self.spec()) else {}
+
+    def __str__(self) -> str:
+        sticky = self.sticky_actions
+        return self.env_id if sticky is None else f"{self.env_id} with --sticky-actions {sticky:g}"
+
+    def registered(self) -> EnvSpec:
+        spec = super().registered()
+        if self.given is not None:
+            return spec
+        if is_ale(spec):
+            settings = {"noop_max": self.noop_max, "press_fire": self.press_fire, "frame_size": self.frame_size}
+            return game_spec(spec, self.env_kwargs, self.sticky_actions, **settings)
+        if self.sticky_actions:
+            raise UserError(f"--sticky-actions is for Atari games, and {self.env_id} is not one.")
+        return spec
+
+    def adapt(self, env: Any, spec: EnvSpec, wrap: Callable[[Any], Any] | None) -> gym.Env:
+        settings = (self.frame_size, self.frame_stack, self.read_as, self.obs_form == RAW)
+        return Frames(super().adapt(env, spec, wrap), *settings)
+
+    def schema_for(self, env: gym.Env) -> Schema:
+        return Schema(gym.spaces.Discrete(1), env.action_space)  # `Frames` reads the observations
+
+
+class PixelEnvs(Envs):
+    """Lives and clipping, which change what is learned from and not what is logged."""
+
+    def __init__(self, request: Request, *rest: Any) -> None:
+        super().__init__(request, *rest)
+        args = cast(PixelArgs, request.args)
+        self._clipping_is_news = is_other = not is_game(request.config.spec())
+        self._clip_reward = args.clip_reward and not (is_other and getattr(args, "norm_reward", False))
+        self._episodic_life = args.episodic_life
+
+    def _reward_and_done(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+        reward, terminated = self._clipped(outcome.reward) if self._clip_reward else outcome.reward, outcome.terminated
+        if self._episodic_life:
+            terminated = terminated | np.array([info.get("life_lost", False) for info in outcome.info], bool)
+        return reward, terminated, outcome.truncated
+
+    def _clipped(self, reward: np.ndarray) -> np.ndarray:
+        if self._clipping_is_news and (largest := reward[np.abs(reward).argmax()]) ** 2 > 1:
+            self._clipping_is_news = False
+            note(f"Warning: a reward of {largest:g} is clipped to {np.sign(largest):g}. --no-clip-reward keeps it.")
+        return reward.clip(-1, 1)
+
+
+def find(name: str, module: str, kwargs: dict[str, Any], adapter: str) -> EnvSpec | None:
+    """ale-py's spec, if `name` is a game's."""
+    takes_games = adapter == "pixels"
+    if module or (name in gym.registry and not is_ale(gym.registry[name])) or not (takes_games or find_spec("ale_py")):
+        return None
+    for needed in ("ale_py", "cv2"):
+        import_extra(needed, "atari", "Atari")
+    spec = gym.registry.get(name) or envpool_spelling(name)
+    if spec and not takes_games:
+        raise WrongScript(f"{name} is an Atari game. {advice('PixelArgs')}")
+    return spec
+
+
+def is_ale(spec: EnvSpec) -> bool:
+    return str(spec.entry_point).startswith("ale_py.")
+
+
+def is_game(spec: EnvSpec) -> bool:
+    return spec.entry_point == ENTRY_POINT
+
+
+def envpool_spelling(name: str) -> EnvSpec | None:
+    """envpool's Pong-v5 is gymnasium's ALE/Pong-v5 without sticky actions."""
+    spec = gym.registry.get(f"ALE/{name}")
+    return spec and replace(spec, kwargs=spec.kwargs | {"repeat_action_probability": 0.0})
+
+
+def game_spec(spec: EnvSpec, env_kwargs: dict[str, Any], sticky: float | None, **settings: Any) -> EnvSpec:
+    """The recipe for the game that ale-py's `spec` names. Of its settings, the stickiness carries over."""
+    if isinstance(spec.kwargs.get("frameskip"), tuple):
+        raise UserError(f"{spec.id} skips a random number of frames. Use {spec.name}NoFrameskip-v{spec.version}.")
+    for name in env_kwargs.keys() & OWN_KWARGS.keys():
+        raise UserError(f"--env-kwargs cannot set {name} for this script. {OWN_KWARGS[name]}")
+    kwargs = {name: value for name, value in spec.kwargs.items() if name not in OWN_KWARGS} | settings
+    kwargs["sticky_actions"] = spec.kwargs.get("repeat_action_probability", 0.25) if sticky is None else sticky
+    return replace(spec, entry_point=ENTRY_POINT, kwargs=kwargs, max_episode_steps=TIME_LIMIT)
+
+
+def make_game(sticky_actions: float, noop_max: int, press_fire: bool, frame_size: int, **kwargs: Any) -> gym.Env:
+    import ale_py
+
+    ale_py.ALEInterface.setLoggerMode(ale_py.LoggerMode.Error)  # else each emulator prints a banner
+    emulator = ale_py.AtariEnv(frameskip=1, obs_type="grayscale", repeat_action_probability=sticky_actions, **kwargs)
+    noop_max *= "NOOP" in emulator.get_action_meanings()  # two board games lack it
+    env = gym.wrappers.AtariPreprocessing(emulator, noop_max, screen_size=frame_size, grayscale_newaxis=True)
+    return Lives(env, FIRE_STEPS if press_fire and "FIRE" in emulator.get_action_meanings() else 0)
+
+
+class Lives(gym.Wrapper):
+    """Reports each lost life as info["life_lost"], and starts every life with FIRE, for which some games wait.
+
+    An episode is a whole game. The presses belong to the step that lost the life, and so does what they score.
+    """
+
+    def __init__(self, env: gym.Env, fire_steps: int) -> None:
+        super().__init__(env)
+        self.fire_steps = fire_steps
+        self.metadata = env.metadata | {"render_fps": 15}
+
+    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
+        frame, info = self.env.reset(seed=seed, options=options)
+        for _ in range(self.fire_steps):
+            frame, *_, info = self.env.step(FIRE)
+        self._lives = info["lives"]
+        return frame, info
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict]:
+        frame, reward, game_over, _, info = self.env.step(action)
+        life_lost = 0 < info["lives"] < self._lives  # some games run on for a moment with none left
+        for _ in range(self.fire_steps):
+            if life_lost and not game_over:
+                frame, more, game_over, _, info = self.env.step(FIRE)
+                reward = float(reward) + float(more)
+        self._lives = info["lives"]
+        return frame, reward, game_over, False, info | {"life_lost": life_lost}
+
+
+CONFIG, ENVS = PixelConfig, PixelEnvs

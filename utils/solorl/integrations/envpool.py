@@ -1,0 +1,212 @@
+"""The envpool backend, for twins of gymnasium's tasks, envpool's own, and Atari games."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from importlib.util import find_spec
+from operator import itemgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+from gymnasium.envs.registration import EnvSpec
+from gymnasium.spaces import Box
+
+from solorl.envs.backend import Backend, Outcome, Request, Start, SubEnv
+from solorl.envs.frames import first_stack, next_stack
+from solorl.envs.infos import Info, InfoRows, parse_key, resets
+from solorl.envs.lookup import POOL, module_of
+from solorl.envs.make import EnvConfig
+from solorl.errors import UserError
+from solorl.integrations.atari import FIRE, is_game
+from solorl.integrations.envpool_tasks import CAN_FAIL, MINIGRID, SHARED_INFO, is_twin, make_pool, pool_name
+from solorl.masks import MaskRule
+from solorl.records import Fields, map_fields, put_rows
+from solorl.schema import Reader, Schema
+from solorl.spaces import DISCRETE
+
+HAS_WORKERS = True
+# The games in which tests/test_atari.py finds other frames or scores in envpool's emulator than in ale-py's,
+# and Backgammon, which has no NOOP to start with.
+DIFFERING_GAMES = (
+    *("adventure", "air_raid", "backgammon", "carnival", "journey_escape", "keystone_kapers", "king_kong", "klax"),
+    *("laser_gates", "mr_do", "pacman", "pooyan", "sir_lancelot", "space_war", "video_checkers"),
+)
+
+
+def unsupported_reason(request: Request) -> str:
+    config, args = request.config, request.args
+    if config.given is not None:
+        return "it was given in Python"
+    if config.spec().id == POOL:
+        if config.adapter:
+            return f"this script adapts environments one at a time, which sync can do for --env-id {config.env_id}"
+        return (needs := request.needs_each_env()) and f"{needs} needs the sync backend, with --env-id {config.env_id}"
+    if config.adapter == "pixels":
+        verified, shared = is_verified_game(config), ["lives"]
+    else:
+        verified = is_twin(config.env_id, config.registered())
+        shared = list(SHARED_INFO.get(config.env_id, ()))
+    if not verified:
+        return f"envpool is not known to match gymnasium on {config.env_id}"
+    if needs := "--env-kwargs" if config.env_kwargs else request.needs_each_env():
+        return f"{needs} needs gymnasium"
+    if not all(isinstance(leaf.space, (Box, *DISCRETE)) for leaf in request.example.schema.parts):
+        return "its text is read, and envpool gives none"
+    if missing := [key for key in args.log_info if parse_key(key)[0] not in shared]:
+        return f"envpool's info has no {missing[0]} for --log-info"
+    if not find_spec("envpool"):
+        return "envpool is not installed"
+    if args.env_backend == "auto" and pool_name(config.env_id) in CAN_FAIL:
+        return "envpool reports a failure on the last step as a truncation"
+    is_slower = args.env_backend == "auto" and args.num_envs == 1 and not (config.adapter or request.lacks_id())
+    return "envpool is slower for one environment" if is_slower else ""
+
+
+class Task(NamedTuple):
+    """What to simulate, and how to read it."""
+
+    name: str
+    settings: dict[str, Any]
+    time_limit: int | None
+    """Kept here, beside any that envpool keeps."""
+    schema: Schema
+    masks: MaskRule
+    info_keys: Sequence[str] | None
+    """Those to pass on, or None for all."""
+
+
+def task_of(request: Request) -> Task:
+    config, env = request.config, request.example.env
+    rest = config.spec().max_episode_steps, request.example.schema, request.example.masks
+    if config.spec().id == POOL:
+        name, settings = env.get_wrapper_attr("recipe")
+        return Task(name, settings, *rest, None)
+    settings = {}
+    if config.registered().max_episode_steps:  # envpool hides a termination on the step of its own limit
+        settings["max_episode_steps"] = 2**31 - 1
+    if config.env_id in SHARED_INFO:
+        settings["post_constraint"] = False  # computes contact forces, which the walkers do not observe
+    return Task(pool_name(config.env_id), settings, *rest, SHARED_INFO.get(config.env_id, ()))
+
+
+def recipe(request: Request, threads: int) -> Callable[[Sequence[SubEnv]], Backend]:
+    if request.config.adapter == "pixels":
+        fire_steps = request.example.env.get_wrapper_attr("fire_steps")
+        return partial(AtariPoolBackend, request.config.spec(), request.example.spaces.frame_stack, fire_steps, threads)
+    return partial(PoolBackend, task_of(request), threads)
+
+
+def start(request: Request, subenvs: Sequence[SubEnv]) -> Backend:
+    return recipe(request, request.workers(len(subenvs)))(subenvs)
+
+
+class PoolBackend(Backend):
+    def __init__(self, task: Task, threads: int, subenvs: Sequence[SubEnv]) -> None:
+        self.pool = make_pool(task.name, [subenv.seed for subenv in subenvs], threads, **task.settings)
+        self._task, self._reader = task, Reader(task.schema, task.masks)
+        self._pays_only_at_the_end = task.name in MINIGRID
+
+    def _read(self, obs: Any, info: Info, *endings: np.ndarray) -> Fields:
+        """By name, since twins order the parts differently, and envpool's may have more."""
+        if self._task.masks != "given":
+            return {"obs": self._task.schema.encode(obs, (len(info["env_id"]),))}
+        infos = enumerate(self._infos(info))
+        each = [self._reader(map_fields(itemgetter(i), obs), own, *[x[i] for x in endings]) for i, own in infos]
+        return map_fields(lambda *rows: np.array(rows), *each)
+
+    def _infos(self, info: Info) -> InfoRows:
+        keys = self._task.info_keys
+        return InfoRows(info if keys is None else {key: info[key] for key in keys}, len(info["env_id"]))
+
+    def reset(self) -> Start:
+        obs, info = self.pool.reset()
+        return Start(self._read(obs, info), [{} for _ in info["env_id"]])
+
+    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Outcome:
+        return self.send(actions, rows)()
+
+    def send(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Callable[[], Outcome]:
+        self.pool.send(actions, rows)
+        return partial(self._receive, rows)
+
+    def _receive(self, rows: np.ndarray | None) -> Outcome:
+        obs, reward, terminated, truncated, info = self.pool.recv()
+        if self._task.time_limit:
+            truncated = truncated | (info["elapsed_step"] >= self._task.time_limit)
+        if self._pays_only_at_the_end:  # its limit is part of its reward, and so stays with envpool
+            terminated = terminated | (reward > 0)
+        fields = map_fields(np.copy, final := self._read(obs, info, terminated, truncated))
+        if len(ended := (terminated | truncated).nonzero()[0]):
+            put_rows(fields, ended, self._read(*self.pool.reset(ended if rows is None else rows[ended])))
+        return Outcome(fields, final, reward, terminated, truncated, self._infos(info), resets(ended, len(reward)))
+
+    def close(self) -> None:
+        self.pool.close()
+
+
+def is_verified_game(config: EnvConfig) -> bool:
+    """A user's module can register a game with settings of its own."""
+    spec = config.spec()
+    return is_game(spec) and not module_of(config.env_id) and spec.kwargs["game"] not in DIFFERING_GAMES
+
+
+class AtariPoolBackend(Backend):
+    """Plays exactly as atari.py does. envpool's handling of lives is off: it drops what is scored between them."""
+
+    def __init__(
+        self, spec: EnvSpec, frame_stack: int, fire_steps: int, threads: int, subenvs: Sequence[SubEnv]
+    ) -> None:
+        import envpool
+
+        seeds = [subenv.seed for subenv in subenvs]
+        self._pool = envpool.make_gymnasium(
+            "Pong-v5",  # `task` chooses the game
+            task=spec.kwargs["game"],
+            num_envs=len(seeds),
+            num_threads=threads,
+            seed=seeds,
+            repeat_action_probability=spec.kwargs["sticky_actions"],
+            noop_max=spec.kwargs["noop_max"],
+            img_height=spec.kwargs["frame_size"],
+            img_width=spec.kwargs["frame_size"],
+            stack_num=1,
+            use_fire_reset=False,
+            max_episode_steps=2**30,
+        )
+        self._frame_stack, self._fire_steps, self._time_limit = frame_stack, fire_steps, spec.max_episode_steps
+        self._lives = np.zeros(len(seeds), int)
+        self._elapsed = np.zeros(len(seeds), int)
+
+    def _new_games(self, ids: np.ndarray) -> np.ndarray:
+        frame, info = self._pool.reset(ids)
+        for _ in range(self._fire_steps):
+            frame, *_, info = self._pool.step(np.full(len(ids), FIRE), ids)
+        self._lives[ids], self._elapsed[ids] = info["lives"], 0
+        return first_stack(frame, self._frame_stack)
+
+    def reset(self) -> Start:
+        self._obs = self._new_games(np.arange(len(self._lives)))
+        return Start({"obs": self._obs}, [{} for _ in self._obs])
+
+    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Outcome:
+        if rows is not None:
+            raise UserError("On envpool, all Atari games are stepped together. Use --env-backend async.")
+        frame, reward, game_over, _, info = self._pool.step(actions)
+        lives = info["lives"]
+        life_lost = (lives > 0) & (lives < self._lives)
+        for _ in range(self._fire_steps):
+            if len(ids := (life_lost & ~game_over).nonzero()[0]):
+                frame[ids], more, game_over[ids], _, info = self._pool.step(np.full(len(ids), FIRE), ids)
+                reward[ids] += more
+                lives[ids] = info["lives"]
+        self._lives[:] = lives
+        self._elapsed += 1
+        truncated = self._elapsed == self._time_limit
+        self._obs = final = next_stack(self._obs, frame)
+        if len(ended := (game_over | truncated).nonzero()[0]):
+            self._obs = final.copy()
+            self._obs[ended] = self._new_games(ended)
+        infos = InfoRows({"lives": lives, "life_lost": life_lost}, len(lives)), resets(ended, len(lives))
+        return Outcome({"obs": self._obs}, {"obs": final}, reward, game_over, truncated, *infos)
+
+    def close(self) -> None:
+        self._pool.close()

@@ -1,0 +1,91 @@
+"""Finding a PettingZoo environment, and bringing it into the one form that `Team` takes."""
+
+import importlib
+import inspect
+import sys
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import Any
+
+import gymnasium as gym
+from gymnasium.envs.registration import EnvSpec
+
+from solorl.envs.lookup import FOREIGN
+from solorl.errors import WrongScript
+from solorl.masks import MASK_KEY
+from solorl.script import advice
+
+
+def find(name: str, module: str, kwargs: dict[str, Any], adapter: str) -> EnvSpec | None:
+    ids = {} if name in gym.registry else registry(name)
+    creator = ids.get(name) or ids.get("-v".join(name.rsplit("_v", 1)))
+    return EnvSpec(FOREIGN, creator) if creator else None
+
+
+def registry(name: str) -> dict[str, Callable[..., Any]]:
+    """PettingZoo's ids, with those of the package that `name` would come from."""
+    with suppress(ModuleNotFoundError):
+        import pettingzoo
+
+        if name.startswith("mpe"):
+            with suppress(ModuleNotFoundError):
+                importlib.import_module("mpe2")  # it registers its ids when it is imported
+        ids = {key: spec.make for key, spec in (pettingzoo.aec_registry | pettingzoo.parallel_registry).items()}
+        return ids | {key.removeprefix("classic/"): make for key, make in ids.items()}
+    return {}
+
+
+def is_team(env: Any) -> bool:
+    pettingzoo = sys.modules.get("pettingzoo")
+    return pettingzoo is not None and isinstance(env, pettingzoo.AECEnv | pettingzoo.ParallelEnv)
+
+
+def takes_turns(env: Any) -> bool:
+    """PettingZoo also gives games whose agents act at once in this form, and marks them."""
+    return is_team(env) and hasattr(env, "agent_iter") and not env.metadata.get("is_parallelizable")
+
+
+def to_parallel(env: Any) -> Any:
+    import pettingzoo
+
+    if not isinstance(env, pettingzoo.AECEnv):
+        return env
+    if takes_turns(env):
+        raise WrongScript(
+            "This environment is turn-based: it changes after each agent's move, so its agents cannot act at once. "
+            f"{advice('GameArgs')} "
+            'If it only changes once all have moved, set metadata["is_parallelizable"] to True.'
+        )
+    return pettingzoo.utils.aec_to_parallel(env)
+
+
+def agents_mask_method(env: Any, agent: Any) -> Callable[[], Any] | None:
+    """From action_masks(agent), or from an action_masks() that gives a dict by agent or a row for each."""
+    method = getattr(env, "action_masks", None) or getattr(env.unwrapped, "action_masks", None)
+    if not callable(method):
+        return None
+    if inspect.signature(method).parameters:
+        return partial(method, agent)
+    row = env.possible_agents.index(agent)
+    return lambda: masks.get(agent) if isinstance(masks := method(), dict) else masks[row]
+
+
+def with_masks_in_infos(env: Any) -> Any:
+    """As `MaskInInfo` does for one agent."""
+    from pettingzoo.utils import BaseParallelWrapper
+
+    def lifted(obs: dict, infos: dict) -> dict:
+        masked = [agent for agent, own in obs.items() if isinstance(own, dict) and MASK_KEY in own]
+        return infos | {agent: {MASK_KEY: obs[agent][MASK_KEY], **infos.get(agent, {})} for agent in masked}
+
+    class MasksInInfos(BaseParallelWrapper):
+        def reset(self, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[dict, dict]:
+            obs, infos = self.env.reset(seed=seed, options=options)
+            return obs, lifted(obs, infos)
+
+        def step(self, actions: dict) -> tuple[Any, ...]:
+            obs, *rest, infos = self.env.step(actions)
+            return obs, *rest, lifted(obs, infos)
+
+    return MasksInInfos(env)

@@ -1,0 +1,281 @@
+"""What a run does between the passes of the loop that its script owns, and after the last one."""
+
+import heapq
+import os
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import ExitStack, closing, suppress
+from copy import deepcopy
+from dataclasses import asdict, dataclass
+from functools import partial
+from pathlib import Path
+from signal import SIGINT
+from typing import Any
+
+import torch
+from torch import nn
+
+from solorl.args import EVALUATIONS, Args
+from solorl.budget import Clock, end_warm_ups
+from solorl.envs.make import EnvConfig
+from solorl.envs.stats import mean_metrics
+from solorl.envs.vector import Envs
+from solorl.errors import CannotWrite, Interrupted, NonFiniteError, UserError, WorkerDied, note
+from solorl.evaluation import remember_training
+from solorl.evaluator import EarlyStopping, Evaluator, Result
+from solorl.folder import RunFolder
+from solorl.integrations import integration
+from solorl.logger import Logger, PendingMetrics
+from solorl.model import Experience, describe_model
+from solorl.provenance import Code
+from solorl.seeding import random_state
+from solorl.system import Signals
+
+OVER = sys.maxsize  # the count of a phase that has ended
+TRAINING_PER_SAVING = 25  # so that checkpoints take under 5% of the time, even while a replay grows
+OFTEN = 60  # seconds; a shorter interval between checkpoints is asked for on purpose, and is kept
+UNCHANGED = "Note: training changed none of the policy's weights. Is the learning rate 0, or the budget too short?"
+
+
+@dataclass
+class Loop:
+    """Logs, evaluates, checkpoints and stops. It follows one clock at a time: the run's `steps`, or a phase's updates.
+
+    Under torchrun every process has one, and they make the same calls in the same order.
+    """
+
+    args: Args
+    steps: Clock
+    parts: dict[str, Any]
+    pending: PendingMetrics
+    experience: Experience
+    envs: Envs | None
+    """The same as `experience`, unless that is a dataset."""
+    evaluated_in: EnvConfig
+    signals: Signals
+    ranks: Any
+
+    def start(self, path: Path, code: Code, config: dict[str, Any], saved: dict[str, Any], cleanup: ExitStack) -> None:
+        """Listen for signals, and begin to write in the folder. `saved` is the checkpoint, or empty for a new run."""
+        args, is_alone, on_rank_0 = self.args, self.ranks.count == 1, self.ranks.on_rank_0
+        self.result: Result | None = None
+        self._path, self._clock, self._phase, self._first_policy = path, self.steps, "", self._frozen_policy()
+        self._phases: dict[str, int] = saved.get("phases", {})  # the updates that each has made
+        self._phases_begun: set[str] = set()
+        self._stopping, self._why_it_ended = EarlyStopping(args, saved.get("ending", {})), ""
+        self._failure: Exception | None = None  # an evaluation's
+        self._seconds_between_saves = args.checkpoint_seconds
+
+        cleanup.enter_context(closing(self.signals)).listen(self._rescue if is_alone else None)
+        tracker = None
+        if args.track and not self.ranks.rank:
+            tracker = cleanup.enter_context(integration("tracking").tracking(path, config))
+        has_ended_early, returns = (
+            bool(saved and self._stopping.reason()),
+            self.envs.stats.recent_returns if self.envs else (),
+        )
+        self._folder: RunFolder = on_rank_0(RunFolder, path, code, config, self.steps.now, has_ended_early)
+        self._logger: Logger = on_rank_0(Logger, path, self.steps, args.budget_unit, returns, tracker)
+        cleanup.callback(self._logger.close)
+        setting = (args, self.evaluated_in, self.experience, self._folder, self._logger, self._stopping)
+        self._evaluator: Evaluator = on_rank_0(Evaluator, *setting)
+        cleanup.push(self._close)
+        self.steps.mark()
+
+    def between_passes(self, log_interval: int, eval_interval: int) -> bool:
+        """Whether there is to be another."""
+        clock, stopping = self._clock, self._stopping
+        episodes = self.envs.stats.take_episodes() if self.envs else []
+        save_is_due = clock.has_run_for(self._seconds_between_saves)
+        episodes, signal, save_is_due = self.ranks.agree(episodes, self.signals.received, save_is_due)
+        if episodes:
+            self._logger.add_episodes(episodes)
+        if clock.is_spent:
+            return False
+        if clock.has_passed(log_interval):
+            self._log()
+        time_before = self.steps.time_spent
+        if stopping.is_possible:
+            self._follow_the_time()
+        if eval_interval and self._evaluation_is_due(eval_interval, time_before):
+            self._evaluate()
+        if stopping.is_possible and not self._phase and (reason := self.ranks.gather(stopping.reason())[0]):
+            self._why_it_ended = reason
+            return False
+        if signal:
+            raise Interrupted(signal)
+        if save_is_due:
+            self._save()
+        clock.begin_pass()
+        return True
+
+    def stop_if_asked(self) -> None:
+        if self.ranks.count == 1:  # several stop together, and so only between passes
+            self.signals.check()
+
+    def _log(self) -> None:
+        """Write a point with the means of all that is pending, after any episodes that came before it."""
+        if self.envs:
+            self.envs.stats.flush()
+            self._logger.add_episodes(heapq.merge(*self.ranks.gather(self.envs.stats.take_episodes())))
+        means = mean_metrics(self.ranks.gather(self.pending.take_means()))
+        self._logger.add_point(self._clock.now, means | self.pending.take_histograms())
+
+    def _follow_the_time(self) -> None:
+        steps = self.steps
+        steps.time_spent, steps.seconds_left = (
+            self.ranks.gather(self._stopping.time_spent)[0],
+            self._stopping.seconds_left,
+        )
+        if (ended := end_warm_ups(self.args, steps.now, steps.time_spent)) and not self.ranks.rank:
+            self._folder.change_config(args=self._folder.config["args"] | ended)
+
+    def _evaluation_is_due(self, interval: int, time_before: float) -> bool:
+        """The default interval is a share of whichever budget is further spent."""
+        clock = self.steps
+        if not self.args.eval_interval and clock.now > clock.before and clock.time_spent > clock.now / clock.total:
+            return int(EVALUATIONS * clock.time_spent) > int(EVALUATIONS * time_before)
+        return clock.has_passed(interval) or bool(self.args.init_from and not clock.now)
+
+    def _evaluate(self) -> None:
+        """The state is consistent meanwhile, so a failure saves the run first, in every process."""
+        if self.envs:
+            self.envs.stats.flush()  # a fault in a step must stop the run before a model is kept
+        policy, failure = self._frozen_policy(), None
+        setting = (policy, self.steps.now, self._has_changed(policy), self.stop_if_asked)
+        job = partial(self._evaluator.evaluate_along_the_way, *setting)
+        try:
+            with self.signals.watchdog:
+                self.envs.when_free(job) if self.envs else job()
+        except Exception as error:
+            failure = error
+        if any(self.ranks.gather(failure is not None)):
+            self._failure = failure or RuntimeError("The evaluation failed in process 0.")
+            raise self._failure
+
+    def _frozen_policy(self) -> nn.Module:
+        return remember_training(deepcopy(self.parts["policy"]).cpu().eval(), self.experience.spaces, self.evaluated_in)
+
+    def _has_changed(self, policy: nn.Module) -> bool:
+        return not all(map(torch.equal, policy.parameters(), self._first_policy.parameters()))
+
+    def _save(self) -> None:
+        started, step = time.monotonic(), self.steps.now
+        with suppress(CannotWrite):  # saving reports it, after trying the other files
+            self._log()
+        self.ranks.require_equal(self.parts["policy"])
+        position = {
+            "step": step,
+            "phases": self._phases | ({self._phase: self._clock.now} if self._phase else {}),
+            "spaces": asdict(self.experience.spaces),
+            "ending": self._stopping.state(),
+            "longest_episode": max(self.ranks.gather(self.experience.longest_episode)),
+            "episodes_per_point": self.envs.stats.episodes_per_point if self.envs else 1,
+            "random": self.ranks.gather(random_state()),
+        }
+        self._folder.save_checkpoint(position, self.parts, self._model, self._logger.flush_to_disk)
+        if (asked := self.args.checkpoint_seconds) >= OFTEN:
+            self._seconds_between_saves = max(asked, TRAINING_PER_SAVING * (time.monotonic() - started))
+        self._clock.mark()
+
+    def _model(self) -> dict[str, Any]:
+        policy, config = self._frozen_policy(), self._folder.config
+        return describe_model(policy, self.steps.now, config, self.evaluated_in, self.experience)
+
+    def count_updates(self, phase: str, total: int, log_interval: int) -> Iterator[int]:
+        self.leave_phase()
+        has_just_finished = (self.steps.is_spent or self._why_it_ended) and self.steps.now > self.steps.first
+        if has_just_finished and phase not in self._phases_begun:
+            self._phases[phase] = 0  # it follows the steps, so an extended run has it again
+            self._save()
+        if phase in self._phases_begun or not phase.isidentifier():
+            raise UserError(f"run.updates needs a name of one word that no earlier call has used, not {phase!r}.")
+        self._phases_begun.add(phase)
+        if not (clock := Clock(total, self._phases.get(phase, 0))).is_spent:
+            self._follow(clock, phase)
+            while self.between_passes(log_interval, 0):
+                clock.now += 1
+                yield clock.now
+            self.leave_phase()
+
+    def leave_phase(self) -> None:
+        """After a `break`, this comes only with the next loop: a generator cannot tell one from an exception."""
+        if self._phase:
+            self._phases[self._phase] = OVER
+            self._follow(self.steps, "")
+            self._save()
+
+    def _follow(self, clock: Clock, phase: str) -> None:
+        self._log()
+        self._clock, self._phase = clock, phase
+        self.pending.follow(clock)
+        self._logger.follow(clock, phase)
+
+    def _rescue(self, signal: int) -> None:
+        """Called by the watchdog, after a signal, while an environment hangs. The state is consistent then."""
+        status = 1
+        try:
+            self._save()
+            status = Interrupted(signal).exit_status
+            note("The environment has not answered since the signal." + " Press Ctrl-C again." * (signal == SIGINT))
+            self._say_how_to_resume()
+        except Exception as error:
+            note(f"Error: {error}")
+        finally:
+            if signal != SIGINT:  # that may come from a notebook, which must live on
+                os._exit(status)
+
+    def _say_how_to_resume(self) -> None:
+        self._logger.progress.close()
+        where = f"{f'{self._phase} update' if self._phase else self.args.budget_unit} {self._clock.now:,}"
+        self.ranks.on_rank_0(note, f"Stopped at {where} and saved. To resume:\n  {self._folder.resume_command()}")
+
+    def _close(self, kind: object, error: BaseException | None, traceback: object) -> None:
+        """When the script leaves its `with` block: save if the state is consistent, and conclude if all went well."""
+        if isinstance(error, NonFiniteError):
+            self.pending.take_means()  # a loss that failed earlier is the cause, and raises in this error's place
+        if error is None:
+            self.leave_phase()
+            self._phases = {name: done for name, done in self._phases.items() if done == OVER}
+        elif not self._can_save_after(error):
+            with suppress(CannotWrite):  # the last episodes may show what went wrong
+                self._logger.add_episodes(self.envs.stats.take_episodes() if self.envs else ())
+            return
+        if not self.ranks.gather(self._folder.has_result())[0]:
+            self._save()
+        self.result = Result(self._path, self._frozen_policy(), None)
+        if error:
+            self._say_how_to_resume()
+        else:
+            self._conclude(self.result.policy)
+
+    def _can_save_after(self, error: BaseException) -> bool:
+        if isinstance(error, Interrupted) or error is self._failure:
+            return True
+        has_looped = self.steps.before > self.steps.first
+        env_failed = isinstance(error, WorkerDied) or bool(self.envs and error is self.envs.failure and has_looped)
+        disk_failed = isinstance(error, CannotWrite) and not error.outcome  # in anything but a save
+        return (env_failed or disk_failed) and self.ranks.count == 1  # several save together, and the others moved on
+
+    def _conclude(self, policy: nn.Module) -> None:
+        step = self.steps.now
+        if self.ranks.rank:
+            return
+        if has_trained := step > self.steps.first:
+            self._logger.progress.show()
+        self._logger.progress.close()
+        if self._why_it_ended:
+            self._folder.change_config(ended_early=self._why_it_ended)
+            note(f"Ended at {self.args.budget_unit} {step:,}: {self._why_it_ended}.")
+        if has_trained and not self._has_changed(policy):
+            note(UNCHANGED)
+        with self.signals.watchdog:
+            if self.envs:
+                self.envs.close()  # some simulators allow one open copy
+            try:
+                self.result = self._evaluator.conclude(policy, step, self.signals.check)
+            except (Interrupted, Exception):
+                self._say_how_to_resume()
+                raise
+            self._evaluator.hand_over(self.result, step)

@@ -1,0 +1,150 @@
+"""Bringing files of earlier formats up to today's. No other module knows of those formats."""
+
+import json
+from collections.abc import Callable, Iterator
+from typing import Any
+
+# Flags whose defaults are not what a run did before they existed.
+IN_EVERY_SCRIPT = {"precision": "fp32"}
+# By flags that only some scripts have together, which renamed copies have too, or else by name. A later entry wins.
+BY_SCRIPT: dict[tuple[str, ...], dict[str, Any]] = {
+    ("renorm_starts",): {"norm_obs": False, "norm_reward": False},
+    ("double_q", "n_step"): {"max_hold": 1},
+    ("anneal_clip",): {"anneal_steps": 1, "norm_reward": False},
+    ("int_coef",): {"activation": "relu"},
+    ("target_entropy_scale",): {"max_hold": 1},
+    ("round_rollouts",): {"activation": "relu"},
+    ("tau",): {"norm_reward": False},
+    ("target_std",): {"norm_reward": True},
+    ("ddpg",): {"layer_norm": False, "anneal_lr": False},
+    ("policy_noise", "alpha"): {"beta": 0.0},
+    ("q_lambda",): {"norm_reward": False},
+    ("norm_value",): {"norm_reward": False},
+    ("ppo",): {"gamma_warmup": 0},
+    ("ppo_continuous",): {"gamma_warmup": 0},
+}
+Contents = dict[str, Any]
+
+
+def implied_flags(stored: dict[str, Any]) -> dict[str, Any]:
+    """Those that the "args" of a stored config or model lack, with the values that keep the run what it was."""
+    marks = {stored.get("algorithm", ""), *stored["args"]}
+    own = {name: old for key, flags in BY_SCRIPT.items() if marks.issuperset(key) for name, old in flags.items()}
+    return {name: value for name, value in (IN_EVERY_SCRIPT | own).items() if name not in stored["args"]}
+
+
+def migrated(kind: str, contents: Contents) -> Contents:
+    for version, steps in STEPS.items():
+        if contents["format_version"] == version:
+            contents = steps[kind](contents) | {"format_version": version + 1}
+    has_args = isinstance(contents.get("args"), dict)
+    return contents | {"args": contents["args"] | implied_flags(contents)} if has_args else contents
+
+
+def gives_values(model: Contents) -> bool:
+    """Whether its weights are in the units of rewards. Those of format 2 hold no reward normaliser to tell by."""
+    return model["family"] == "dqn"
+
+
+def is_stored_as(config: Contents, value: Any, stored: Any) -> bool:
+    """Whether a flag's value was stored so by a run that began in format 1, which had only JSON's own types."""
+    return config["obs_form"] == "raw" and json.loads(json.dumps(value, default=str, skipkeys=True)) == stored
+
+
+def load_state(part: Any, state: Contents) -> None:
+    """`part.load_state_dict`, with the steps that need to know what the script has built since."""
+    state = dict(state) if hasattr(part, "named_modules") else state
+    for prefix, module in part.named_modules() if hasattr(part, "named_modules") else ():
+        prefix += "." * bool(prefix)
+        if type(module).__name__ == "Memory":  # in format 1, its layer stood in its place
+            names = [name for name in module.rnn.state_dict() if prefix + name in state]
+            state |= {f"{prefix}rnn.{name}": state.pop(prefix + name) for name in names}
+        if hasattr(module, "exact_mean") and not module.enabled:  # a normaliser that the script has gained
+            state = {prefix + name: buffer for name, buffer in module.named_buffers(recurse=False)} | state
+        if not hasattr(module, "exact_mean"):  # one of the script's own, which only looked like a `Normalizer`
+            state = {name: x for name, x in state.items() if name not in (f"{prefix}exact_mean", f"{prefix}exact_var")}
+    if type(part).__name__ == "StackedAdam":  # in format 1, no member could sit a step out
+        state = {"steps": state["count"]} | state
+    part.load_state_dict(state)
+
+
+def _config_from_1(config: Contents) -> Contents:
+    return config | {"modules_sha256": {}, "obs_form": "raw"}
+
+
+def _model_from_1(model: Contents) -> Contents:
+    env = dict(model["env"])
+    is_team, pixels = env.pop("team"), env.pop("pixels")
+    env |= (pixels or {}) | {"adapter": "teams" if is_team else "pixels" if pixels else "", "obs_form": "raw"}
+    _add_exact_statistics(model["policy"])
+    return model | {"env": env, "longest_episode": 0}
+
+
+def _checkpoint_from_1(checkpoint: Contents) -> Contents:
+    for state in _dicts_in(checkpoint["parts"]):
+        _separate_replay_parts(state)
+        _add_exact_statistics(state)
+    return checkpoint | {"phases": {}, "longest_episode": 0, "ending": {}}
+
+
+def _dicts_in(state: Any) -> Iterator[Contents]:
+    """A script may have kept its replay or normaliser inside a part of its own."""
+    if isinstance(state, dict):
+        yield state
+    for inner in state.values() if isinstance(state, dict) else state if isinstance(state, list | tuple) else ():
+        yield from _dicts_in(inner)
+
+
+def _separate_replay_parts(state: Contents) -> None:
+    """Frames and priorities lay among a replay's fields."""
+    if state.keys() >= {"added", "fields", "first_frames"}:
+        for old, new in {"frames": "frames", "age": "ages", "priority": "priorities"}.items():
+            if old in state["fields"]:
+                state[new] = state["fields"].pop(old)
+
+
+def _add_exact_statistics(state: Contents) -> None:
+    """A `Normalizer` had only float32 ones."""
+    for prefix in [name.removesuffix("std") for name in state if str(name).endswith("std")]:
+        if all(prefix + name in state for name in ("count", "mean", "var")):
+            state |= {f"{prefix}exact_{name}": state[prefix + name] for name in ("mean", "var")}
+
+
+def _config_from_2(config: Contents) -> Contents:
+    return config | {"read_as": [], "obs_form": _obs_form_from_2(config["obs_form"])}
+
+
+def _model_from_2(model: Contents) -> Contents:
+    return model | {"env": model["env"] | {"obs_form": _obs_form_from_2(model["env"]["obs_form"])}}
+
+
+def _obs_form_from_2(form: str) -> str:
+    return "raw" if form == "as in format 1" else form
+
+
+def _checkpoint_from_2(checkpoint: Contents) -> Contents:
+    """Rewards were taken as they came, or only divided. The old part stays, for the script in the run's folder."""
+    parts = checkpoint["parts"]
+    states = [parts.get(name) for name in ("scale_rewards", "scale")]
+    old = next((state for state in states if isinstance(state, dict) and state.get("returns.count")), None)
+    return checkpoint | {"parts": {"reward_normalizer": _dividing_as(old) if old else {}} | parts}
+
+
+def _dividing_as(old: Contents) -> Contents:
+    """The statistics of a `RewardNormalizer` with no offset and the old scale: those of one-step episodes."""
+    floor = old["largest"] / 5 if "largest" in old else old["returns.mean"].abs() / 10
+    scale = old["returns.std"].maximum(floor)
+    zero = scale.double().new_zeros(())
+    variance = scale.double().mean().square()
+    statistics = {"count": old["returns.count"], "mean": zero.new_tensor([0, 1]), "largest": 0 * scale.double()}
+    return statistics | {
+        "covariance": variance * zero.new_tensor([[1, 0], [0, 0]]),
+        "offset": 0 * scale,
+        "scale": scale,
+    }
+
+
+STEPS: dict[int, dict[str, Callable[[Contents], Contents]]] = {
+    1: {"config": _config_from_1, "model": _model_from_1, "checkpoint": _checkpoint_from_1},
+    2: {"config": _config_from_2, "model": _model_from_2, "checkpoint": _checkpoint_from_2},
+}

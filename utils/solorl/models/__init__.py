@@ -1,1 +1,0 @@
-"""Saved files, and playing episodes with a policy."""

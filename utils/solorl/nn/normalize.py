@@ -1,0 +1,143 @@
+"""Running normalisers for vectors, images and whole observations."""
+
+import math
+from collections.abc import Iterable
+from typing import Any, cast
+
+import torch
+from torch import Tensor, nn
+
+from solorl.schema import image_shape
+from solorl.spaces import VECTOR, Field, Spaces
+
+LIMIT = 10.0  # in standard deviations; keeps one outlier from wrecking an update
+FRESH_COUNT = 10_000  # samples; few enough that statistics taken from one batch soon move on
+PIXELS_ENOUGH = 2**17  # in one update of an image's statistics
+
+
+class Normalizer(nn.Module):
+    """Standardises, and clips to +-10. The statistics change in `update` only, and are in the state dict.
+
+    It takes float32 or float64, and gives float32. An entry of a vector reads as 0 until `update` has seen it vary.
+    """
+
+    def __init__(self, *shape: int, enabled: bool = True) -> None:
+        super().__init__()
+        self.enabled, self._is_inherited = enabled, False
+        self.count = nn.Buffer(torch.zeros((), dtype=torch.int64))
+        self.mean, self.var, self.std = (nn.Buffer(torch.full(shape, start)) for start in (0.0, 1.0, 1.0))
+        # float32 cannot hold the square of every value, nor a late sample's tiny share of the mean.
+        self.exact_mean, self.exact_var = nn.Buffer(self.mean.double()), nn.Buffer(self.var.double())
+
+    @property
+    def statistics(self) -> list[Tensor]:
+        return [self.mean, self.var, self.std, self.exact_mean, self.exact_var]
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.dtype == torch.float64:
+            return (((x - self.exact_mean) / self.std).clamp(-LIMIT, LIMIT) if self.enabled else x).float()
+        return ((x - self.mean) / self.std).clamp(-LIMIT, LIMIT) if self.enabled else x
+
+    def update(self, x: Tensor) -> None:
+        """Add samples, which may have any leading axes (the pairwise update of Chan et al., 1979)."""
+        if not (self.enabled and x.numel()):
+            return
+        samples = x.detach().reshape(-1, *self.mean.shape).to(self.exact_mean.dtype)
+        var, mean = torch.var_mean(samples, dim=0, correction=0)
+        if self._is_inherited:
+            self._is_inherited = False
+            is_foreign = self._would_clip(mean, var)
+            self.exact_mean.copy_(mean.where(is_foreign, self.exact_mean))
+            self.exact_var.copy_(var.where(is_foreign, self.exact_var))
+            self.count.copy_(self.count.clamp(max=FRESH_COUNT).where(is_foreign.any(), self.count))
+        share = len(samples) / self.count.add_(len(samples)).to(samples.dtype)
+        self.var.copy_(self.exact_var.lerp_(torch.addcmul(var, 1 - share, (mean - self.exact_mean).square()), share))
+        self.mean.copy_(self.exact_mean.lerp_(mean, share))
+        std, rounding = self.exact_var.sqrt(), self.exact_mean.abs() * torch.finfo(_precision(x)).eps
+        # A constant entry's weights are never trained, and the least change in it would count as many deviations.
+        self.std.copy_(torch.where(std > rounding, std, math.inf if self.std.ndim else rounding).clamp_(min=1e-30))
+
+    def inherit(self, own: "Normalizer") -> None:
+        """These statistics came with another run's weights, in place of `own`. They stay only if they fit this run.
+
+        Each entry is judged by the data that `own` has seen, or else by that of the next update.
+        """
+        self._is_inherited = not own.count
+        if own.count:
+            is_foreign = self._would_clip(own.exact_mean, own.exact_var) | (own.std * LIMIT < self.std)
+            for statistic, fitted in zip(self.statistics, own.statistics, strict=True):
+                statistic.copy_(fitted.where(is_foreign, statistic))
+
+    def _would_clip(self, mean: Tensor, var: Tensor) -> Tensor:
+        return (var + (mean - self.exact_mean).square()).sqrt() > self.std * (LIMIT / 2)
+
+    def _apply(self, fn: Any, recurse: bool = True) -> Any:
+        if fn(self.count).is_mps:  # it has no float64
+            self.exact_mean, self.exact_var = nn.Buffer(self.exact_mean.float()), nn.Buffer(self.exact_var.float())
+        return super()._apply(fn, recurse)
+
+
+def _precision(x: Tensor) -> torch.dtype:
+    return torch.promote_types(x.dtype, torch.float32)
+
+
+class ImageNormalizer(Normalizer):
+    """It starts by bringing the bounds to 0 and 1, and stays so unless enabled. The statistics are by channel."""
+
+    def __init__(self, field: Field, enabled: bool) -> None:
+        channels, height, width = image_shape(field)
+        super().__init__(channels, enabled=enabled)
+        self.mean.fill_(field.low)
+        self.std.fill_(field.high - field.low)
+        self.reach = nn.Buffer(torch.zeros(channels))
+        self._order = [field.axes.index(axis) - len(field.axes) for axis in "hwtc" if axis in field.axes]
+        self._shape = (height, width, channels)
+
+    def _channels_last(self, x: Tensor) -> Tensor:
+        leading = x.ndim - len(self._order)
+        return x.permute(*range(leading), *self._order).reshape(*x.shape[:leading], *self._shape)
+
+    def forward(self, x: Tensor) -> Tensor:
+        pixels = self._channels_last(x).contiguous().to(torch.float32, copy=True)
+        mean, std = (own.expand(self._shape[1:]).contiguous() for own in (self.mean, self.std))  # rows are quicker
+        scaled = pixels.sub_(mean).div_(std)
+        return (scaled.clamp_(-LIMIT, LIMIT) if self.enabled else scaled).movedim(-1, -3)
+
+    def update(self, x: Tensor) -> None:
+        if self.enabled:
+            images = x.reshape(-1, *x.shape[-len(self._order) :])
+            pixels = self._channels_last(images[:: max(1, min(len(images) // 4, x.numel() // PIXELS_ENOUGH))])
+            super().update(pixels)
+            # A mostly blank image has a tiny deviation, under which all bright pixels would be clipped to one value.
+            self.reach.copy_(self.reach.maximum((pixels - self.mean).abs_().amax((0, 1)).amax(0)))
+            self.std.copy_(self.std.maximum(self.reach / LIMIT))
+
+
+class ObsNormalizer(Normalizer):
+    """A `Normalizer` for observations. It keeps fields' names, and gives images as [..., channel, height, width]."""
+
+    def __init__(self, spaces: Spaces, enabled: bool = True) -> None:
+        super().__init__(spaces.obs_size, enabled=enabled)
+        self._names, self.images = list(spaces.images), nn.ModuleList()
+        for field in spaces.images.values():
+            self.images.append(ImageNormalizer(field, enabled))
+
+    def __call__(self, x: Any) -> Any:
+        return super().__call__(x) if self._names else super().forward(x)
+
+    def forward(self, x: Any) -> Any:
+        fields = x if isinstance(x, dict) else {"": x}
+        scaled = {name: own(fields[name]) for name, own in zip(self._names, self.images, strict=True)}
+        return scaled.get("", scaled | ({VECTOR: super().forward(x[VECTOR])} if VECTOR in fields else {}))
+
+    def fit(self, batches: Iterable[Any]) -> None:
+        """Take the statistics of all the observations in fixed data."""
+        for batch in batches:
+            self.update(batch)
+
+    def update(self, x: Any) -> None:
+        fields = x if isinstance(x, dict) else {"" if self._names else VECTOR: x}
+        if VECTOR in fields:
+            super().update(fields[VECTOR])
+        for name, own in zip(self._names, self.images, strict=True):
+            cast(Normalizer, own).update(fields[name])

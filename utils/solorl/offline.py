@@ -1,0 +1,75 @@
+"""A run that learns from a dataset, and counts updates."""
+
+from contextlib import ExitStack
+from dataclasses import replace
+from typing import cast
+
+from solorl.args import NO_ENV, OfflineArgs, flag
+from solorl.envs.check import describe_reading, note_evaluation
+from solorl.envs.make import EnvConfig
+from solorl.errors import UserError, note
+from solorl.evaluator import prepare_evaluation
+from solorl.integrations import integration
+from solorl.model import Experience
+from solorl.replay.dataset import Dataset
+from solorl.run import Run
+from solorl.schema import Schema
+from solorl.script import require_fit
+from solorl.seeding import Stream, derive_seed, seed_globals
+
+NO_EVALUATION = "Evaluation: none, as there is no environment. --env-id names one."
+NEED_EVALUATION = ("stop_at_return", "patience", "keep_models", "capture_video", "eval_interval")
+
+
+class OfflineRun(Run):
+    """A `Run` with a `dataset` and no `envs`. Each pass of its loop is one update, which `run.step` counts."""
+
+    dataset: Dataset
+
+    def _open_experience(self, cleanup: ExitStack) -> tuple[Experience, EnvConfig]:
+        args, datasets = cast(OfflineArgs, self._args), integration("datasets")
+        if not args.dataset:
+            raise UserError("Name the data with --dataset. python -m evals --save-dataset records some.")
+        recorded = datasets.open_dataset(args.dataset)
+        with datasets.damage_named(args.dataset):
+            config = integration("dataset_tasks").config_for(recorded, EnvConfig.of(args, self._config["obs_form"]))
+            first_obs = recorded[0].observations if recorded.total_steps else None
+        args.env_id = config.env_id
+        if has_env := config.env_id != NO_ENV or args.eval_env_id or args.eval_env:
+            evaluated_in = prepare_evaluation(args, config)
+            note(f"Evaluation: {evaluated_in} {evaluated_in.env_kwargs or ''}")
+            example = evaluated_in.example()
+            schema, env_has_masks = example.schema, example.masks == "given"
+            needed = evaluated_in.default_read_as(example.env, first_obs)
+        else:
+            _do_without_evaluation(args)
+            evaluated_in, env_has_masks = config, False
+            schema = Schema(recorded.observation_space, recorded.action_space, config.obs_form, config.read_as)
+            schema.require_parts(config.read_as)
+            needed = schema.too_fine_for_float32(first_obs, config.read_as)
+        if words := self._read_as(needed):
+            evaluated_in = evaluated_in.reading_also(words)
+            schema = Schema(schema.observation_space, schema.action_space, config.obs_form, evaluated_in.read_as)
+        require_fit(self._script, args.dataset, schema.spaces, env_has_masks, "OfflineArgs")
+        for line in describe_reading(schema):
+            note(line)
+        data = self._load_dataset(recorded, args.dataset, schema, args.action_mask and self._script.masks)
+        self.dataset = replace(data, has_masks=data.has_masks or env_has_masks)  # an exported model takes either's
+        if has_env:
+            note_evaluation(evaluated_in.env_id)
+        self._config["args"] |= {"env_id": args.env_id, "eval_episodes": args.eval_episodes}
+        seed_globals(derive_seed(args.seed, Stream.GLOBAL))
+        return self.dataset, evaluated_in
+
+    def unfinished(self) -> bool:
+        is_unfinished = super().unfinished()
+        self._steps.now += is_unfinished
+        return is_unfinished
+
+
+def _do_without_evaluation(args: OfflineArgs) -> None:
+    for name in NEED_EVALUATION:
+        if getattr(args, name) != getattr(OfflineArgs, name):
+            raise UserError(f"{flag(name)} needs an environment to evaluate in. Name one with --env-id.")
+    args.eval_episodes = 0
+    note(NO_EVALUATION)

@@ -1,0 +1,81 @@
+"""Recorded steps in memory."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+
+from solorl.records import Transition, map_fields
+from solorl.spaces import Spaces
+
+CHUNK = 1024  # steps that are gathered at a time
+
+
+@dataclass(frozen=True)
+class Dataset:
+    """Gives `Transition`s as online training stores them, so continuous actions have bounds of -1 and 1."""
+
+    spaces: Spaces
+    returns: Tensor
+    """Of each episode."""
+    lengths: Tensor
+    _rows: dict[str, Any]
+    """An episode has a row for each observation, so that none is held twice. Its last row is no step."""
+    _steps: Tensor
+    """The rows that are steps."""
+    has_masks: bool
+
+    @property
+    def example_obs(self) -> Any:
+        return self.spaces.blank_obs(1)  # no row of the data goes into a model file
+
+    @property
+    def longest_episode(self) -> int:
+        return int(self.lengths.max())
+
+    def __len__(self) -> int:
+        return len(self._steps)
+
+    def sample(self, batch_size: int) -> Transition:
+        """Uniformly drawn steps, as [batch_size, ...]."""
+        return self._at(self._steps[torch.randint(len(self), (batch_size,), device=self._steps.device)])
+
+    def batches(self) -> Iterator[Transition]:
+        """Every step once, in order."""
+        return map(self._at, self._steps.split(CHUNK))
+
+    def rollouts(self, num_envs: int) -> Iterator[Transition]:
+        """Consecutive [time, env] parts, as if each environment had played a stretch of the data, and been cut off.
+
+        To make the stretches equal, the last one goes round to the first steps again.
+        """
+        length = -(-len(self) // num_envs)
+        places = torch.arange(length * num_envs, device=self._steps.device).view(num_envs, length).T % len(self)
+        for i, part in enumerate(parts := self._steps[places].split(max(1, CHUNK // num_envs))):
+            rollout = self._at(part)
+            if i == len(parts) - 1:
+                rollout.truncated[-1] |= ~rollout.terminated[-1]
+            yield rollout
+
+    def split(self, share: float, seed: int) -> tuple[Self, Self]:
+        """The rest, and `share` of the episodes. Unless that is 0 or there is only one, each gets at least one."""
+        count = len(self.lengths)
+        held = min(max(round(share * count), share > 0), count - 1)
+        is_held = torch.randperm(count, generator=torch.Generator().manual_seed(seed % 2**63)) < held
+        return self._only(~is_held), self._only(is_held)
+
+    def _only(self, episodes: Tensor) -> Self:
+        steps = self._steps[episodes.repeat_interleave(self.lengths).to(self._steps.device)]
+        return replace(self, returns=self.returns[episodes], lengths=self.lengths[episodes], _steps=steps)
+
+    def _at(self, rows: Tensor) -> Transition:
+        seen = {name: self._rows[name] for name in ("obs", "mask") if name in self._rows}
+        now, final = map_fields(partial(_take, rows), self._rows), map_fields(partial(_take, rows + 1), seen)
+        return Transition(**now, next_obs=final["obs"], next_mask=final.get("mask"))
+
+
+def _take(rows: Tensor, field: Tensor) -> Tensor:
+    return torch.embedding(field, rows) if field.ndim == 2 else field[rows]  # several times quicker than indexing

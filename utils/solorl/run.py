@@ -1,0 +1,312 @@
+"""What a script sees of its run. This sets the run up, and loop.py has what happens once its loop has begun."""
+
+import inspect
+import uuid
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, closing
+from functools import cached_property
+from pathlib import Path
+from typing import Any, Self, TypeVar, cast
+
+import torch
+from torch import Tensor, nn
+
+from solorl.args import Args, check_limits, evaluation_interval, to_stored
+from solorl.budget import Clock, fit_to_budget
+from solorl.checkpoint import check_storable, restore, unkept_among
+from solorl.device import keep_freed_memory, pick_device, processes, threads_that_fit, torch_threads
+from solorl.envs.backend import Request
+from solorl.envs.lookup import fit_args_to_env
+from solorl.envs.make import EnvConfig, settle_env_id
+from solorl.envs.start import start_envs
+from solorl.envs.vector import Envs
+from solorl.errors import UserError, is_out_of_memory, note
+from solorl.evaluator import Result, prepare_evaluation
+from solorl.folder import claim, lock, refuse_used
+from solorl.integrations import integration
+from solorl.limits import check_memory, check_replay_size
+from solorl.logger import PendingMetrics
+from solorl.loop import Loop
+from solorl.masks import WAY_OUT
+from solorl.model import Experience
+from solorl.nn.compile import compile_update, has_fast_bfloat16, lowered_forwards, with_forwards
+from solorl.replay.dataset import Dataset
+from solorl.resume import (
+    fit_args_to_model,
+    folder_to_resume,
+    load_run,
+    require_same_task,
+    restore_randomness,
+    start_from,
+)
+from solorl.schema import Schema
+from solorl.script import Script
+from solorl.seeding import Stream, derive_seed, generators_kept
+from solorl.system import Signals, usable_cores
+
+Function = TypeVar("Function", bound=Callable[..., Any])
+
+STEPS_BETWEEN_POINTS = 1000
+OUT_OF_MEMORY = "The run is out of memory. Use smaller networks, batches or rollouts, or a larger machine."
+
+
+class Run:
+    """Use as `with Run(args, script=SCRIPT) as run`, call `keep`, then loop `while run.unfinished()`.
+
+    `envs` and `device` are ready when the block starts, and `dir` is the run's folder. When `args` resumes a run, it is
+    filled in with that run's values.
+    """
+
+    result: Result
+    """Set when the block ends, after the last save and the final evaluation."""
+
+    def __init__(self, args: Args, *, script: Script) -> None:
+        self._args, self._script, self._ranks = args, script, processes()
+        if self._ranks.count > 1 and not script.distributed:
+            raise UserError(f"{script.code.name}.py trains in one process. Start it with python, not torchrun.")
+        # What config.json will hold. A resumed run has its stored one in place of this, and a checkpoint.
+        self._config: dict[str, Any] = {"algorithm": script.code.name, "family": script.family}
+        self._config |= {"run_id": uuid.uuid4().hex, "obs_form": script.obs_form, "budget_unit": args.budget_unit}
+        self._checkpoint: dict[str, Any] = {}
+        self._resumed_dir: Path | None = None
+        self._parts: dict[str, Any] = {}
+        self._envs: Envs | None = None
+        self._loop: Loop | None = None
+        self._signals, self._warnings, self._uses_compile = Signals(), set[str](), False
+        self._thread_limit = min(torch.get_num_threads(), usable_cores())  # torch's follows OMP_NUM_THREADS
+
+    def __enter__(self) -> Self:
+        """Check all that can be checked and start the environments. Nothing is written yet."""
+        args = self._args
+        with ExitStack() as cleanup:
+            cleanup.enter_context(generators_kept())
+            self._settle_args(cleanup)
+            self.device = pick_device(args.device, args.cuda, args.compile)
+            self._config |= {"args": to_stored(args), "processes": self._ranks.count, "device": self.device.type}
+            self._config |= {
+                "precision": "fp32",
+                "is_copy": not self._script.code.is_shipped_as(self._config["algorithm"]),
+            }
+            if args.track:
+                integration("tracking").require_library()
+            if args.upload_model:
+                integration("hub").check_can_publish(args)
+            cleanup.enter_context(torch_threads(args.torch_threads or 1))
+            keep_freed_memory()
+            self._steps = Clock(args.total_timesteps, self._checkpoint.get("step", 0))
+            self._pending = PendingMetrics(self._steps)
+            self._experience, self._evaluated_in = self._open_experience(cleanup)
+            self._eval_interval = evaluation_interval(args)
+            check_memory(args, self._experience.spaces, self._ranks.count)
+            if self._checkpoint:
+                require_same_task(self._checkpoint, self._experience.spaces)
+            cleanup.enter_context(self._ranks.joined(self.device))
+            self._cleanup = cleanup.pop_all()
+        return self
+
+    def _settle_args(self, cleanup: ExitStack) -> None:
+        """Fill in, in place, the flags that follow a stored run, the budget, an environment object or a model."""
+        args = self._args
+        if args.config:
+            raise UserError("--config is for the command line. In Python, give Args the values themselves.")
+        settle_env_id(args)
+        if folder := folder_to_resume(args):
+            self._ranks.on_rank_0(cleanup.enter_context, lock(folder))
+            self._resumed_dir, (self._config, self._checkpoint) = folder, load_run(folder, args, self._script.code)
+        else:
+            if args.run_dir:
+                refuse_used(Path(args.run_dir))
+            args.__post_init__()  # a flag may have been set since the constructor
+            fit_to_budget(args)
+            args.__post_init__()
+            check_limits(args)
+            check_replay_size(args)
+        if args.env is not None:
+            fit_args_to_env(args)
+        if args.init_from and not self._checkpoint:
+            fit_args_to_model(args)
+
+    def _open_experience(self, cleanup: ExitStack) -> tuple[Experience, EnvConfig]:
+        """What the run learns from, and the environment that it is evaluated in."""
+        args, script = self._args, self._script
+        example = (config := EnvConfig.of(args, self._config["obs_form"])).example()
+        if words := self._read_as(config.default_read_as(example.env, example.obs)):
+            example = (config := config.reading_also(words)).example()
+        evaluated_in = prepare_evaluation(args, config)
+        request = Request(args, config, example, script.calls_envs, script.overlaps, self.device)
+        signals = self._signals if self._ranks.count == 1 else Signals()  # several stop only between passes
+        started = start_envs(request, script, evaluated_in, self._ranks.share(args.num_envs), self._steps, signals)
+        self.envs = self._envs = cleanup.enter_context(closing(started.envs))
+        self.envs.stats.resume(self._checkpoint)
+        self._schema, self._thread_limit = example.schema, min(self._thread_limit, usable_cores() - started.busy_cores)
+        self._config["env_backend"] = started.backend_name
+        self._config["args"] |= config.settled_flags()
+        return self.envs, evaluated_in
+
+    def _read_as(self, needed: list[str]) -> list[str]:
+        """The words that are added to --read-as. A resumed run keeps those that it began with."""
+        return self._config.setdefault("read_as", needed)
+
+    def read_dataset(self, name: str | None) -> Dataset | None:
+        """The Minari dataset with this id or in this folder, as if the run's environment had given it."""
+        if not name:
+            return None
+        recorded = integration("datasets").open_dataset(name)
+        data = self._load_dataset(recorded, name, self._schema, self.envs.has_masks)
+        integration("dataset_tasks").warn_of_other_task(recorded, EnvConfig.of(self._args))
+        if self.envs.has_masks and not data.has_masks:
+            raise UserError(f"The environment gives action masks, but the dataset {name} has none. {WAY_OUT}")
+        return data
+
+    def _load_dataset(self, recorded: Any, name: str, schema: Schema, takes_masks: bool) -> Dataset:
+        data, checksum = integration("datasets").load_dataset(recorded, name, schema, takes_masks, self.device)
+        if self._args.eval_episodes and not self._resumed_dir:
+            integration("dataset_tasks").refuse_evaluation_episodes(recorded, self._args.seed)
+        if self._config.setdefault("dataset_checksums", {}).setdefault(name, checksum) != checksum:
+            raise UserError(f"The dataset {name} has changed since this run began. Put it back, or start a new run.")
+        return data
+
+    @property
+    def team(self) -> Any:
+        """`envs`, which under `TeamArgs` are `TeamEnvs`."""
+        return self.envs
+
+    @cached_property
+    def dir(self) -> Path:
+        """The run's folder. It is made on first use, so that a mistake in the set-up leaves nothing behind."""
+        if self._resumed_dir:
+            return self._resumed_dir
+        claimed = (
+            None if self._ranks.rank else self._cleanup.enter_context(claim(self._args, self._config["algorithm"]))
+        )
+        return self._ranks.gather(claimed)[0]
+
+    @property
+    def step(self) -> int:
+        """Steps taken so far, summed over environments."""
+        return self._steps.now
+
+    @property
+    def new_steps(self) -> range:
+        """The numbers, counted from 1, of the steps taken in this pass of the loop."""
+        return range(self._steps.before + 1, self._steps.now + 1)
+
+    @property
+    def progress(self) -> float:
+        """The share of the budget that is spent, or of --max-seconds if that is more. Schedules follow this."""
+        return self._steps.progress
+
+    def new_updates(self, after: int, every: int, times: int = 1) -> range:
+        """The numbers, counted from 1, of the updates due in this pass: `times` at each `every`th step past `after`."""
+        return self._steps.due(after, every, times)
+
+    def keep(self, policy: nn.Module | None = None, **others: Any) -> None:
+        """Name all that training changes, as tensors or things with a `state_dict`. A resumed run restores it here."""
+        if self._loop:
+            raise RuntimeError("Call run.keep before the loop, or a resumed run could not restore what it names.")
+        check_storable(parts := others if policy is None else {"policy": policy, **others})
+        self._parts |= parts
+        self._scripts_frame = getattr(inspect.currentframe(), "f_back", None)  # for `_require_all_kept`
+        args, ranks = self._args, self._ranks
+        fitting = threads_that_fit(self._parts.values(), self._thread_limit, args.num_envs // ranks.count)
+        torch.set_num_threads(args.torch_threads or fitting)
+        self._config["torch_threads"] = torch.get_num_threads()
+        seed = derive_seed(args.seed, Stream.GLOBAL, self.step, ranks.rank, len(self._parts))
+        ranks.align(parts.values(), seed)
+        if self._checkpoint:
+            restore(self._checkpoint, parts, self._parts, self.dir)
+            restore_randomness(self._checkpoint, ranks.rank, ranks.count, seed)
+        elif args.init_from and "policy" in self._parts:
+            start_from(args.init_from, self._parts["policy"], parts.values(), self._experience.spaces)
+
+    def average(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
+        """Each tensor's mean over the processes of torchrun, which must all call this."""
+        return self._ranks.average(tensors)
+
+    def compile(self, update: Function) -> Function:
+        """Decorate an update, to apply --compile and --precision to it. Compiled, it returns no gradient."""
+        self._uses_compile, asked = True, self._args.precision
+        if self._args.compile:
+            update = cast(Function, compile_update(update, self.device, self._parts))
+        lowers = asked == "bf16" or (asked == "auto" and self._script.bfloat16 and has_fast_bfloat16(self.device))
+        if lowers and (wide := lowered_forwards(self._parts.values())):
+            self._config["precision"], update = "bf16", cast(Function, with_forwards(update, wide))
+        return update
+
+    def log(self, values: Mapping[str, Tensor | float]) -> None:
+        """Log each value's mean over the interval between points. One that is not finite stops the run."""
+        self._pending.add(values)
+
+    def histogram(self, tag: str, values: Tensor) -> None:
+        """Log how `values` are spread. Of several calls between two points, the last one counts."""
+        self._pending.histograms[tag] = values.detach().clone()
+
+    def warn(self, message: str) -> None:
+        """Tell the user, once."""
+        if message not in self._warnings and not self._ranks.rank:
+            self._warnings.add(message)
+            note(f"Warning: {message}")
+
+    def unfinished(self) -> bool:
+        """Whether budget is left. Also logs, evaluates and checkpoints. Call it once per pass of the loop."""
+        (loop := self._loop or self._start_loop()).leave_phase()
+        return loop.between_passes(STEPS_BETWEEN_POINTS, self._eval_interval)
+
+    def updates(self, name: str, total: int) -> Iterator[int]:
+        """Count from 1 to `total`, for a phase that takes no steps, such as pretraining. A resumed run counts on."""
+        loop = self._loop or self._start_loop()
+        return loop.count_updates(name, total, min(max(1, total // 100), STEPS_BETWEEN_POINTS))
+
+    def stop_if_asked(self) -> None:
+        """Let a signal save and stop the run here. `envs.step` does so too."""
+        if self._loop:
+            self._loop.stop_if_asked()
+
+    def _start_loop(self) -> Loop:
+        """The set-up is over. From here on the run has a folder, and a signal saves it."""
+        if "policy" not in self._parts:
+            raise RuntimeError("Call run.keep(policy, ...) before the loop.")
+        self._require_all_kept()
+        if self._args.compile and not self._uses_compile:
+            self.warn("--compile does nothing in this script.")
+        if self._args.precision == "bf16" and self._config["precision"] == "fp32":
+            self.warn("--precision bf16 does nothing here: no update goes through a wide layer in an nn.Sequential.")
+        loop = Loop(
+            args=self._args,
+            steps=self._steps,
+            parts=self._parts,
+            pending=self._pending,
+            experience=self._experience,
+            envs=self._envs,
+            evaluated_in=self._evaluated_in,
+            signals=self._signals,
+            ranks=self._ranks,
+        )
+        saved, self._checkpoint = self._checkpoint, {}  # it may be large, and has been restored
+        loop.start(self.dir, self._script.code, self._config, saved, self._cleanup)
+        self._loop = loop
+        return loop
+
+    def _require_all_kept(self) -> None:
+        """What training changes must be kept. Other networks, which might be targets, are saved without asking."""
+        frame, self._scripts_frame = self._scripts_frame, None
+        names, others = unkept_among(frame.f_locals if frame else {}, self._parts)
+        if names and not self._resumed_dir:
+            fix = f"Add run.keep({', '.join(f'{name}={name}' for name in names)}), and keep any optimiser in it too."
+            raise UserError(f"A resumed run would start {' and '.join(names)} afresh. {fix}")
+        if names:
+            self.warn(f"the checkpoint lacks {' and '.join(names)}, which starts afresh.")
+        self._parts |= others
+        if saved := {name: part for name, part in others.items() if name in self._checkpoint.get("parts", ())}:
+            restore(self._checkpoint, saved, self._parts, self.dir)
+
+    def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
+        """The loop saves and concludes, and then everything closes."""
+        with self._cleanup:  # which has been emptied by the end, unless something here raises
+            if is_out_of_memory(error) and not (self._envs and error is self._envs.failure):
+                raise UserError(OUT_OF_MEMORY) from error
+            if not (error or self._loop) and self._steps.now > self._steps.first:  # the script kept its own count
+                self._start_loop()
+            self._cleanup.__exit__(kind, error, traceback)
+        if self._loop and self._loop.result:
+            self.result = self._loop.result

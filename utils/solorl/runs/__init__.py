@@ -1,1 +1,0 @@
-"""A training run: its folder, charts, checkpoints and terminal output."""

@@ -1,0 +1,272 @@
+"""From what an environment returns to named fields, and from rows of numbers back to its actions."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from dataclasses import replace
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, MultiBinary
+
+from solorl.errors import UserError
+from solorl.masks import MaskReader, MaskRule
+from solorl.records import Fields
+from solorl.spaces import VECTOR, Field, Leaf, Spaces, action_entries, action_leaves, assembled, layout_of, leaves
+
+RAW = "raw"  # the form of an observation that is flattened whole, text too, with no part told from another
+FIELDS = "solorl_fields"  # the entry of an info in which an adapter gives all the fields beside the observation
+AXES = ("hw", "hwc", "chw", "thwc", "tchw")
+LARGE_FLOAT, LARGE_INTEGER = 2**4, 2**24  # from here on, float32's steps are over a millionth, and over 1
+SMALLEST_SIDE, MOST_COLOURS = 5, 4  # of an image
+SMALLEST_SIDE_OF_A_MAP = 16  # a smaller matrix of floats is likelier a table
+
+
+class Schema:
+    """How a policy reads an observation space, part by part, and acts in an action space. `spaces` is the outcome.
+
+    In the `form` "flat" an observation is one vector, in "images" each image is a field beside that vector, and in
+    "fields" every part is one. `read_as` has the words of --read-as, whose names start with any `prefix`.
+    """
+
+    def __init__(
+        self,
+        observation_space: gym.Space,
+        action_space: gym.Space,
+        form: str = RAW,
+        read_as: Sequence[str] = (),
+        prefix: tuple[str, ...] = (),
+    ) -> None:
+        self.observation_space, self.action_space = observation_space, action_space
+        self.own: dict[str, tuple[Leaf, Field]] = {}
+        """The parts that are fields of their own."""
+        self.joined: list[Leaf] = []
+        """The parts of the vector."""
+        self.notes: dict[str, str] = {}
+        """How each part is read, in words for the user."""
+        actions, asked = action_entries(action_space), asked_of(read_as)
+        for leaf in leaves(observation_space):
+            named = Leaf((*prefix, *leaf.keys), leaf.space)
+            wish = next((asked[name] for name in _names_over(named.name) if name in asked), None)
+            self.notes[named.name] = self._place(leaf, named, wish, form)
+        if not (self.own or self.joined):
+            raise UserError(
+                f"Nothing in {observation_space} can be learned from, as text is left out. Turn it into numbers."
+            )
+        if self.joined and VECTOR in self.own:
+            raise UserError(f"An image cannot have the name {VECTOR}, which is for the rest. Rename it.")
+        size, dtype = sum(map(_size, self.joined)), max((leaf.dtype for leaf in self.joined), default="float32")
+        fields = {name: field for name, (_, field) in self.own.items()}
+        fields |= {VECTOR: Field((size,), dtype)} if self.own and self.joined else {}
+        self.spaces = Spaces(size, layout_of(observation_space), obs_fields=fields, obs_dtype=dtype, **actions)
+        self._is_one_box = isinstance(observation_space, Box) and not self.own
+
+    def _place(self, leaf: Leaf, named: Leaf, wish: str | None, form: str) -> str:
+        """Add a part to `own` or `joined`, unless it is left out, and give its note."""
+        is_plain = isinstance(leaf.space, Box) and len(leaf.space.shape) < 2 and not (leaf.keys or wish)
+        if is_plain or form == RAW:
+            self.joined.append(leaf)
+            return ""
+        how = wish or _usual_reading(named, form)
+        if how == "skip":
+            return "left out" if wish else "text, left out"
+        if how in AXES and form != "flat":
+            self.own[leaf.name] = leaf, (field := image_field(named, how))
+            return describe_image(field)
+        leaf, size = replace(leaf, dtype=how) if how == "float64" else leaf, _size(leaf)
+        if form == "fields":
+            shape = (leaf.space.shape or (1,)) if isinstance(leaf.space, Box) else (size,)
+            self.own[leaf.name] = leaf, Field(shape, leaf.dtype)
+        else:
+            self.joined.append(leaf)
+        if how in AXES:
+            return f"an image, which this script flattens to {size} numbers"
+        return f"a vector of {size}" + ", in float64" * (how == "float64")
+
+    @property
+    def parts(self) -> list[Leaf]:
+        """All that are read."""
+        return [*(leaf for leaf, _ in self.own.values()), *self.joined]
+
+    def encode(self, obs: Any, rows: tuple[int, ...] = (), xp: Any = np) -> Any:
+        """A copy of an observation as fields, or of a batch whose parts have leading `rows`. `xp` is like NumPy."""
+        try:
+            if self._is_one_box:
+                return xp.array(obs, self.spaces.obs_dtype).reshape(*rows, self.spaces.obs_size)
+            fields = {name: _to_field(leaf, field, obs, rows, xp) for name, (leaf, field) in self.own.items()}
+            if self.joined:
+                fields[VECTOR if self.own else ""] = xp.concatenate([x.flat(obs, rows, xp) for x in self.joined], -1)
+            return fields.get("", fields)
+        except (ValueError, TypeError, IndexError, KeyError) as error:
+            raise UserError(
+                f"The environment declares observations in {self.spaces.obs_layout} but returned {obs!r}. "
+                "Correct its observation_space."
+            ) from error
+
+    def decode(self, actions: np.ndarray) -> np.ndarray:
+        """From [rows, action_size] to a new array with an action of the space in each row."""
+        if not self.spaces.action_fields:
+            return _inside(self.action_space, actions)
+        parts = action_leaves(self.action_space)
+        columns = np.split(actions, np.cumsum([math.prod(part.space.shape) for part in parts])[:-1], axis=1)
+        values = {part.keys: _inside(part.space, own) for part, own in zip(parts, columns, strict=True)}
+        rows = (assembled(self.action_space, {keys: x[i] for keys, x in values.items()}) for i in range(len(actions)))
+        return np.fromiter(rows, object)
+
+    def require_parts(self, read_as: Sequence[str]) -> None:
+        for name in asked_of(read_as).keys() - {name for part in self.notes for name in _names_over(part)}:
+            known = ", ".join(filter(None, self.notes)) or "a single part, which needs no NAME="
+            raise UserError(f"--read-as {name}: the observation has no part of that name. It has {known}.")
+
+    def too_fine_for_float32(self, obs: Any, read_as: Sequence[str]) -> list[str]:
+        """The words for --read-as that keep 64 bits in those parts of `obs` where rounding might lose a signal."""
+        asked, words = asked_of(read_as), []
+        for leaf in (*self.joined, *(leaf for leaf, field in self.own.values() if not field.axes)):
+            is_wide = isinstance(leaf.space, Box) and not np.can_cast(leaf.space.low.dtype, np.float32)
+            if is_wide and asked.keys().isdisjoint(_names_over(leaf.name)):
+                with suppress(LookupError, TypeError, ValueError):  # reading it will name the fault
+                    limit = LARGE_FLOAT if leaf.space.low.dtype.kind == "f" else LARGE_INTEGER
+                    words += [f"{leaf.name}=float64"] * bool(np.abs(leaf.of(obs)).max() >= limit)
+        return words
+
+
+def schema_of(env: gym.Env, form: str = RAW, read_as: Sequence[str] = ()) -> Schema:
+    """The one that a wrapper of ours holds for this very observation space, or else a new one."""
+    own = env.get_wrapper_attr("solorl_schema") if env.has_wrapper_attr("solorl_schema") else None
+    if own and own.observation_space is env.observation_space:
+        return own
+    return Schema(env.observation_space, env.action_space, form, read_as)
+
+
+class Reader:
+    """Gives all that a policy may act on at one moment of one environment: "obs", and any others such as "mask"."""
+
+    def __init__(self, schema: Schema, masks: MaskRule | None = None, env: gym.Env | None = None) -> None:
+        """Only with the `env` itself can it find a mask that a method gives."""
+        self.schema, self.masks = schema, MaskReader(env or schema, schema.spaces.action_choices, masks)
+
+    def __call__(self, obs: Any, info: dict[str, Any], terminated: bool = False, truncated: bool = False) -> Fields:
+        if FIELDS in info:
+            return {"obs": self.schema.encode(obs), **info[FIELDS]}
+        mask, encoded = self.masks.read(obs, info, terminated, truncated), self.schema.encode(obs)
+        return {"obs": encoded} if mask is None else {"obs": encoded, "mask": mask}
+
+
+def asked_of(read_as: Sequence[str]) -> dict[str, str]:
+    asked = {name: how for name, _, how in (word.rpartition("=") for word in read_as)}
+    for how in set(asked.values()) - {*AXES, "vector", "float64", "skip"}:
+        raise UserError(f"--read-as takes {', '.join(AXES)}, vector, float64 or skip, not {how}.")
+    return asked
+
+
+def _names_over(name: str) -> list[str]:
+    """A part's name, and then those of the Dicts and Tuples around it."""
+    return [name.rsplit("/", depth)[0] for depth in range(name.count("/") + 1)]
+
+
+def _usual_reading(leaf: Leaf, form: str) -> str:
+    if getattr(leaf.space.dtype, "kind", "") == "U":
+        return "skip"
+    if (axes := axes_of(leaf)) is None and form != "flat":
+        raise ambiguous(leaf)
+    return "hwc" if axes is None else axes or "vector"
+
+
+def _size(leaf: Leaf) -> int:
+    try:
+        return gym.spaces.flatdim(leaf.space)
+    except (ValueError, NotImplementedError) as error:
+        way_out = f", or leave them out with --read-as {leaf.name}=skip" if leaf.name else ""
+        raise UserError(f"Observations in {leaf.space} have no fixed size. Pad them into a Box{way_out}.") from error
+
+
+def _to_field(leaf: Leaf, field: Field, obs: Any, rows: tuple[int, ...], xp: Any) -> Any:
+    if not field.axes:
+        return leaf.flat(obs, rows, xp).reshape(*rows, *field.shape).copy()
+    given = xp.asarray(leaf.of(obs))
+    if xp is not np:  # its values cannot be looked at
+        return given.astype(field.dtype).reshape(*rows, *field.shape)
+    with np.errstate(invalid="ignore"):
+        image = np.array(given, field.dtype, order="C")
+    is_changed = field.dtype == "uint8" and given.dtype != np.uint8 and not np.array_equal(image, given)
+    if is_changed or image.shape != (*rows, *field.shape) or (not isinstance(leaf.space, Box) and image.max() > 1):
+        raise UserError(
+            f"The environment declares the image {leaf.name} in {leaf.space}, but returned shape {given.shape} with "
+            f"{given.dtype} from {given.min():g} to {given.max():g}. Correct its observation_space."
+        )
+    return image
+
+
+def _inside(space: Any, actions: np.ndarray) -> np.ndarray:
+    actions = actions.reshape(-1, *space.shape)
+    if not hasattr(space, "low"):
+        return (actions + getattr(space, "start", 0)).astype(space.dtype, copy=False)
+    if space.low.dtype.kind != "f":
+        actions = actions.round()
+    return np.minimum(np.maximum(actions, space.low), space.high).astype(space.dtype, copy=False)
+
+
+def axes_of(leaf: Leaf) -> str | None:
+    """Empty for what is no image, and None if the shape does not say where the channels are."""
+    space, shape = leaf.space, list(leaf.space.shape or ())
+    if not isinstance(space, Box | MultiBinary) or len(shape) not in (2, 3, 4):
+        return ""
+    if len(shape) == 2:
+        is_even = isinstance(space, MultiBinary) or (np.ptp(_finite(space.low)) == np.ptp(_finite(space.high)) == 0)
+        is_map = min(shape) >= SMALLEST_SIDE_OF_A_MAP and is_even and (shape[0] == shape[1] or _is_bounded(space))
+        return "hw" if is_map or (min(shape) >= SMALLEST_SIDE and _is_bytes(space)) else ""
+    time, (first, middle, last) = "t" * (len(shape) == 4), shape[-3:]
+    fitting = {axes for axes, side in {"hwc": first, "chw": last}.items() if min(side, middle) >= SMALLEST_SIDE}
+    if len(fitting) == 2:
+        if (first == middle) != (middle == last):
+            fitting = {"hwc" if first == middle else "chw"}
+        elif 2 * last <= min(first, middle) or 2 * first <= min(middle, last):
+            fitting = {"hwc" if last < first else "chw"}
+    elif min(first, last) > MOST_COLOURS:
+        return ""
+    return None if len(fitting) == 2 else "".join(time + axes for axes in fitting)
+
+
+def ambiguous(leaf: Leaf) -> UserError:
+    name, time = f"{leaf.name}=" if leaf.name else "", "t" * (len(leaf.space.shape) == 4)
+    return UserError(
+        f"The observation {leaf.name}{' ' * bool(name)}of shape {leaf.space.shape} could have its channels first or "
+        f"last. Add --read-as {name}{time}chw or {name}{time}hwc, or {name}vector if it is no image."
+    )
+
+
+def image_field(leaf: Leaf, axes: str) -> Field:
+    space = leaf.space
+    if not isinstance(space, Box | MultiBinary) or len(axes) != len(space.shape):
+        raise UserError(f"--read-as {axes} needs a Box with {len(axes)} axes, but {leaf.name or 'it'} is {space}.")
+    low, high = (float(space.low.min()), float(space.high.max())) if isinstance(space, Box) else (0.0, 1.0)
+    bounds = (low, high) if low < high and _is_bounded(space) else (0.0, 1.0)
+    return Field(space.shape, "uint8" if _is_bytes(space) else "float32", axes, *bounds)
+
+
+def image_shape(field: Field) -> tuple[int, int, int]:
+    """Channels, height and width. Stacked frames count as channels."""
+    sizes = dict(zip(field.axes, field.shape, strict=True))
+    return sizes.get("t", 1) * sizes.get("c", 1), sizes["h"], sizes["w"]
+
+
+def describe_image(field: Field) -> str:
+    words = {"t": "frames", "c": "channels", "h": "height", "w": "width"}
+    sizes = ", ".join(f"{words[axis]} {size}" for size, axis in zip(field.shape, field.axes, strict=True))
+    return f"an image ({sizes}), scaled from {field.low:g} to {field.high:g}"
+
+
+def _finite(bound: np.ndarray) -> np.ndarray:
+    return np.nan_to_num(bound.astype(float), posinf=1e300, neginf=-1e300)
+
+
+def _is_bounded(space: Box | MultiBinary) -> bool:
+    """float32's largest number is often written for no bound."""
+    return isinstance(space, MultiBinary) or max(abs(float(space.low.min())), abs(float(space.high.max()))) < 1e38
+
+
+def _is_bytes(space: Box | MultiBinary) -> bool:
+    return isinstance(space, MultiBinary) or (
+        space.low.dtype.kind in "biu" and 0 <= space.low.min() <= space.high.max() < 256
+    )

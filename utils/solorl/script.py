@@ -1,0 +1,128 @@
+"""What a script declares of itself, and the advice that follows from the declarations of solorl's own."""
+
+import ast
+from collections.abc import Iterable, Sequence
+from dataclasses import KW_ONLY, InitVar, dataclass
+from typing import Any
+
+from solorl.errors import UserError
+from solorl.masks import WAY_OUT
+from solorl.provenance import Code, shipped_scripts
+from solorl.spaces import UNBOUNDED, ActionKind, Spaces
+
+
+@dataclass
+class Script:
+    """Declare it once, as `SCRIPT = solorl.Script(globals(), ...)`. A run refuses what it does not declare."""
+
+    script_globals: InitVar[dict[str, Any]]
+    family: str
+    """Names the module that evaluates the model, `evals.<family>_eval`."""
+    actions: Sequence[ActionKind]
+    """Any of "continuous", "discrete", "multi_discrete" and "mixed"."""
+    _: KW_ONLY
+    needs_bounds: bool = False
+    """It refuses continuous actions that are open on a side, so advice leaves it out for those."""
+    masks: bool = False
+    """It honours `envs.mask`."""
+    memory: bool = False
+    """Its policy carries a state from step to step."""
+    images: bool = False
+    """It takes each image in an observation as a field of its own, beside one vector of all the rest."""
+    fields: bool = False
+    """It takes each part of a Dict or Tuple observation as a field of its own."""
+    goals: bool = False
+    """It relabels goals, so advice names it first for an environment that has them, and else not at all."""
+    scales_rewards: bool | str = "norm_reward"
+    """True, or the name of a flag, if it is indifferent to the size of rewards. Else a run warns of extreme ones."""
+    calls_envs: bool = False
+    """It uses `envs.call`, `envs.set_attr`, `envs.apply` or `Hindsight`, which need Python environments."""
+    overlaps: bool = False
+    """It updates between `envs.send` and `envs.receive`, so torch and the environments each get their own cores."""
+    distributed: bool = False
+    """It can share its work under torchrun."""
+    bfloat16: bool = False
+    """It is known to learn with its wide layers in bfloat16, so --precision auto may take that."""
+    first_choice: bool = False
+    """Advice names it before the other scripts that fit."""
+
+    def __post_init__(self, script_globals: dict[str, Any]) -> None:
+        self.code = Code.of(script_globals)
+
+    @property
+    def obs_form(self) -> str:
+        return "fields" if self.fields else "images" if self.images else "flat"
+
+    def takes_actions(self, spaces: Spaces) -> bool:
+        return spaces.action_kind in self.actions or bool(spaces.action_fields and "mixed" in self.actions)
+
+    def fits(self, spaces: Spaces, has_masks: bool) -> bool:
+        each = spaces.agents.values() or [spaces]
+        can_mask = self.masks and any(own.action_choices for own in each)
+        return all(map(self.takes_actions, each)) and (can_mask or not has_masks)
+
+
+@dataclass(frozen=True)
+class Entry:
+    name: str
+    args_base: str
+    """The class in solorl that its `Args` derive from, which decides how it sees an environment."""
+    script: Script
+    flags: set[str]
+    """Those that its `Args` add or redefine."""
+
+
+def catalog() -> list[Entry]:
+    """First choices lead, and then come the scripts that are made for fewer kinds of action."""
+    entries = [entry for name, path in shipped_scripts().items() if (entry := _read(name, path.read_bytes()))]
+    return sorted(entries, key=lambda entry: (not entry.script.first_choice, len(entry.script.actions)))
+
+
+def _read(name: str, source: bytes) -> Entry | None:
+    try:
+        body = ast.parse(source).body
+        (args,) = (node for node in body if isinstance(node, ast.ClassDef) and node.name == "Args")
+        calls = (node.value for node in body if isinstance(node, ast.Assign) and isinstance(node.value, ast.Call))
+        (call,) = (call for call in calls if ast.unparse(call.func) == "solorl.Script")
+        declared = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
+        flags = {ast.unparse(node.target) for node in args.body if isinstance(node, ast.AnnAssign)}
+        return Entry(name, ast.unparse(args.bases[0]).removeprefix("solorl."), Script({}, **declared), flags)
+    except (SyntaxError, TypeError, ValueError, IndexError):  # a user's own file among them
+        return None
+
+
+def scripts_that_fit(args_base: str, spaces: Spaces, has_masks: bool) -> list[str]:
+    """For images, only those that convolve them."""
+    entries = [entry for entry in catalog() if entry.args_base == args_base and entry.script.fits(spaces, has_masks)]
+    if any(abs(bound) >= UNBOUNDED for bound in (*spaces.action_low, *spaces.action_high)):
+        entries = [entry for entry in entries if not entry.script.needs_bounds]
+    has_goals = all(f"{name}_goal: " in spaces.obs_layout for name in ("achieved", "desired"))
+    entries = [e for e in entries if e.script.goals and has_goals] + [e for e in entries if not e.script.goals]
+    needs_encoder = args_base != "PixelArgs" and (spaces.images or spaces.frame_stack)
+    return [entry.name for entry in entries if entry.script.images or not needs_encoder]
+
+
+def listed(names: Iterable[str]) -> str:
+    *others, last = [f"{name}.py" for name in names] or ["another script"]
+    return f"{', '.join(others)} or {last}" if others else last
+
+
+def advice(args_base: str) -> str:
+    """For an environment whose spaces are not known yet. Of many scripts, only the first choices are named."""
+    entries = [entry for entry in catalog() if entry.args_base == args_base]
+    return f"Use {listed(entry.name for entry in entries if entry.script.first_choice or len(entries) < 5)}."
+
+
+def require_fit(script: Script, env_id: str, spaces: Spaces, has_masks: bool, args_base: str) -> None:
+    """Say why `script` does not fit, and which ones do."""
+    if script.fits(spaces, has_masks):
+        return
+    name, each = script.code.name, spaces.agents.values() or [spaces]
+    if has_masks and not any(own.action_choices for own in each):
+        raise UserError(f"{env_id} gives action masks, which cannot apply to its continuous actions. {WAY_OUT}")
+    instead = f"Use {listed(scripts_that_fit(args_base, spaces, has_masks))}."
+    for own in each:
+        if not script.takes_actions(own):
+            found = f"{own.action_kind.replace('_', '-')} actions, {own.action_layout}"
+            raise UserError(f"{env_id} has {found}, which {name}.py cannot learn. {instead}")
+    raise UserError(f"{env_id} gives action masks, which {name}.py cannot honour. {instead} {WAY_OUT}")

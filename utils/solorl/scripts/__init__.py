@@ -1,1 +1,0 @@
-"""What a script declares of itself, and the code that it is made of."""

@@ -1,1 +1,0 @@
-"""From gymnasium's spaces to named fields of tensors, and back."""

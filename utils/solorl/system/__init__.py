@@ -1,1 +1,0 @@
-"""The machine, its files, signals and random generators, and the ways a command fails."""

@@ -7,7 +7,8 @@ the environments step together, and each rollout gives one gradient step. The ad
 Other departures: observations are standardised and clipped to +-10, and rewards are normalised; each has a flag. Actor
 and critic are separate MLPs that start orthogonal, on one encoder for any images, and are trained by Adam and not
 RMSProp. A Gaussian's deviation does not depend on the state. The parts of an action are drawn independently. The
-defaults are retuned for small tasks; the paper has --num-steps 5 --gae-lambda 1.
+defaults are retuned for small tasks; the paper has --num-steps 5 --gae-lambda 1. The encoder's features are scaled by
+0.25.
 
     python algos/a2c.py --env-id CartPole-v1
 """
@@ -137,7 +138,7 @@ def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, ga
 def a2c_loss(
     policy: Policy, critic: nn.Module, rollout: solorl.Transition, args: Args
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss whose gradient is that of the paper's algorithm S3, with its entropy bonus, and what to chart of it."""
+    """The loss whose gradient is that of the paper's algorithm S3, with its entropy bonus, and what to log of it."""
     features = policy.features(rollout.obs)
     value = critic(features).squeeze(-1)
     with torch.no_grad():
@@ -164,9 +165,9 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update(rollout: solorl.Transition) -> dict[str, Tensor]:
-            loss, charts = a2c_loss(policy, critic, rollout, args)
+            loss, metrics = a2c_loss(policy, critic, rollout, args)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
-            return charts
+            return metrics
 
         obs = envs.reset()
         while run.unfinished():
@@ -178,7 +179,6 @@ def train(args: Args) -> solorl.Result:
 
             # Only now, so that the update saw each observation just as the acting policy did.
             policy.normalizer.update(rollout.obs)
-            run.log({"charts/learning_rate": optimizer.param_groups[0]["lr"]})
     return run.result
 
 

@@ -44,7 +44,7 @@ class Args(solorl.Args):
     learning_rate: NonNegative = 0.05
     """the size of each generation's step"""
     reward_shift: float = 0.0
-    """taken off every reward before learning; charts show raw returns"""
+    """taken off every reward before learning; metrics show raw returns"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
     hidden_size: Whole = 0

@@ -5,7 +5,7 @@ ignores rewards, so it is as good as the data's average behaviour. The policy is
 
 Whole episodes are held out, since neighbouring steps are nearly alike. The Gaussian's deviation does not depend on the
 observation, and has a floor. Actions are in units where each dimension's bounds are -1 and 1. Observations are
-standardised, and clipped to +-10.
+standardised, and clipped to +-10. Any images go through one encoder, whose features are scaled by 0.25.
 
     python algos/bc.py --dataset mine/cartpole-v0
 """

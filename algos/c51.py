@@ -7,7 +7,8 @@ Other departures: the network is a small MLP after any images' encoder, and rewa
 support is 101 atoms from -100 to 100 in those units, where the paper has 51 from -10 to 10. The script warns when
 returns leave it. The target network's interval counts environment steps. Observations are standardised by the
 statistics of the replay batches and clipped to +-10, and the learning rate falls to zero; both have a flag. The other
-hyperparameters are retuned for small tasks, and Adam keeps its usual epsilon.
+hyperparameters are retuned for small tasks, and Adam keeps its usual epsilon. The encoder's features are scaled by
+0.25.
 
     python algos/c51.py --env-id CartPole-v1
 """
@@ -39,6 +40,8 @@ class Args(solorl.Args):
     """parallel environments"""
     buffer_size: Count = 100_000
     """transitions kept for replay"""
+    dataset: str | None = None
+    """a Minari id or folder, whose steps go into replay before the first step"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = solorl.by_budget(16, under=100_000, towards=1)
@@ -196,11 +199,9 @@ def c51_loss(policy: Policy, target: Policy, window: solorl.Transition, args: Ar
 
 
 @torch.no_grad()
-def update_target(target: Policy, policy: Policy, tau: float) -> None:
-    for old, new in zip(target.parameters(), policy.parameters(), strict=True):
+def polyak_average(target_weights: list[nn.Parameter], weights: list[nn.Parameter], tau: float) -> None:
+    for old, new in zip(target_weights, weights, strict=True):
         old.lerp_(new, tau)
-    for old_statistic, statistic in zip(target.buffers(), policy.buffers(), strict=True):
-        old_statistic.copy_(statistic)
 
 
 def train(args: Args) -> solorl.Result:
@@ -208,8 +209,10 @@ def train(args: Args) -> solorl.Result:
         envs = run.envs
         policy = Policy(envs.spaces, args).to(run.device)
         target = copy.deepcopy(policy)
+        weights, target_weights = [*policy.parameters()], [*target.parameters()]
         optimizer = solorl.Adam(policy, lr=args.learning_rate)
-        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
+        data = run.read_dataset(args.dataset)
+        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, start_with=data)
         recently_clipped = torch.zeros((), device=run.device)
         run.keep(policy, target=target, optimizer=optimizer, replay=replay, recently_clipped=recently_clipped)
 
@@ -217,11 +220,11 @@ def train(args: Args) -> solorl.Result:
         def update(window: solorl.Transition) -> dict[str, Tensor]:
             policy.normalizer.update(first_obs(window))  # the scale follows what is learned from
             window.reward = policy.reward_normalizer(window)
-            loss, charts = c51_loss(policy, target, window, args)
+            loss, metrics = c51_loss(policy, target, window, args)
             solorl.minimize(loss, optimizer)
-            recently_clipped.lerp_(charts["losses/clipped_return"], 0.01)
-            charts["losses/clipped_return"] = charts["losses/clipped_return"] * policy.reward_normalizer.scale
-            return charts | {"losses/q_values": policy.reward_normalizer.denormalize(charts["losses/q_values"])}
+            recently_clipped.lerp_(metrics["losses/clipped_return"], 0.01)
+            metrics["losses/clipped_return"] = metrics["losses/clipped_return"] * policy.reward_normalizer.scale
+            return metrics | {"losses/q_values": policy.reward_normalizer.denormalize(metrics["losses/q_values"])}
 
         obs = envs.reset()
         while run.unfinished():
@@ -233,17 +236,16 @@ def train(args: Args) -> solorl.Result:
             replay.add(step.transition(obs, action))
             obs = step.obs
 
-            # One turn for each environment's step, so that the intervals hold for any --num-envs.
-            for t in run.new_steps:
-                if t > args.learning_starts and t % args.train_frequency == 0:
-                    run.log(update(replay.sample_windows(args.batch_size, args.n_step)))
-                if t % args.target_network_frequency == 0:
-                    update_target(target, policy, args.tau)
+            for n in run.new_updates(args.learning_starts, args.train_frequency):
+                run.log(update(replay.sample_windows(args.batch_size, args.n_step)))
+                if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
+                    polyak_average(target_weights, weights, args.tau)
+                    target.normalizer.load_state_dict(policy.normalizer.state_dict())
                 # Seldom, as it makes a GPU wait, and not at first, when the outermost atoms still hold probability.
-                is_due = t == args.total_timesteps or (t % 1000 == 0 and run.progress > 0.2)
+                is_due = run.progress == 1 or (n % 250 == 0 and run.progress > 0.2)
                 if is_due and recently_clipped > 1e-3 * (args.v_max - args.v_min):
                     run.warn(OUTSIDE_SUPPORT)
-            run.log({"charts/epsilon": epsilon, "charts/learning_rate": optimizer.param_groups[0]["lr"]})
+            run.log({"charts/epsilon": epsilon})
     return run.result
 
 

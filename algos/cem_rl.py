@@ -6,7 +6,8 @@ Pourchot and Sigaud, 2019, "CEM-RL: Combining evolutionary and gradient-based me
 Departures from the paper: the critics take all their steps first, and then the actors theirs, side by side on the same
 minibatches. Hidden layers are 256 wide, not 400 and 300. Observations are standardised and clipped to +-10, which
 --no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. A short budget gets a shorter warm-up
-and faster target critics. Actions and noise are in units where each dimension's bounds are -1 and 1.
+and faster target critics. Actions and noise are in units where each dimension's bounds are -1 and 1. Any images go
+through one encoder, which the critic's loss alone trains, and whose features are scaled by 0.25.
 
     python algos/cem_rl.py --env-id Pendulum-v1
 """
@@ -21,7 +22,7 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Rate, Repeats, Size, Whole, Width
 
-SCRIPT = solorl.Script(globals(), family="es", actions=["continuous"], needs_bounds=True)
+SCRIPT = solorl.Script(globals(), family="es", actions=["continuous"], needs_bounds=True, images=True)
 
 
 @dataclass(kw_only=True)
@@ -34,6 +35,8 @@ class Args(solorl.Args):
     """the budget, in steps summed over environments"""
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
+    dataset: str | None = None
+    """a Minari id or folder, whose steps go into replay before the first step"""
     learning_starts: Whole = solorl.by_budget(10_000, under=100_000, towards=0)
     """steps of plain CEM before the first gradient step; goes linearly to 0 for budgets under 100,000"""
     num_envs: Count = 10
@@ -88,18 +91,22 @@ class Policy(nn.Module):
 
     def __init__(self, spaces: solorl.Spaces, args: Args, members: int = 1) -> None:
         super().__init__()
-        self.normalizer = solorl.Normalizer(spaces.obs_size, enabled=args.norm_obs)
-        actors = [network(spaces.obs_size, spaces.action_size, args, nn.Tanh) for _ in range(members)]
+        self.normalizer = solorl.ObsNormalizer(spaces, enabled=args.norm_obs)
+        self.encoder = solorl.Encoder(spaces)
+        actors = [network(self.encoder.size, spaces.action_size, args, nn.Tanh) for _ in range(members)]
         self.actor = solorl.stacked(actors)
         self.to_bounds = solorl.ActionScaler(spaces, require_bounds=True)
 
+    def features(self, obs: Tensor) -> Tensor:
+        return self.encoder(self.normalizer(obs))
+
     def forward(self, obs: Tensor) -> Tensor:
         """The first member's action, between -1 and 1."""
-        return self.all_members(obs)[0]
+        return self.all_members(self.features(obs))[0]
 
-    def all_members(self, obs: Tensor) -> Tensor:
-        """[member, batch, action], from observations that they share or from [member, batch, observation]."""
-        return self.actor(self.normalizer(obs)).tanh()
+    def all_members(self, features: Tensor) -> Tensor:
+        """[member, batch, action], from features that they share or from [member, batch, feature]."""
+        return self.actor(features).tanh()
 
     def act(
         self, obs: Tensor, state: Tensor | None = None, mask: Tensor | None = None, stochastic: bool = False
@@ -108,15 +115,14 @@ class Policy(nn.Module):
 
 
 class Critic(nn.Module):
-    """Two Q-networks side by side. They take standardised observations, and the first `count` give a row each."""
+    """Two Q-networks side by side. They take the policy's features, and the first `count` give a row each."""
 
-    def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
+    def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
-        inputs = spaces.obs_size + spaces.action_size
         self.layers = solorl.stacked([network(inputs, 1, args, nn.LeakyReLU) for _ in range(2)])
 
-    def forward(self, obs: Tensor, action: Tensor, count: int = 2) -> Tensor:
-        return self.layers(torch.cat([obs, action], -1).expand(count, -1, -1)).squeeze(-1)
+    def forward(self, features: Tensor, action: Tensor, count: int = 2) -> Tensor:
+        return self.layers(torch.cat([features, action], -1).expand(count, -1, -1)).squeeze(-1)
 
 
 def smoothed(action: Tensor, args: Args) -> Tensor:
@@ -129,20 +135,22 @@ def critic_loss(
     target_policy: Policy, critic: Critic, target: Critic, batch: solorl.Transition, args: Args
 ) -> tuple[Tensor, Tensor]:
     """The squared error to r + gamma min Q'(s', a'), with a' the target actor's smoothed action, and the Q-values."""
-    normalizer = target_policy.normalizer
     with torch.no_grad():
-        next_action = smoothed(target_policy(batch.next_obs), args)
-        next_value = target(normalizer(batch.next_obs), next_action).amin(0)
+        next_features = target_policy.features(batch.next_obs)
+        next_action = smoothed(target_policy.all_members(next_features)[0], args)
+        next_value = target(next_features, next_action).amin(0)
         q_target = batch.reward + args.gamma * next_value * ~batch.terminated
-    q_values = critic(normalizer(batch.obs), batch.action)
+    q_values = critic(target_policy.features(batch.obs), batch.action)
     return nn.functional.mse_loss(q_values, q_target.expand(2, -1)), q_values
 
 
 def actor_loss(learners: Policy, critic: Critic, obs: Tensor) -> Tensor:
     """Each learner climbs the first critic. Their losses are summed, so each gets the gradient it would get alone."""
-    actions = learners.all_members(obs)
-    q_values = critic(learners.normalizer(obs).repeat(len(actions), 1), actions.flatten(0, 1), count=1)
-    return -q_values.sum() / len(obs)
+    with torch.no_grad():
+        features = learners.features(obs)
+    actions = learners.all_members(features)
+    q_values = critic(features.repeat(len(actions), 1), actions.flatten(0, 1), count=1)
+    return -q_values.sum() / len(features)
 
 
 def refit(weights: Tensor, returns: Tensor, old_mean: Tensor, extra_variance: Tensor) -> tuple[Tensor, Tensor]:
@@ -165,15 +173,18 @@ def train(args: Args) -> solorl.Result:
         policy, target_policy, learners, population = (
             Policy(envs.spaces, args, members).to(run.device) for members in (1, 1, half, args.population_size)
         )
-        target_policy.normalizer = learners.normalizer = population.normalizer = policy.normalizer
+        for other in (target_policy, learners, population):
+            other.normalizer, other.encoder = policy.normalizer, policy.encoder
         variance = torch.full_like(solorl.member_weights(policy.actor), args.init_variance)
         extra_variance, updates_due = variance.new_tensor(args.init_variance), torch.tensor(0)
-        critic = Critic(envs.spaces, args).to(run.device)
+        critic = Critic(policy.encoder.size + envs.spaces.action_size, args).to(run.device)
         target = copy.deepcopy(critic)
-        actor_optimizer = solorl.Adam(learners, lr=args.learning_rate)
+        critic_weights, target_weights = [*critic.parameters()], [*target.parameters()]
+        actor_optimizer = solorl.Adam(learners.actor, lr=args.learning_rate)
         unused_optimizer = copy.deepcopy(actor_optimizer.state_dict())
-        critic_optimizer = solorl.Adam(critic, lr=args.learning_rate)
-        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, ordered=False)
+        critic_optimizer = solorl.Adam(critic, policy.encoder, lr=args.learning_rate)
+        data = run.read_dataset(args.dataset)
+        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, ordered=False, start_with=data)
         reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=10).to(run.device)
         run.keep(policy, variance=variance, extra_variance=extra_variance, updates_due=updates_due, replay=replay)
         run.keep(critic=critic, target=target, actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer)
@@ -184,7 +195,7 @@ def train(args: Args) -> solorl.Result:
             batch.reward = reward_normalizer(batch)
             loss, q_values = critic_loss(target_policy, critic, target, batch, args)
             solorl.minimize(loss, critic_optimizer)
-            polyak_average(list(target.parameters()), list(critic.parameters()), args.tau)
+            polyak_average(target_weights, critic_weights, args.tau)
             return {"losses/qf_loss": loss, "losses/q_values": reward_normalizer.denormalize(q_values.mean())}
 
         @run.compile
@@ -214,7 +225,10 @@ def train(args: Args) -> solorl.Result:
 
             solorl.set_member_weights(population.actor, weights)
             played = solorl.play_episodes(
-                envs, len(weights), lambda obs: population.all_members(obs[:, None])[:, 0], policy.to_bounds
+                envs,
+                len(weights),
+                lambda obs: population.all_members(policy.features(obs)[:, None])[:, 0],
+                policy.to_bounds,
             )
             replay.add(played.transitions)
             policy.normalizer.update(played.transitions.obs)

@@ -11,7 +11,7 @@ Other departures: observations are first standardised by the statistics of the r
 deviations, which --no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. The layers' running
 statistics start as plain averages. The temperature is learned through its log, by the actor's Adam, and so with its
 momentum of 0.5 rather than the usual 0.9. Actions and their densities are in units where each dimension's bounds are -1
-and 1.
+and 1. Any images go through one encoder, which the critic's loss alone trains, and whose features are scaled by 0.25.
 
     python algos/crossq.py --env-id HalfCheetah-v5
 """
@@ -25,7 +25,7 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Size, Whole, Width
 
-SCRIPT = solorl.Script(globals(), family="sac", actions=["continuous"], needs_bounds=True)
+SCRIPT = solorl.Script(globals(), family="sac", actions=["continuous"], needs_bounds=True, images=True)
 R_MAX, D_MAX = 3.0, 5.0  # the limits on batch renormalisation's corrections
 VARIANCE_FLOOR = 1e-3  # keeps a unit that seldom fires from being blown up
 ROUNDING = 1e-10  # a variance no larger is that of a constant
@@ -42,6 +42,8 @@ class Args(solorl.Args):
     """the budget, in steps summed over environments"""
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
+    dataset: str | None = None
+    """a Minari id or folder, whose steps go into replay before the first step"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = 1
@@ -128,8 +130,9 @@ class Policy(nn.Module):
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
-        inputs, width = spaces.obs_size, args.hidden_size
-        self.normalizer = solorl.Normalizer(inputs, enabled=args.norm_obs)
+        self.normalizer = solorl.ObsNormalizer(spaces, enabled=args.norm_obs)
+        self.encoder = solorl.Encoder(spaces)
+        inputs, width = self.encoder.size, args.hidden_size
         self.actor = nn.Sequential(BatchRenorm(1, inputs, args=args))
         for _ in range(args.num_layers):
             self.actor.extend([nn.Linear(inputs, width), nn.ReLU(), BatchRenorm(1, width, args=args)])
@@ -138,9 +141,12 @@ class Policy(nn.Module):
         self.to_bounds = solorl.ActionScaler(spaces, require_bounds=True)
         self.eval()  # it acts on running statistics
 
+    def features(self, obs: Tensor) -> Tensor:
+        return self.encoder(self.normalizer(obs))
+
     def forward(self, obs: Tensor) -> Tensor:
         """The Gaussian's means, then the logs of its deviations."""
-        return self.actor(self.normalizer(obs))
+        return self.actor(self.features(obs))
 
     def act(
         self, obs: Tensor, state: Tensor | None = None, mask: Tensor | None = None, stochastic: bool = False
@@ -148,17 +154,17 @@ class Policy(nn.Module):
         mean, log_std = self(obs).chunk(2, -1)
         return self.to_bounds(squashed_gaussian(mean, log_std)[0] if stochastic else mean.tanh()), state
 
-    def sample(self, obs: Tensor) -> tuple[Tensor, Tensor]:
+    def sample(self, features: Tensor) -> tuple[Tensor, Tensor]:
         """An action between -1 and 1, and its log-probability."""
-        return squashed_gaussian(*self(obs).chunk(2, -1))
+        return squashed_gaussian(*self.actor(features).chunk(2, -1))
 
 
 class Critic(nn.Module):
     """Two Q-networks side by side, which return [2, batch]."""
 
-    def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
+    def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
-        inputs, width = spaces.obs_size + spaces.action_size, args.critic_hidden_size
+        width = args.critic_hidden_size
         self.layers = nn.Sequential(BatchRenorm(2, 1, inputs, args=args))
         for _ in range(args.num_layers):
             layer = solorl.StackedLinear(2, inputs, width)
@@ -166,8 +172,8 @@ class Critic(nn.Module):
             inputs = width
         self.layers.append(solorl.StackedLinear(2, width, 1))
 
-    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        return self.layers(torch.cat([obs, action], -1)).squeeze(-1)
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        return self.layers(torch.cat([features, action], -1)).squeeze(-1)
 
 
 class Temperature(nn.Module):
@@ -202,8 +208,9 @@ def critic_loss(
     Current and next pairs go through as one batch. Normalised apart, each would be on a scale of its own.
     """
     with torch.no_grad():
-        next_action, next_log_prob = policy.sample(batch.next_obs)
-    both = critic(policy.normalizer(torch.cat([batch.obs, batch.next_obs])), torch.cat([batch.action, next_action]))
+        next_features = policy.features(batch.next_obs)
+        next_action, next_log_prob = policy.sample(next_features)
+    both = critic(torch.cat([policy.features(batch.obs), next_features]), torch.cat([batch.action, next_action]))
     q_values, next_q_values = both.chunk(2, -1)
     next_value = next_q_values.detach().amin(0) - alpha * next_log_prob
     q_target = batch.reward + gamma * next_value * ~batch.terminated
@@ -212,19 +219,22 @@ def critic_loss(
 
 def actor_loss(policy: Policy, critic: Critic, obs: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
     """The mean of alpha log p(a) - min Q(s, a) over fresh actions, and the policy's entropy."""
-    action, log_prob = policy.sample(obs)
-    return (alpha * log_prob - critic(policy.normalizer(obs), action).min(0).values).mean(), -log_prob.mean()
+    with torch.no_grad():
+        features = policy.features(obs)
+    action, log_prob = policy.sample(features)
+    return (alpha * log_prob - critic(features, action).min(0).values).mean(), -log_prob.mean()
 
 
 def train(args: Args) -> solorl.Result:
     with solorl.Run(args, script=SCRIPT) as run:
         envs = run.envs
         policy = Policy(envs.spaces, args).to(run.device)
-        critic = Critic(envs.spaces, args).to(run.device)
+        critic = Critic(policy.encoder.size + envs.spaces.action_size, args).to(run.device)
         temperature = Temperature(args.alpha).to(run.device)
-        actor_optimizer = solorl.Adam(policy, temperature, lr=args.learning_rate, betas=(args.adam_beta1, 0.999))
-        critic_optimizer = solorl.Adam(critic, lr=args.learning_rate, betas=(args.adam_beta1, 0.999))
-        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
+        actor_optimizer = solorl.Adam(policy.actor, temperature, lr=args.learning_rate, betas=(args.adam_beta1, 0.999))
+        critic_optimizer = solorl.Adam(critic, policy.encoder, lr=args.learning_rate, betas=(args.adam_beta1, 0.999))
+        data = run.read_dataset(args.dataset)
+        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, start_with=data)
         reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=10).to(run.device)
         run.keep(policy, critic=critic, temperature=temperature, replay=replay)
         run.keep(
@@ -253,7 +263,7 @@ def train(args: Args) -> solorl.Result:
                 if run.step < args.learning_starts:
                     action = torch.empty(envs.num_envs, envs.spaces.action_size, device=run.device).uniform_(-1, 1)
                 else:
-                    action, _ = policy.sample(obs)
+                    action, _ = policy.sample(policy.features(obs))
                 step = envs.step(policy.to_bounds(action))
             replay.add(step.transition(obs, action))
             obs = step.obs

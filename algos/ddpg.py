@@ -9,7 +9,8 @@ size and tau. Beyond those, the critic sees the action at its first layer only, 
 clipped to +-10, which --no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. The critic has
 layer normalisation and the learning rate falls to zero; both have a flag. A short budget gets a shorter warm-up and
 faster target networks. Actions and noise are in units where each dimension's bounds are -1 and 1, so that flags suit
-any bounds.
+any bounds. Any images go through one encoder, which the critic's loss alone trains, and whose features are scaled by
+0.25.
 
     python algos/ddpg.py --env-id HalfCheetah-v5
 """
@@ -23,7 +24,7 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Rate, Size, Whole, Width
 
-SCRIPT = solorl.Script(globals(), family="td3", actions=["continuous"], needs_bounds=True)
+SCRIPT = solorl.Script(globals(), family="td3", actions=["continuous"], needs_bounds=True, images=True)
 
 
 @dataclass(kw_only=True)
@@ -36,6 +37,8 @@ class Args(solorl.Args):
     """the budget, in steps summed over environments"""
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
+    dataset: str | None = None
+    """a Minari id or folder, whose steps go into replay before the first step"""
     learning_starts: Whole = solorl.by_budget(10_000, under=100_000, towards=0)
     """steps of random play before the first update; goes linearly to 0 for budgets under 100,000"""
     train_frequency: Count = 1
@@ -82,14 +85,21 @@ class Policy(nn.Module):
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
-        self.normalizer = solorl.Normalizer(spaces.obs_size, enabled=args.norm_obs)
-        self.actor = network(spaces.obs_size, spaces.action_size, args)
+        self.normalizer = solorl.ObsNormalizer(spaces, enabled=args.norm_obs)
+        self.encoder = solorl.Encoder(spaces)
+        self.actor = network(self.encoder.size, spaces.action_size, args)
         self.exploration_noise = args.exploration_noise
         self.to_bounds = solorl.ActionScaler(spaces, require_bounds=True)
 
+    def features(self, obs: Tensor) -> Tensor:
+        return self.encoder(self.normalizer(obs))
+
     def forward(self, obs: Tensor) -> Tensor:
         """The action, between -1 and 1."""
-        return self.actor(self.normalizer(obs)).tanh()
+        return self.choose(self.features(obs))
+
+    def choose(self, features: Tensor) -> Tensor:
+        return self.actor(features).tanh()
 
     def explore(self, obs: Tensor) -> Tensor:
         action = self(obs)
@@ -102,32 +112,33 @@ class Policy(nn.Module):
 
 
 class Critic(nn.Module):
-    """A Q-network, which takes standardised observations."""
+    """A Q-network, which takes the policy's features."""
 
-    def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
+    def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
-        self.layers = network(spaces.obs_size + spaces.action_size, 1, args, args.layer_norm)
+        self.layers = network(inputs, 1, args, args.layer_norm)
 
-    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        return self.layers(torch.cat([obs, action], -1)).squeeze(-1)
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        return self.layers(torch.cat([features, action], -1)).squeeze(-1)
 
 
 def critic_loss(
     target_policy: Policy, critic: Critic, target: Critic, batch: solorl.Transition, args: Args
 ) -> tuple[Tensor, Tensor]:
     """The squared error to r + gamma Q'(s', a'), with a' the target actor's action, and the Q-values."""
-    normalizer = target_policy.normalizer
     with torch.no_grad():
-        next_action = target_policy(batch.next_obs)
-        next_value = target(normalizer(batch.next_obs), next_action)
+        next_features = target_policy.features(batch.next_obs)
+        next_value = target(next_features, target_policy.choose(next_features))
         q_target = batch.reward + args.gamma * next_value * ~batch.terminated
-    q_values = critic(normalizer(batch.obs), batch.action)
+    q_values = critic(target_policy.features(batch.obs), batch.action)
     return nn.functional.mse_loss(q_values, q_target), q_values
 
 
 def actor_loss(policy: Policy, critic: Critic, obs: Tensor) -> Tensor:
     """Its gradient is the deterministic policy gradient, the paper's equation 6."""
-    return -critic(policy.normalizer(obs), policy(obs)).mean()
+    with torch.no_grad():
+        features = policy.features(obs)
+    return -critic(features, policy.choose(features)).mean()
 
 
 @torch.no_grad()
@@ -140,14 +151,15 @@ def train(args: Args) -> solorl.Result:
     with solorl.Run(args, script=SCRIPT) as run:
         envs = run.envs
         policy = Policy(envs.spaces, args).to(run.device)
-        critic = Critic(envs.spaces, args).to(run.device)
+        critic = Critic(policy.encoder.size + envs.spaces.action_size, args).to(run.device)
         target_policy, target = copy.deepcopy(policy), copy.deepcopy(critic)
-        target_policy.normalizer = policy.normalizer  # one scale for all networks
-        weights = [*policy.parameters(), *critic.parameters()]
-        target_weights = [*target_policy.parameters(), *target.parameters()]
-        actor_optimizer = solorl.Adam(policy, lr=args.learning_rate)
-        critic_optimizer = solorl.Adam(critic, lr=args.learning_rate)
-        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
+        target_policy.normalizer, target_policy.encoder = policy.normalizer, policy.encoder  # one for all networks
+        weights = [*policy.actor.parameters(), *critic.parameters()]
+        target_weights = [*target_policy.actor.parameters(), *target.parameters()]
+        actor_optimizer = solorl.Adam(policy.actor, lr=args.learning_rate)
+        critic_optimizer = solorl.Adam(critic, policy.encoder, lr=args.learning_rate)
+        data = run.read_dataset(args.dataset)
+        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, start_with=data)
         reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=10).to(run.device)
         run.keep(policy, critic=critic, target_policy=target_policy, target=target, replay=replay)
         run.keep(
@@ -171,8 +183,9 @@ def train(args: Args) -> solorl.Result:
 
         obs = envs.reset()
         while run.unfinished():
-            for optimizer in (actor_optimizer, critic_optimizer) if args.anneal_lr else ():
-                solorl.scale_lr(optimizer, 1 - run.progress)
+            if args.anneal_lr:
+                solorl.scale_lr(actor_optimizer, 1 - run.progress)
+                solorl.scale_lr(critic_optimizer, 1 - run.progress)
             with torch.inference_mode():
                 if run.step < args.learning_starts:
                     action = torch.empty(envs.num_envs, envs.spaces.action_size, device=run.device).uniform_(-1, 1)

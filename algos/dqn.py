@@ -11,7 +11,8 @@ normalised and not clipped, and the target network's interval counts environment
 are standardised by the statistics of the replay batches and clipped to +-10, the gradient's length is capped and the
 learning rate falls to zero; each of these has a flag. The defaults are retuned for small tasks; the paper's are
 --num-envs 1 --buffer-size 1e6 --learning-starts 5e4 --train-frequency 4 --batch-size 32 --target-network-frequency 4e4
---end-e 0.1, reached after a million steps. Evaluation is greedy, where the paper's has an epsilon of 0.05.
+--end-e 0.1, reached after a million steps. Evaluation is greedy, where the paper's has an epsilon of 0.05. The
+encoder's features are scaled by 0.25.
 
     python algos/dqn.py --env-id CartPole-v1
 """
@@ -184,11 +185,9 @@ def dqn_loss(policy: Policy, target: Policy, window: solorl.Transition, args: Ar
 
 
 @torch.no_grad()
-def update_target(target: Policy, policy: Policy, tau: float) -> None:
-    for old, new in zip(target.parameters(), policy.parameters(), strict=True):
+def polyak_average(target_weights: list[nn.Parameter], weights: list[nn.Parameter], tau: float) -> None:
+    for old, new in zip(target_weights, weights, strict=True):
         old.lerp_(new, tau)
-    for old_statistic, statistic in zip(target.buffers(), policy.buffers(), strict=True):
-        old_statistic.copy_(statistic)
 
 
 def train(args: Args) -> solorl.Result:
@@ -196,6 +195,7 @@ def train(args: Args) -> solorl.Result:
         envs = run.envs
         policy = Policy(envs.spaces, args).to(run.device)
         target = copy.deepcopy(policy)
+        weights, target_weights = [*policy.parameters()], [*target.parameters()]
         optimizer = solorl.Adam(policy, lr=args.learning_rate)
         data = run.read_dataset(args.dataset)
         replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, start_with=data)
@@ -205,9 +205,9 @@ def train(args: Args) -> solorl.Result:
         def update(window: solorl.Transition) -> dict[str, Tensor]:
             policy.normalizer.update(first_obs(window))  # the scale follows what is learned from
             window.reward = policy.reward_normalizer(window)
-            loss, charts = dqn_loss(policy, target, window, args)
+            loss, metrics = dqn_loss(policy, target, window, args)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
-            return charts | {"losses/q_values": policy.reward_normalizer.denormalize(charts["losses/q_values"])}
+            return metrics | {"losses/q_values": policy.reward_normalizer.denormalize(metrics["losses/q_values"])}
 
         obs, explore = envs.reset(), Explorer(envs.spaces.action_choices[0], args.max_hold)
         while run.unfinished():
@@ -220,13 +220,12 @@ def train(args: Args) -> solorl.Result:
             replay.add(step.transition(obs, action))
             obs = step.obs
 
-            # One turn for each environment's step, so that the intervals hold for any --num-envs.
-            for t in run.new_steps:
-                if t > args.learning_starts and t % args.train_frequency == 0:
-                    run.log(update(replay.sample_windows(args.batch_size, args.n_step)))
-                if t % args.target_network_frequency == 0:
-                    update_target(target, policy, args.tau)
-            run.log({"charts/epsilon": epsilon, "charts/learning_rate": optimizer.param_groups[0]["lr"]})
+            for n in run.new_updates(args.learning_starts, args.train_frequency):
+                run.log(update(replay.sample_windows(args.batch_size, args.n_step)))
+                if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
+                    polyak_average(target_weights, weights, args.tau)
+                    target.normalizer.load_state_dict(policy.normalizer.state_dict())
+            run.log({"charts/epsilon": epsilon})
     return run.result
 
 

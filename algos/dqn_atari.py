@@ -145,8 +145,8 @@ def dqn_loss(
 
 
 @torch.no_grad()
-def update_target(target: Policy, policy: Policy, tau: float) -> None:
-    for old, new in zip(target.parameters(), policy.parameters(), strict=True):
+def polyak_average(target_weights: list[nn.Parameter], weights: list[nn.Parameter], tau: float) -> None:
+    for old, new in zip(target_weights, weights, strict=True):
         old.lerp_(new, tau)
 
 
@@ -162,6 +162,7 @@ def train(args: Args) -> solorl.Result:
         envs = run.envs
         policy = Policy(envs.spaces, args).to(run.device)
         target = copy.deepcopy(policy)
+        weights, target_weights = [*policy.parameters()], [*target.parameters()]
         optimizer = make_optimizer(policy, args)
         replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
         run.keep(policy, target=target, optimizer=optimizer, replay=replay)
@@ -169,9 +170,9 @@ def train(args: Args) -> solorl.Result:
         @run.compile
         def update(batch: solorl.Transition) -> dict[str, Tensor]:
             batch.reward = policy.reward_normalizer(batch)
-            loss, charts = dqn_loss(policy, target, batch, args.gamma)
+            loss, metrics = dqn_loss(policy, target, batch, args.gamma)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
-            return charts | {"losses/q_values": policy.reward_normalizer.denormalize(charts["losses/q_values"])}
+            return metrics | {"losses/q_values": policy.reward_normalizer.denormalize(metrics["losses/q_values"])}
 
         obs = envs.reset()
         while run.unfinished():
@@ -181,12 +182,10 @@ def train(args: Args) -> solorl.Result:
             replay.add(step.transition(obs, action))
             obs = step.obs
 
-            # One turn for each environment's step, so that the intervals hold for any --num-envs.
-            for t in run.new_steps:
-                if t > args.learning_starts and t % args.train_frequency == 0:
-                    run.log(update(replay.sample(args.batch_size)))
-                if t % args.target_network_frequency == 0:
-                    update_target(target, policy, args.tau)
+            for n in run.new_updates(args.learning_starts, args.train_frequency):
+                run.log(update(replay.sample(args.batch_size)))
+                if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
+                    polyak_average(target_weights, weights, args.tau)
             run.log({"charts/epsilon": epsilon})
     return run.result
 

@@ -7,9 +7,9 @@ Departures: goals are changed as a batch is drawn, and not as an episode is stor
 Q-learning (van Hasselt et al., 2016, arXiv:1509.06461) is on, observations and rewards are normalised by the statistics
 of the replay batches, the gradient's length is capped and the learning rate falls to zero; each has a flag. Unlike
 dqn.py it has no n-step returns, whose later actions aimed at the real goal. The network sees the achieved goal too. The
-defaults are retuned for small tasks.
+defaults are retuned for small tasks. Any images go through one encoder, whose features are scaled by 0.25.
 
-    python algos/dqn_her.py --env-id benchmarks.sparse_tasks:BitFlip-v0 --total-timesteps 1e5
+    python algos/dqn_her.py --env-id solorl.tasks:BitFlip-v0 --total-timesteps 1e5
 """
 
 import copy
@@ -24,21 +24,25 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Rate, Size, Whole, Width
 
-SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], masks=True, goals=True, calls_envs=True)
+SCRIPT = solorl.Script(
+    globals(), family="dqn", actions=["discrete"], masks=True, images=True, goals=True, calls_envs=True
+)
 
 
 @dataclass(kw_only=True)
 class Args(solorl.Args):
     """DQN with hindsight replay."""
 
-    env_id: str = "benchmarks.sparse_tasks:BitFlip-v0"
-    """a gymnasium id, module:Class or module:Name-v0 with goals; the default task comes only with a checkout"""
+    env_id: str = "solorl.tasks:BitFlip-v0"
+    """a gymnasium id, module:Class or module:Name-v0 with goals"""
     log_info: tuple[str, ...] = ("is_success",)
     """info entries to log and evaluate: KEY for its last step, or KEY:sum, :max, :min, :mean or :any of an episode"""
     num_envs: Count = 8
     """parallel environments"""
     buffer_size: Count = 100_000
     """transitions kept for replay"""
+    dataset: str | None = None
+    """a Minari id or folder, whose steps go into replay before the first step"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
@@ -98,11 +102,12 @@ class Policy(nn.Module):
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
         self.normalizer = solorl.ObsNormalizer(spaces, enabled=args.norm_obs)
+        self.encoder = solorl.Encoder(spaces)
         self.reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward)
-        self.q_network = network(spaces.obs_size, spaces.action_choices[0], args)
+        self.q_network = network(self.encoder.size, spaces.action_choices[0], args)
 
     def features(self, obs: Tensor) -> Tensor:
-        return self.normalizer(obs)
+        return self.encoder(self.normalizer(obs))
 
     def forward(self, obs: Tensor) -> Tensor:
         """The Q-value of every action."""
@@ -141,11 +146,9 @@ def dqn_loss(policy: Policy, target: Policy, batch: solorl.Transition, args: Arg
 
 
 @torch.no_grad()
-def update_target(target: Policy, policy: Policy, tau: float) -> None:
-    for old, new in zip(target.parameters(), policy.parameters(), strict=True):
+def polyak_average(target_weights: list[nn.Parameter], weights: list[nn.Parameter], tau: float) -> None:
+    for old, new in zip(target_weights, weights, strict=True):
         old.lerp_(new, tau)
-    for old_statistic, statistic in zip(target.buffers(), policy.buffers(), strict=True):
-        old_statistic.copy_(statistic)
 
 
 def hindsight_batch(replay: solorl.Replay, hindsight: solorl.Hindsight, args: Args) -> solorl.Transition:
@@ -160,8 +163,10 @@ def train(args: Args) -> solorl.Result:
         envs = run.envs
         policy = Policy(envs.spaces, args).to(run.device)
         target = copy.deepcopy(policy)
+        weights, target_weights = [*policy.parameters()], [*target.parameters()]
         optimizer = solorl.Adam(policy, lr=args.learning_rate)
-        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
+        data = run.read_dataset(args.dataset)
+        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, start_with=data)
         hindsight = solorl.Hindsight(replay, envs, enabled=args.hindsight_share > 0)
         run.keep(policy, target=target, optimizer=optimizer, replay=replay)
 
@@ -169,9 +174,9 @@ def train(args: Args) -> solorl.Result:
         def update(batch: solorl.Transition) -> dict[str, Tensor]:
             policy.normalizer.update(batch.obs)  # the scale follows what is learned from
             batch.reward = policy.reward_normalizer(batch)
-            loss, charts = dqn_loss(policy, target, batch, args)
+            loss, metrics = dqn_loss(policy, target, batch, args)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
-            return charts | {"losses/q_values": policy.reward_normalizer.denormalize(charts["losses/q_values"])}
+            return metrics | {"losses/q_values": policy.reward_normalizer.denormalize(metrics["losses/q_values"])}
 
         obs = envs.reset()
         while run.unfinished():
@@ -183,13 +188,12 @@ def train(args: Args) -> solorl.Result:
             replay.add(step.transition(obs, action, info=step.info))
             obs = step.obs
 
-            # One turn for each environment's step, so that the intervals hold for any --num-envs.
-            for t in run.new_steps:
-                if t > args.learning_starts and t % args.train_frequency == 0:
-                    run.log(update(hindsight_batch(replay, hindsight, args)))
-                if t % args.target_network_frequency == 0:
-                    update_target(target, policy, args.tau)
-            run.log({"charts/epsilon": epsilon, "charts/learning_rate": optimizer.param_groups[0]["lr"]})
+            for n in run.new_updates(args.learning_starts, args.train_frequency):
+                run.log(update(hindsight_batch(replay, hindsight, args)))
+                if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
+                    polyak_average(target_weights, weights, args.tau)
+                    target.normalizer.load_state_dict(policy.normalizer.state_dict())
+            run.log({"charts/epsilon": epsilon})
     return run.result
 
 

@@ -273,8 +273,9 @@ def train(args: Args) -> solorl.Result:
             replay.add(step.transition(obs, action))
             action = explore(obs := step.obs)
 
-            for optimizer in (actor_optimizer, critic_optimizer) if args.anneal_lr else ():
-                solorl.scale_lr(optimizer, 1 - 0.95 * run.progress)
+            if args.anneal_lr:
+                solorl.scale_lr(actor_optimizer, 1 - 0.95 * run.progress)
+                solorl.scale_lr(critic_optimizer, 1 - 0.95 * run.progress)
             for n in run.new_updates(args.learning_starts, args.train_frequency, args.gradient_steps):
                 window = replay.sample_windows(args.batch_size, args.n_step)
                 run.log(update_critic(window))

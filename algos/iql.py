@@ -8,7 +8,7 @@ is clipped to the bounds and not squashed, and its deviation has a floor. All ne
 others from before that step. Observations are standardised, and clipped to +-10. Rewards are normalised in one way on
 every task. The paper scales them by the range of returns for locomotion; on its mazes it subtracts 1 from them, and has
 --expectile 0.9 --beta 10. Any images go through one encoder, which the critics' loss alone trains. The paper makes a
-million updates.
+million updates. The encoder's features are scaled by 0.25.
 
     python algos/iql.py --dataset mine/hopper-v0
 """

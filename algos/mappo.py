@@ -7,9 +7,9 @@ Departures from the paper: the networks have no memory or layer normalisation, a
 rewards are normalised by running statistics, and the value loss is a plain squared error, with no clipping. Actor and
 critic share one Adam, one clipped gradient and the encoder of an agent's images. A time limit bootstraps. An agent's
 steps end when it terminates, where the paper goes on learning a value for it. One that sits out is still valued, from a
-blank observation if it gets none. The defaults are retuned for speed; the paper's for simple_spread are
---hidden-size 64 --num-envs 128 --num-steps 25 --num-minibatches 1 --update-epochs 10 --learning-rate 7e-4
---no-anneal-lr --gae-lambda 0.95 --vf-coef 1 --max-grad-norm 10 --no-norm-reward.
+blank observation if it gets none. The defaults are retuned for speed; the paper's for simple_spread are --hidden-size
+64 --num-envs 128 --num-steps 25 --num-minibatches 1 --update-epochs 10 --learning-rate 7e-4 --no-anneal-lr --gae-lambda
+0.95 --vf-coef 1 --max-grad-norm 10 --no-norm-reward. The encoder's features are scaled by 0.25.
 
     python algos/mappo.py --env-id mpe2.simple_spread_v4
 """
@@ -233,7 +233,7 @@ def make_batch(policy: Policy, critic: Critic, rollout: solorl.TeamTransition, a
 
 
 def ppo_loss(policy: Policy, critic: Critic, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """PPO's loss, as a mean over the agents that acted, and what to chart of it."""
+    """PPO's loss, as a mean over the agents that acted, and what to log of it."""
     weight = batch.present / batch.present.sum()
     log_prob, entropies = policy.log_prob_and_entropy(batch.obs, batch.action, batch.mask)
     log_ratio = torch.where(batch.present, log_prob - batch.log_prob, 0.0)
@@ -263,9 +263,9 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update(minibatch: Batch) -> dict[str, Tensor]:
-            loss, charts = ppo_loss(policy, critic, minibatch, args)
+            loss, metrics = ppo_loss(policy, critic, minibatch, args)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
-            return charts
+            return metrics
 
         obs = envs.reset()
         while run.unfinished():
@@ -276,9 +276,9 @@ def train(args: Args) -> solorl.Result:
 
             for _ in range(args.update_epochs):
                 for minibatch in solorl.minibatches(batch, args.num_minibatches):
-                    charts = update(minibatch)
-                    run.log(charts)
-                if args.target_kl is not None and charts["losses/approx_kl"] > args.target_kl:
+                    metrics = update(minibatch)
+                    run.log(metrics)
+                if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
                     break
 
             # Only now, so that the update saw each observation just as the acting policy did.
@@ -286,7 +286,6 @@ def train(args: Args) -> solorl.Result:
             for group in policy.groups:
                 own = solorl.agents_obs(rollout.obs, group.spaces, group.rows)
                 group.normalizer.update(solorl.map_fields(itemgetter(rollout.present[..., group.rows]), own))
-            run.log({"charts/learning_rate": optimizer.param_groups[0]["lr"]})
     return run.result
 
 

@@ -270,8 +270,8 @@ def train(args: Args) -> solorl.Result:
             rates.copy_(hyper["learning_rate"])
             for _ in range(args.update_epochs):
                 for minibatch in solorl.minibatches(batch, args.num_minibatches):
-                    kl, charts = update(minibatch)
-                    run.log(charts)
+                    kl, metrics = update(minibatch)
+                    run.log(metrics)
                 if args.target_kl is not None:
                     rates *= kl <= args.target_kl  # a member whose rate is 0 rests
                     if not rates.any():

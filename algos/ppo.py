@@ -1,4 +1,4 @@
-"""Proximal Policy Optimization for discrete actions, and for a Dict or Tuple of discrete and continuous ones.
+"""Proximal Policy Optimization for any actions, with defaults for discrete ones.
 
 Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.06347), with the advantages of
 Schulman et al., 2016, "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (arXiv:1506.02438).
@@ -8,7 +8,7 @@ standardised, the gradient is clipped and the discount factor may start low; eac
 separate MLPs that start orthogonal, on one encoder for any images. Adam's epsilon is 1e-5, and only the learning rate
 is annealed, not the clip range. The parts of an action are drawn independently. The defaults are retuned for small
 tasks; the paper's for discrete actions are --num-envs 8 --num-steps 128 --update-epochs 3 --learning-rate 2.5e-4
---gamma 0.99 --gamma-warmup 0 --gae-lambda 0.95 --clip-coef 0.1 --vf-coef 1.
+--gamma 0.99 --gamma-warmup 0 --gae-lambda 0.95 --clip-coef 0.1 --vf-coef 1. The encoder's features are scaled by 0.25.
 
     python algos/ppo.py --env-id CartPole-v1
 """
@@ -26,7 +26,7 @@ from solorl import Count, Depth, Fraction, NonNegative, Repeats, Size, Whole, Wi
 SCRIPT = solorl.Script(
     globals(),
     family="ppo",
-    actions=["discrete", "multi_discrete", "mixed"],
+    actions=["discrete", "multi_discrete", "continuous", "mixed"],
     masks=True,
     images=True,
     first_choice=True,
@@ -35,7 +35,7 @@ SCRIPT = solorl.Script(
 
 @dataclass(kw_only=True)
 class Args(solorl.Args):
-    """PPO for discrete and mixed actions."""
+    """PPO for any actions. For continuous ones, ppo_continuous.py has better defaults."""
 
     num_envs: Count = 16
     """parallel environments"""
@@ -180,7 +180,7 @@ def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, ga
 
 
 def ppo_loss(policy: Policy, critic: nn.Module, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The negative of the paper's equation 9, and what to chart of it."""
+    """The negative of the paper's equation 9, and what to log of it."""
     features = policy.features(batch.obs)
     log_prob, entropy = policy.log_prob_and_entropy(features, batch.action, batch.mask)
     log_ratio = log_prob - batch.log_prob
@@ -209,9 +209,9 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update(minibatch: Batch) -> dict[str, Tensor]:
-            loss, charts = ppo_loss(policy, critic, minibatch, args)
+            loss, metrics = ppo_loss(policy, critic, minibatch, args)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
-            return charts
+            return metrics
 
         obs = envs.reset()
         while run.unfinished():
@@ -224,14 +224,13 @@ def train(args: Args) -> solorl.Result:
 
             for _ in range(args.update_epochs):
                 for minibatch in solorl.minibatches(batch, args.num_minibatches):
-                    charts = update(minibatch)
-                    run.log(charts)
-                if args.target_kl is not None and charts["losses/approx_kl"] > args.target_kl:
+                    metrics = update(minibatch)
+                    run.log(metrics)
+                if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
                     break
 
             # Only now, so that the update saw each observation just as the acting policy did.
             policy.normalizer.update(rollout.obs)
-            run.log({"charts/learning_rate": optimizer.param_groups[0]["lr"]})
     return run.result
 
 

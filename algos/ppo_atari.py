@@ -180,7 +180,7 @@ def standardise(advantage: Tensor, run: solorl.Run) -> Tensor:
 
 
 def ppo_loss(policy: Policy, batch: Batch, clip_coef: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The negative of the paper's equation 9, and what to chart of it."""
+    """The negative of the paper's equation 9, and what to log of it."""
     logits, value = policy.logits_and_value(batch.obs)
     log_prob, entropies = policy.distribution.log_prob_and_entropy(logits, batch.action, batch.mask)
     log_ratio, entropy = log_prob - batch.log_prob, entropies.mean()
@@ -208,9 +208,9 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update(minibatch: Batch, clip_coef: Tensor) -> dict[str, Tensor]:
-            loss, charts = ppo_loss(policy, minibatch, clip_coef, args)
+            loss, metrics = ppo_loss(policy, minibatch, clip_coef, args)
             solorl.minimize(loss, optimizer, args.max_grad_norm, run.average)
-            return charts
+            return metrics
 
         obs = envs.reset()
         while run.unfinished():
@@ -227,12 +227,11 @@ def train(args: Args) -> solorl.Result:
 
             for _ in range(args.update_epochs):
                 for minibatch in solorl.minibatches(batch, args.num_minibatches):
-                    charts = update(minibatch, clip_coef)
-                    run.log(charts)
+                    metrics = update(minibatch, clip_coef)
+                    run.log(metrics)
                 # The mean over all processes, as they must stop together.
-                if args.target_kl is not None and run.average([charts["losses/approx_kl"]])[0] > args.target_kl:
+                if args.target_kl is not None and run.average([metrics["losses/approx_kl"]])[0] > args.target_kl:
                     break
-            run.log({"charts/learning_rate": optimizer.param_groups[0]["lr"]})
     return run.result
 
 

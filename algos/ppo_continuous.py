@@ -10,7 +10,7 @@ and 1. Actor and critic share one encoder for any images. With --noise-correlati
 doubled and correlated in time, which biases the gradient meanwhile (Hollenstein et al., 2024, arXiv:2312.11091, use a
 milder correlation throughout). The defaults are retuned for speed and score; the paper's MuJoCo hyperparameters are
 --num-envs 1 --num-steps 2048 --num-minibatches 32 --update-epochs 10 --learning-rate 3e-4 --no-anneal-lr --gamma 0.99
---gamma-warmup 0 --gae-lambda 0.95 --activation tanh.
+--gamma-warmup 0 --gae-lambda 0.95 --activation tanh. The encoder's features are scaled by 0.25.
 
     python algos/ppo_continuous.py --env-id Hopper-v5
 """
@@ -195,7 +195,7 @@ def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, ga
 
 
 def ppo_loss(policy: Policy, critic: nn.Module, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The negative of the paper's equation 9, and what to chart of it."""
+    """The negative of the paper's equation 9, and what to log of it."""
     features = policy.features(batch.obs)
     log_prob, entropy = policy.log_prob_and_entropy(features, batch.action)
     log_ratio = log_prob - batch.log_prob
@@ -224,9 +224,9 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update(minibatch: Batch) -> dict[str, Tensor]:
-            loss, charts = ppo_loss(policy, critic, minibatch, args)
+            loss, metrics = ppo_loss(policy, critic, minibatch, args)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
-            return charts
+            return metrics
 
         obs = envs.reset()
         while run.unfinished():
@@ -243,14 +243,13 @@ def train(args: Args) -> solorl.Result:
 
             for _ in range(args.update_epochs):
                 for minibatch in solorl.minibatches(batch, args.num_minibatches):
-                    charts = update(minibatch)
-                    run.log(charts)
-                if args.target_kl is not None and charts["losses/approx_kl"] > args.target_kl:
+                    metrics = update(minibatch)
+                    run.log(metrics)
+                if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
                     break
 
             # Only now, so that the update saw each observation just as the acting policy did.
             policy.normalizer.update(rollout.obs)
-            run.log({"charts/learning_rate": optimizer.param_groups[0]["lr"]})
     return run.result
 
 

@@ -9,7 +9,7 @@ As in Burda et al., 2019 (arXiv:1808.04355), the forward loss does not train the
 two losses share no weights, and need no beta. The features are normalised, so that their growth is no surprise, and the
 forward model predicts their change. The networks are small MLPs after any images' encoder. The module standardises its
 observations whatever --norm-obs says, and sees continuous actions as drawn, before they are clipped. The rest are those
-of ppo.py.
+of ppo.py. The encoder's features are scaled by 0.25.
 
     python algos/ppo_icm.py --env-id benchmarks.sparse_tasks:Lock-v0
 """
@@ -192,7 +192,7 @@ def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, ar
 
 
 def ppo_loss(policy: Policy, critic: nn.Module, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The negative of PPO's equation 9, and what to chart of it."""
+    """The negative of PPO's equation 9, and what to log of it."""
     features = policy.features(batch.obs)
     log_prob, entropy = policy.log_prob_and_entropy(features, batch.action, batch.mask)
     log_ratio = log_prob - batch.log_prob
@@ -224,11 +224,11 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update(minibatch: Batch) -> dict[str, Tensor]:
-            loss, charts = ppo_loss(policy, critic, minibatch, args)
+            loss, metrics = ppo_loss(policy, critic, minibatch, args)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
             forward, inverse = map(torch.mean, curiosity(minibatch.obs, minibatch.action, minibatch.next_obs))
             solorl.minimize(forward + inverse, curiosity_optimizer)
-            return charts | {"losses/forward_loss": forward, "losses/inverse_loss": inverse}
+            return metrics | {"losses/forward_loss": forward, "losses/inverse_loss": inverse}
 
         obs = envs.reset()
         while run.unfinished():
@@ -249,7 +249,6 @@ def train(args: Args) -> solorl.Result:
 
             # Only now, so that the update saw each observation just as the acting policy did.
             policy.normalizer.update(rollout.obs)
-            run.log({"charts/learning_rate": optimizer.param_groups[0]["lr"]})
     return run.result
 
 

@@ -11,7 +11,8 @@ action are drawn independently, and a Gaussian lives in units where the action b
 encoder for any images. The clip range is not annealed. The paper has no recurrent experiments, and the defaults are
 tuned for small tasks.
 
-The segments change shape from one update to the next, so there is nothing for --compile to do.
+The segments change shape from one update to the next, so there is nothing for --compile to do. The encoder's features
+are scaled by 0.25.
 
     python algos/ppo_lstm.py --env-id CartPole-v1
 """
@@ -214,7 +215,7 @@ def minibatches(batch: Batch, count: int) -> Iterator[Batch]:
 
 
 def ppo_loss(policy: Policy, critic: Recurrent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The negative of the paper's equation 9, and what to chart of it."""
+    """The negative of the paper's equation 9, and what to log of it."""
     x = policy.features(batch.obs)
     outputs = policy.actor.over_segments(x, batch.states[:, 0], batch.first)
     value = critic.over_segments(x, batch.states[:, 1], batch.first).squeeze(-1)
@@ -253,15 +254,14 @@ def train(args: Args) -> solorl.Result:
 
             for _ in range(args.update_epochs):
                 for minibatch in minibatches(batch, args.num_minibatches):
-                    loss, charts = ppo_loss(policy, critic, minibatch, args)
+                    loss, metrics = ppo_loss(policy, critic, minibatch, args)
                     solorl.minimize(loss, optimizer, args.max_grad_norm)
-                    run.log(charts)
-                if args.target_kl is not None and charts["losses/approx_kl"] > args.target_kl:
+                    run.log(metrics)
+                if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
                     break
 
             # Only now, so that the update saw each observation just as the acting policy did.
             policy.normalizer.update(rollout.obs)
-            run.log({"charts/learning_rate": optimizer.param_groups[0]["lr"]})
     return run.result
 
 

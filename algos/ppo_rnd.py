@@ -7,7 +7,8 @@ Departures from the paper: the networks are small MLPs after any images' encoder
 design and sees every sample. Its observations are standardised and clipped to +-10, not 5, images are standardised by
 channel and not by pixel, and the statistics start with the first rollout. Rewards are normalised and not clipped. The
 rest are those of ppo.py. The defaults are retuned for small tasks; the paper has --num-envs 128 --num-steps 128
---update-epochs 4 --learning-rate 1e-4 --predictor-lr 1e-4 --clip-coef 0.1 --ent-coef 0.001 --gamma 0.999.
+--update-epochs 4 --learning-rate 1e-4 --predictor-lr 1e-4 --clip-coef 0.1 --ent-coef 0.001 --gamma 0.999. The encoder's
+features are scaled by 0.25.
 
     python algos/ppo_rnd.py --env-id benchmarks.sparse_tasks:Lock-v0
 """
@@ -200,7 +201,7 @@ def make_batch(
 
 
 def ppo_loss(policy: Policy, critic: nn.Module, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The negative of PPO's equation 9, and what to chart of it."""
+    """The negative of PPO's equation 9, and what to log of it."""
     features = policy.features(batch.obs)
     log_prob, entropy = policy.log_prob_and_entropy(features, batch.action, batch.mask)
     log_ratio = log_prob - batch.log_prob
@@ -233,10 +234,10 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update(minibatch: Batch) -> dict[str, Tensor]:
-            loss, charts = ppo_loss(policy, critic, minibatch, args)
+            loss, metrics = ppo_loss(policy, critic, minibatch, args)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
             solorl.minimize(error := novelty(minibatch.next_obs).mean(), novelty_optimizer)
-            return charts | {"losses/predictor_loss": error}
+            return metrics | {"losses/predictor_loss": error}
 
         obs = envs.reset()
         while run.unfinished():
@@ -256,7 +257,6 @@ def train(args: Args) -> solorl.Result:
 
             # Only now, so that the update saw each observation just as the acting policy did.
             policy.normalizer.update(rollout.obs)
-            run.log({"charts/learning_rate": optimizer.param_groups[0]["lr"]})
     return run.result
 
 

@@ -7,7 +7,8 @@ as in Berner et al., 2019 (arXiv:1912.06680).
 One policy plays every seat, and learns from one seat in each game, in turn. A step is its move and the replies, so a
 reward that comes with a reply belongs to its last move. Departures: each rollout draws one opponent for all games, even
 those under way, and uniformly from the latest snapshots, the first being the starting policy. The entropy bonus is
-large and falls, and the discount is low. The rest are those of ppo.py.
+large and falls, and the discount is low. The rest are those of ppo.py. Any images go through one encoder, whose
+features are scaled by 0.25.
 
     python algos/ppo_selfplay.py --env-id tictactoe_v3
 """
@@ -109,7 +110,6 @@ class Policy(nn.Module):
         self.encoder = solorl.Encoder(spaces)
         self.distribution = solorl.ActionDistribution(spaces)
         self.actor = network(self.encoder.size, self.distribution.size, args, output_gain=0.01)
-        self.annealing = nn.Buffer(torch.ones(()), persistent=False)  # the share of --ent-coef that applies
 
     def features(self, obs: Tensor) -> Tensor:
         return self.encoder(self.normalizer(obs))
@@ -176,8 +176,10 @@ def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, ar
     return Batch(rollout.obs, rollout.action, log_prob, advantage, value_target, rollout.mask)
 
 
-def ppo_loss(policy: Policy, critic: nn.Module, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The negative of the paper's equation 9, and what to chart of it."""
+def ppo_loss(
+    policy: Policy, critic: nn.Module, batch: Batch, ent_coef: Tensor, args: Args
+) -> tuple[Tensor, dict[str, Tensor]]:
+    """The negative of the paper's equation 9, and what to log of it."""
     features = policy.features(batch.obs)
     log_prob, entropy = policy.log_prob_and_entropy(features, batch.action, batch.mask)
     log_ratio = log_prob - batch.log_prob
@@ -185,7 +187,7 @@ def ppo_loss(policy: Policy, critic: nn.Module, batch: Batch, args: Args) -> tup
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     policy_loss = -torch.minimum(ratio * batch.advantage, clipped_ratio * batch.advantage).mean()
     value_loss = nn.functional.mse_loss(critic(features).squeeze(-1), batch.value_target)
-    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * policy.annealing * entropy
+    loss = policy_loss + args.vf_coef * value_loss - ent_coef * entropy
     return loss, {
         "losses/policy_loss": policy_loss,
         "losses/value_loss": value_loss,
@@ -206,10 +208,10 @@ def train(args: Args) -> solorl.Result:
         run.keep(policy, pool=pool, critic=critic, reward_normalizer=reward_normalizer, optimizer=optimizer)
 
         @run.compile
-        def update(minibatch: Batch) -> dict[str, Tensor]:
-            loss, charts = ppo_loss(policy, critic, minibatch, args)
+        def update(minibatch: Batch, ent_coef: Tensor) -> dict[str, Tensor]:
+            loss, metrics = ppo_loss(policy, critic, minibatch, ent_coef, args)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
-            return charts
+            return metrics
 
         opponent: Any = policy
         envs.opponent = lambda obs, mask: opponent.act(obs, mask=mask, stochastic=True)[0]
@@ -217,8 +219,8 @@ def train(args: Args) -> solorl.Result:
         while run.unfinished():
             snapshots = pool[: run.step // args.snapshot_frequency + 1]  # the later places are not filled yet
             opponent = policy if random.random() < args.self_share else random.choice(list(snapshots))
-            if args.anneal_entropy:
-                policy.annealing.fill_(1 - 0.9 * run.progress)
+            left = 1 - 0.9 * run.progress if args.anneal_entropy else 1.0
+            ent_coef = torch.tensor(args.ent_coef * left, device=run.device)
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, 1 - run.progress)
             rollout, obs = collect(policy, envs, obs, args.num_steps)
@@ -227,16 +229,15 @@ def train(args: Args) -> solorl.Result:
 
             for _ in range(args.update_epochs):
                 for minibatch in solorl.minibatches(batch, args.num_minibatches):
-                    charts = update(minibatch)
-                    run.log(charts)
-                if args.target_kl is not None and charts["losses/approx_kl"] > args.target_kl:
+                    metrics = update(minibatch, ent_coef)
+                    run.log(metrics)
+                if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
                     break
 
             # Only now, so that the update saw each observation just as the acting policy did.
             policy.normalizer.update(rollout.obs)
             for n in run.new_updates(0, args.snapshot_frequency):
                 pool[n % len(pool)].load_state_dict(policy.state_dict())
-            run.log({"charts/learning_rate": optimizer.param_groups[0]["lr"]})
     return run.result
 
 

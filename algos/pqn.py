@@ -4,7 +4,8 @@ Gallici et al., 2025, "Simplifying Deep Temporal Difference Learning" (arXiv:240
 
 Departures from the paper: the network is a small MLP after any images' encoder, trained by Adam and not RAdam, and
 running statistics standardise its input, clipped to +-10, where the paper has an optional batch normalisation. Rewards
-are normalised. The squared error has no factor of a half, and the hyperparameters are retuned for small tasks.
+are normalised. The squared error has no factor of a half, and the hyperparameters are retuned for small tasks. The
+encoder's features are scaled by 0.25.
 
     python algos/pqn.py --env-id CartPole-v1
 """
@@ -165,9 +166,9 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update(minibatch: Batch) -> dict[str, Tensor]:
-            loss, charts = pqn_loss(policy, minibatch)
+            loss, metrics = pqn_loss(policy, minibatch)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
-            return charts | {"losses/q_values": policy.reward_normalizer.denormalize(charts["losses/q_values"])}
+            return metrics | {"losses/q_values": policy.reward_normalizer.denormalize(metrics["losses/q_values"])}
 
         obs = envs.reset()
         while run.unfinished():
@@ -182,7 +183,7 @@ def train(args: Args) -> solorl.Result:
             for _ in range(args.update_epochs):
                 for minibatch in solorl.minibatches(batch, num_minibatches):
                     run.log(update(minibatch))
-            run.log({"charts/epsilon": epsilon, "charts/learning_rate": optimizer.param_groups[0]["lr"]})
+            run.log({"charts/epsilon": epsilon})
     return run.result
 
 

@@ -195,9 +195,9 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update(minibatch: Batch) -> dict[str, Tensor]:
-            loss, charts = pqn_loss(policy, minibatch)
+            loss, metrics = pqn_loss(policy, minibatch)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
-            return charts | {"losses/q_values": policy.reward_normalizer.denormalize(charts["losses/q_values"])}
+            return metrics | {"losses/q_values": policy.reward_normalizer.denormalize(metrics["losses/q_values"])}
 
         obs = envs.reset()
         while run.unfinished():
@@ -212,7 +212,7 @@ def train(args: Args) -> solorl.Result:
             for _ in range(args.update_epochs):
                 for minibatch in solorl.minibatches(batch, num_minibatches):
                     run.log(update(minibatch))
-            run.log({"charts/epsilon": epsilon, "charts/learning_rate": optimizer.param_groups[0]["lr"]})
+            run.log({"charts/epsilon": epsilon})
     return run.result
 
 

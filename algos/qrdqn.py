@@ -7,7 +7,8 @@ Other departures: the network is a small MLP after any images' encoder, with 32 
 rewards are normalised and not clipped, so --kappa is in those units. The Huber loss is divided by --kappa, which
 changes nothing at the paper's 1. The target network's interval counts environment steps. Observations are standardised
 by the statistics of the replay batches and clipped to +-10, and the learning rate falls to zero; both have a flag. The
-other hyperparameters are retuned for small tasks, and Adam keeps its usual epsilon.
+other hyperparameters are retuned for small tasks, and Adam keeps its usual epsilon. The encoder's features are scaled
+by 0.25.
 
     python algos/qrdqn.py --env-id CartPole-v1
 """
@@ -35,6 +36,8 @@ class Args(solorl.Args):
     """parallel environments"""
     buffer_size: Count = 100_000
     """transitions kept for replay"""
+    dataset: str | None = None
+    """a Minari id or folder, whose steps go into replay before the first step"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
@@ -178,11 +181,9 @@ def qrdqn_loss(
 
 
 @torch.no_grad()
-def update_target(target: Policy, policy: Policy, tau: float) -> None:
-    for old, new in zip(target.parameters(), policy.parameters(), strict=True):
+def polyak_average(target_weights: list[nn.Parameter], weights: list[nn.Parameter], tau: float) -> None:
+    for old, new in zip(target_weights, weights, strict=True):
         old.lerp_(new, tau)
-    for old_statistic, statistic in zip(target.buffers(), policy.buffers(), strict=True):
-        old_statistic.copy_(statistic)
 
 
 def train(args: Args) -> solorl.Result:
@@ -190,17 +191,19 @@ def train(args: Args) -> solorl.Result:
         envs = run.envs
         policy = Policy(envs.spaces, args).to(run.device)
         target = copy.deepcopy(policy)
+        weights, target_weights = [*policy.parameters()], [*target.parameters()]
         optimizer = solorl.Adam(policy, lr=args.learning_rate)
-        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
+        data = run.read_dataset(args.dataset)
+        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, start_with=data)
         run.keep(policy, target=target, optimizer=optimizer, replay=replay)
 
         @run.compile
         def update(window: solorl.Transition) -> dict[str, Tensor]:
             policy.normalizer.update(first_obs(window))  # the scale follows what is learned from
             window.reward = policy.reward_normalizer(window)
-            loss, charts = qrdqn_loss(policy, target, window, args)
+            loss, metrics = qrdqn_loss(policy, target, window, args)
             solorl.minimize(loss, optimizer)
-            return charts | {"losses/q_values": policy.reward_normalizer.denormalize(charts["losses/q_values"])}
+            return metrics | {"losses/q_values": policy.reward_normalizer.denormalize(metrics["losses/q_values"])}
 
         obs = envs.reset()
         while run.unfinished():
@@ -212,13 +215,12 @@ def train(args: Args) -> solorl.Result:
             replay.add(step.transition(obs, action))
             obs = step.obs
 
-            # One turn for each environment's step, so that the intervals hold for any --num-envs.
-            for t in run.new_steps:
-                if t > args.learning_starts and t % args.train_frequency == 0:
-                    run.log(update(replay.sample_windows(args.batch_size, args.n_step)))
-                if t % args.target_network_frequency == 0:
-                    update_target(target, policy, args.tau)
-            run.log({"charts/epsilon": epsilon, "charts/learning_rate": optimizer.param_groups[0]["lr"]})
+            for n in run.new_updates(args.learning_starts, args.train_frequency):
+                run.log(update(replay.sample_windows(args.batch_size, args.n_step)))
+                if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
+                    polyak_average(target_weights, weights, args.tau)
+                    target.normalizer.load_state_dict(policy.normalizer.state_dict())
+            run.log({"charts/epsilon": epsilon})
     return run.result
 
 

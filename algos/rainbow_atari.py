@@ -228,8 +228,8 @@ def importance_weights(chance: Tensor, beta: float) -> Tensor:
 
 
 @torch.no_grad()
-def update_target(target: Policy, policy: Policy, tau: float) -> None:
-    for old, new in zip(target.parameters(), policy.parameters(), strict=True):
+def polyak_average(target_weights: list[nn.Parameter], weights: list[nn.Parameter], tau: float) -> None:
+    for old, new in zip(target_weights, weights, strict=True):
         old.lerp_(new, tau)
 
 
@@ -238,6 +238,7 @@ def train(args: Args) -> solorl.Result:
         envs = run.envs
         policy = Policy(envs.spaces, args).to(run.device)
         target = copy.deepcopy(policy)
+        weights, target_weights = [*policy.parameters()], [*target.parameters()]
         optimizer = solorl.Adam(policy, lr=args.learning_rate, eps=1.5e-4)
         replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
         priorities = solorl.Priorities(replay)  # saved with the replay
@@ -271,15 +272,13 @@ def train(args: Args) -> solorl.Result:
             obs = step.obs
             beta = args.prioritized_replay_beta + (1 - args.prioritized_replay_beta) * run.progress
 
-            # One turn for each environment's step, so that the intervals hold for any --num-envs.
-            for t in run.new_steps:
-                if t > args.learning_starts and t % args.train_frequency == 0:
-                    index, chance = priorities.draw(args.batch_size)
-                    priority, charts = update(replay.windows_at(index, args.n_step), importance_weights(chance, beta))
-                    run.log(charts)
-                    priorities.set(index, priority)
-                if t % args.target_network_frequency == 0:
-                    update_target(target, policy, args.tau)
+            for n in run.new_updates(args.learning_starts, args.train_frequency):
+                index, chance = priorities.draw(args.batch_size)
+                priority, metrics = update(replay.windows_at(index, args.n_step), importance_weights(chance, beta))
+                run.log(metrics)
+                priorities.set(index, priority)
+                if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
+                    polyak_average(target_weights, weights, args.tau)
     return run.result
 
 

@@ -6,7 +6,7 @@ Departures from the paper: training starts with uniformly random actions, and th
 log. Observations are standardised by the statistics of the replay batches and clipped to +-10, which --no-norm-obs
 turns off. Rewards are normalised, which --no-norm-reward turns off. Actions and their densities are in units where each
 dimension's bounds are -1 and 1, so that the entropy target suits any bounds. Any images go through one encoder, which
-the critics' loss alone trains, and which has no target copy.
+the critics' loss alone trains, and which has no target copy. The encoder's features are scaled by 0.25.
 
     python algos/sac.py --env-id HalfCheetah-v5
 """

@@ -11,7 +11,7 @@ Actor and critics step together, so the actor sees the values from before that s
 clipped. Each draw of exploration noise is held for some steps, as in FlashSAC. Observations are standardised by the
 statistics of the replay batches and clipped to +-10, and the learning rate falls to zero; both have a flag. The
 networks are small MLPs on one encoder for any images, which the critics' loss alone trains and which has no target
-copy. The defaults are retuned for small tasks.
+copy. The defaults are retuned for small tasks. The encoder's features are scaled by 0.25.
 
     python algos/sac_discrete.py --env-id CartPole-v1
 """
@@ -37,6 +37,8 @@ class Args(solorl.Args):
     """parallel environments"""
     buffer_size: Count = 200_000
     """transitions kept for replay"""
+    dataset: str | None = None
+    """a Minari id or folder, whose steps go into replay before the first step"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
@@ -145,7 +147,6 @@ class Temperature(nn.Module):
         super().__init__()
         self.start = alpha
         self.log_factor = nn.Parameter(torch.zeros(()))
-        self.annealing = nn.Buffer(torch.ones(()), persistent=False)
 
     def forward(self) -> Tensor:
         return self.start * self.log_factor.detach().exp()
@@ -164,12 +165,18 @@ def soft_value(
 
 
 def sac_loss(
-    policy: Policy, critic: Critic, target: Critic, temperature: Temperature, batch: solorl.Transition, args: Args
+    policy: Policy,
+    critic: Critic,
+    target: Critic,
+    temperature: Temperature,
+    batch: solorl.Transition,
+    entropy_scale: Tensor,
+    args: Args,
 ) -> tuple[Tensor, dict[str, Tensor]]:
     """The sum of the critics', the actor's and the temperature's losses, none of which moves another's weights."""
     alpha = temperature()
     choices = torch.full_like(batch.reward, policy.distribution.size) if batch.mask is None else batch.mask.sum(-1)
-    target_entropy = args.target_entropy_scale * temperature.annealing * choices.log().mean()
+    target_entropy = entropy_scale * choices.log().mean()
     with torch.no_grad():
         next_features = policy.features(batch.next_obs)
         next_value, _ = soft_value(policy, next_features, batch.next_mask, target(next_features), alpha)
@@ -208,29 +215,28 @@ def train(args: Args) -> solorl.Result:
         weights, target_weights = [*critic.parameters()], [*target.parameters()]
         temperature = Temperature(args.alpha).to(run.device)
         optimizer = solorl.Adam(policy, critic, temperature, lr=args.learning_rate)
-        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
+        data = run.read_dataset(args.dataset)
+        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, start_with=data)
         reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=10).to(run.device)
         run.keep(policy, critic=critic, target=target, temperature=temperature, replay=replay)
         run.keep(reward_normalizer=reward_normalizer, optimizer=optimizer)
 
         @run.compile
-        def update(batch: solorl.Transition) -> dict[str, Tensor]:
+        def update(batch: solorl.Transition, entropy_scale: Tensor) -> dict[str, Tensor]:
             policy.normalizer.update(batch.obs)  # the scale follows what is learned from
             batch.reward = reward_normalizer(batch)
-            loss, charts = sac_loss(policy, critic, target, temperature, batch, args)
+            loss, metrics = sac_loss(policy, critic, target, temperature, batch, entropy_scale, args)
             solorl.minimize(loss, optimizer)
             polyak_average(target_weights, weights, args.tau)
-            return charts | {"losses/q_values": reward_normalizer.denormalize(charts["losses/q_values"])}
+            return metrics | {"losses/q_values": reward_normalizer.denormalize(metrics["losses/q_values"])}
 
-        obs, held_noise = (
-            envs.reset(),
-            HeldNoise(torch.empty(envs.num_envs, policy.distribution.size, device=run.device)),
-        )
+        held_noise = HeldNoise(torch.empty(envs.num_envs, policy.distribution.size, device=run.device))
+        obs = envs.reset()
         while run.unfinished():
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, 1 - run.progress)
-            if args.anneal_entropy:
-                temperature.annealing.fill_(1 - 0.9 * run.progress)
+            left = 1 - 0.9 * run.progress if args.anneal_entropy else 1.0
+            entropy_scale = torch.tensor(args.target_entropy_scale * left, device=run.device)
             with torch.inference_mode():
                 logits = policy(obs) * (run.step >= args.learning_starts)  # uniform until then
                 action = policy.distribution.draw(logits + held_noise(args.max_hold), envs.mask)
@@ -239,8 +245,7 @@ def train(args: Args) -> solorl.Result:
             obs = step.obs
 
             for _ in run.new_updates(args.learning_starts, args.train_frequency):
-                run.log(update(replay.sample(args.batch_size)))
-            run.log({"charts/learning_rate": optimizer.param_groups[0]["lr"]})
+                run.log(update(replay.sample(args.batch_size), entropy_scale))
     return run.result
 
 

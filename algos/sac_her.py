@@ -6,7 +6,8 @@ Andrychowicz et al., 2017, "Hindsight Experience Replay" (arXiv:1707.01495), on 
 Other departures: goals are changed as a batch is drawn, and not as an episode is stored, and targets are not clipped.
 The networks see the achieved goal too. As in sac.py, training starts with uniformly random actions, observations and
 rewards are normalised unless --no-norm-obs and --no-norm-reward, and actions are in units where each dimension's bounds
-are -1 and 1. The defaults are retuned for few updates.
+are -1 and 1. The defaults are retuned for few updates. Any images go through one encoder, which the critic's loss alone
+trains, and whose features are scaled by 0.25.
 
     python algos/sac_her.py --env-id benchmarks.sparse_tasks:Dock-v0 --total-timesteps 3e4
 """
@@ -21,7 +22,9 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Rate, Size, Whole, Width
 
-SCRIPT = solorl.Script(globals(), family="sac", actions=["continuous"], needs_bounds=True, goals=True, calls_envs=True)
+SCRIPT = solorl.Script(
+    globals(), family="sac", actions=["continuous"], needs_bounds=True, images=True, goals=True, calls_envs=True
+)
 LOG_STD_RANGE = (-20.0, 2.0)  # keeps the deviation from overflowing or reaching zero
 
 
@@ -39,6 +42,8 @@ class Args(solorl.Args):
     """the budget, in steps summed over environments"""
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
+    dataset: str | None = None
+    """a Minari id or folder, whose steps go into replay before the first step"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
@@ -94,11 +99,12 @@ class Policy(nn.Module):
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
         self.normalizer = solorl.ObsNormalizer(spaces, enabled=args.norm_obs)
-        self.actor = network(spaces.obs_size, 2 * spaces.action_size, args)
+        self.encoder = solorl.Encoder(spaces)
+        self.actor = network(self.encoder.size, 2 * spaces.action_size, args)
         self.to_bounds = solorl.ActionScaler(spaces, require_bounds=True)
 
     def features(self, obs: Tensor) -> Tensor:
-        return self.normalizer(obs)
+        return self.encoder(self.normalizer(obs))
 
     def forward(self, obs: Tensor) -> Tensor:
         """The Gaussian's means, then the logs of its deviations."""
@@ -188,14 +194,15 @@ def train(args: Args) -> solorl.Result:
     with solorl.Run(args, script=SCRIPT) as run:
         envs = run.envs
         policy = Policy(envs.spaces, args).to(run.device)
-        critic = Critic(envs.spaces.obs_size + envs.spaces.action_size, args).to(run.device)
+        critic = Critic(policy.encoder.size + envs.spaces.action_size, args).to(run.device)
         target = copy.deepcopy(critic)
         weights, target_weights = [*critic.parameters()], [*target.parameters()]
         temperature = Temperature(args.alpha).to(run.device)
         policy_lr, q_lr = (args.learning_rate if lr is None else lr for lr in (args.policy_lr, args.q_lr))
         actor_optimizer = solorl.Adam(policy.actor, temperature, lr=policy_lr)
-        critic_optimizer = solorl.Adam(critic, lr=q_lr)
-        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
+        critic_optimizer = solorl.Adam(critic, policy.encoder, lr=q_lr)
+        data = run.read_dataset(args.dataset)
+        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, start_with=data)
         hindsight = solorl.Hindsight(replay, envs, enabled=args.hindsight_share > 0)
         reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=10).to(run.device)
         run.keep(policy, critic=critic, target=target, temperature=temperature, replay=replay)

@@ -7,7 +7,7 @@ warm-ups. A short budget gets a shorter one, and faster target networks. The cri
 only, and not at the second too. Observations are standardised by the statistics of the replay batches and clipped to
 +-10, which --no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. Actions and all noise are
 in units where each dimension's bounds are -1 and 1, so that the same flags suit any bounds. Any images go through one
-encoder, which the critics' loss alone trains, and which has no target copy.
+encoder, which the critics' loss alone trains, and which has no target copy. The encoder's features are scaled by 0.25.
 
     python algos/td3.py --env-id HalfCheetah-v5
 """

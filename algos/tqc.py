@@ -8,7 +8,7 @@ Departures from the paper: there are two critics of 2 x 256 where it has five of
 HalfCheetah to 5 on Hopper. The rest are those of sac.py: training starts with uniformly random actions, observations
 and rewards are normalised unless --no-norm-obs and --no-norm-reward, actions and their densities are in units where
 each dimension's bounds are -1 and 1, and any images go through one encoder, which the critics' loss alone trains and
-which has no target copy.
+which has no target copy. The encoder's features are scaled by 0.25.
 
     python algos/tqc.py --env-id HalfCheetah-v5
 """
@@ -37,6 +37,8 @@ class Args(solorl.Args):
     """the budget, in steps summed over environments"""
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
+    dataset: str | None = None
+    """a Minari id or folder, whose steps go into replay before the first step"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = 1
@@ -207,7 +209,8 @@ def train(args: Args) -> solorl.Result:
         policy_lr, q_lr = (args.learning_rate if lr is None else lr for lr in (args.policy_lr, args.q_lr))
         actor_optimizer = solorl.Adam(policy.actor, temperature, lr=policy_lr)
         critic_optimizer = solorl.Adam(critic, policy.encoder, lr=q_lr)
-        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
+        data = run.read_dataset(args.dataset)
+        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, start_with=data)
         reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward, size=10).to(run.device)
         run.keep(policy, critic=critic, target=target, temperature=temperature, replay=replay)
         run.keep(

@@ -7,7 +7,8 @@ Departures from the papers: observations are standardised and clipped to +-10, r
 standardised; each has a flag. The Fisher matrix is damped, and comes from the whole rollout and not a tenth of it. The
 critic is fitted to lambda-returns by Adam, with no trust region. Both networks are MLPs that start orthogonal, each on
 its own encoder for any images, since fitting a shared one would move the policy past the bound. The bound is on each
-step of the weights: the observation statistics move between steps, and --no-norm-obs stops that.
+step of the weights: the observation statistics move between steps, and --no-norm-obs stops that. The encoder's features
+are scaled by 0.25.
 
     python algos/trpo.py --env-id Hopper-v5
 """

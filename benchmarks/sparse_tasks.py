@@ -4,38 +4,11 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
+from gymnasium.spaces import Box, Dict, Discrete
+
+from solorl.tasks import BitFlip
 
 Step = tuple[Any, float, bool, bool, dict]
-
-
-class BitFlip(gym.Env):
-    """Flip one bit a step until all match the goal's, as in Andrychowicz et al., 2017. A miss costs 1."""
-
-    def __init__(self, bits: int = 15) -> None:
-        self.observation_space = Dict(achieved_goal=MultiBinary(bits), desired_goal=MultiBinary(bits))
-        self.action_space, self.bits = Discrete(bits), bits
-
-    def compute_terminated(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
-        return (achieved_goal == desired_goal).all(-1)
-
-    def compute_reward(self, achieved_goal: np.ndarray, desired_goal: np.ndarray, info: Any) -> Any:
-        return self.compute_terminated(achieved_goal, desired_goal, info) - 1.0
-
-    def view(self) -> dict[str, np.ndarray]:
-        return {"achieved_goal": self.state.copy(), "desired_goal": self.goal}
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        super().reset(seed=seed)
-        self.state, self.goal = self.np_random.integers(2, size=(2, self.bits), dtype=np.int8)
-        self.steps = 0
-        return self.view(), {}
-
-    def step(self, action: Any) -> Step:
-        self.state[action] ^= 1
-        self.steps += 1
-        is_there = bool(self.compute_terminated(self.state, self.goal, {}))
-        return self.view(), is_there - 1.0, is_there, self.steps == self.bits, {"is_success": is_there}
 
 
 class Dock(gym.Env):
@@ -134,7 +107,6 @@ class Rooms(gym.Wrapper):
         return self.env.reset(seed=self.layout)
 
 
-gym.register("BitFlip-v0", f"{__name__}:BitFlip")
 gym.register("Dock-v0", f"{__name__}:Dock", max_episode_steps=30)
 gym.register("Arrive-v0", f"{__name__}:Arrive", max_episode_steps=30)
 gym.register("Walk-v0", f"{__name__}:Walk", max_episode_steps=30)

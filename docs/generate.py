@@ -37,7 +37,7 @@ INTERNAL = {
     "Lineage.files",
     "Evaluation.outlasts",
 }
-INTERNAL |= {"Envs.failure", "Envs.waiting", "Envs.step_some", "Step.acted_mask", "Step.reached_mask"}
+INTERNAL |= {"Replay.attach", "Step.acted_mask", "Step.reached_mask"}
 INTERNAL |= {f"Spaces.{name}" for name in ("obs_layout", "obs_fields", "frame_stack", "frame_shape")}
 INTERNAL |= {f"Spaces.action_{name}" for name in ("layout", "fields", "shape", "start", "is_whole")}
 

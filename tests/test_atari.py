@@ -248,7 +248,7 @@ def test_schedules_last_for_the_longer_of_budget_and_anneal_steps(anneal_steps, 
         "charts/learning_rate"
     ]
     assert ranges[-1] == pytest.approx(0.1 * left)
-    assert rates[-1][1] == pytest.approx(2.5e-4 * (1 + left) / 2)  # the mean of four rollouts
+    assert rates[-1][1] == pytest.approx(2.5e-4 * left)
 
 
 def test_older_run_keeps_the_schedules_of_its_budget():

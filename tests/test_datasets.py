@@ -11,7 +11,19 @@ import pytest
 import torch
 from data_probes import played, record, write
 from probes import ACTIONS, OBSERVATIONS
-from support import command, flags, load, name_of, on_probe, script_command, train
+from support import (
+    command,
+    flags,
+    has_flag,
+    load,
+    name_of,
+    on_probe,
+    script_command,
+    scripts_where,
+    sees_rows,
+    standard_env,
+    train,
+)
 
 import evals
 import solorl
@@ -297,3 +309,14 @@ def test_other_wrappers_give_no_normalised_score(capsys):
     name = record("CartPole-v1", options={"ref_min_score": 0, "ref_max_score": 9})
     result = cloned(name, env_wrapper=('gymnasium.wrappers:ClipReward{"max_reward": 0.5}',))
     assert result.evaluation.normalized_score is None and "other wrappers" in capsys.readouterr().err
+
+
+@scripts_where(lambda script: has_flag(script, "buffer_size") and sees_rows(script))
+def test_every_replay_starts_with_the_dataset(script):
+    name = record(standard_env(script), 2, max_episode_steps=20)
+    recorded = minari.load_dataset(name)
+    fields = load(train(script, dataset=name, num_envs=1, total_timesteps=80).run_dir / "checkpoint.pt")["parts"][
+        "replay"
+    ]
+    stored = torch.cat(fields["fields"]["obs"])[: recorded.total_steps, 0]
+    np.testing.assert_array_equal(stored, np.concatenate([episode.observations[:-1] for episode in recorded]))

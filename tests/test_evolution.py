@@ -108,7 +108,7 @@ def test_cem_refit_by_hand():
 def test_each_cem_learner_gets_the_gradient_that_it_would_get_alone():
     torch.manual_seed(0)
     spaces, args = solorl.Spaces(3, "", "continuous", 2, "", (-1.0,) * 2, (1.0,) * 2), cem_rl.Args(hidden_size=8)
-    learners, alone, critics = cem_rl.Policy(spaces, args, 3), cem_rl.Policy(spaces, args), cem_rl.Critic(spaces, args)
+    learners, alone, critics = cem_rl.Policy(spaces, args, 3), cem_rl.Policy(spaces, args), cem_rl.Critic(5, args)
     solorl.set_member_weights(alone.actor, solorl.member_weights(learners.actor)[[1]])
     obs = torch.randn(5, 3)
     cem_rl.actor_loss(learners, critics, obs).backward()

@@ -4,16 +4,19 @@ import io
 from contextlib import contextmanager
 from pathlib import Path
 
+import gymnasium as gym
+import numpy as np
 import pytest
 import torch
 from goal_probes import Trail
 from probes import Fork
-from support import ASYNC, action_kind, charts, command, flags, script_command, scripts_where, train
+from support import ASYNC, action_kind, charts, command, flags, script_command, scripts_where, small, train
 from test_probes import learn
 
 import evals
 import solorl
 from algos import dqn_her
+from solorl.tasks import BitFlip
 from solorl.tools import cli
 
 with_goals = scripts_where(lambda script: script.SCRIPT.goals)
@@ -177,3 +180,41 @@ def test_run_with_goals_resumes(script):
 def test_check_recommends_hindsight_for_goals(capsys):
     command(cli.main, "check", "--env-id", "goal_probes:GoalNeedle-v0", "--env-kwargs", '{"actions": "discrete"}')
     assert "python -m algos.dqn_her" in capsys.readouterr().out
+
+
+def test_recorded_steps_are_relabelled_within_their_own_episodes():
+    task = {"env_id": "solorl.tasks:BitFlip-v0", "env_kwargs": {"bits": 6}, "max_episode_steps": None}
+    evals.evaluate(train(dqn_her, **task).run_dir, eval_episodes=5, save_dataset="bits-v0")
+    with solorl.Run(dqn_her.Args(**small(dqn_her, **task, num_envs=1)), script=dqn_her.SCRIPT) as run:
+        replay = solorl.Replay(run.envs, 1000, budget=8, start_with=(data := run.read_dataset("bits-v0")))
+        hindsight, index = solorl.Hindsight(replay, run.envs), torch.arange(len(data))
+        left = hindsight.steps_left(index)
+        batch = hindsight.relabelled(index, 0 * left, torch.ones(len(data), dtype=torch.bool))
+    assert left.tolist() == [i for length in data.lengths.tolist() for i in reversed(range(length))]
+    assert batch.terminated.all() and not batch.reward.any()
+
+
+class Pictured(gym.ObservationWrapper):
+    def __init__(self, env):
+        super().__init__(env)
+        self.observation_space = gym.spaces.Dict(
+            **env.observation_space, view=gym.spaces.Box(0, 255, (8, 8, 3), np.uint8)
+        )
+
+    def observation(self, obs):
+        return obs | {"view": np.full((8, 8, 3), obs["achieved_goal"].sum(), np.uint8)}
+
+
+def test_goals_are_relabelled_beside_an_image():
+    args = dqn_her.Args(**small(dqn_her, env_id=None), env=lambda: Pictured(BitFlip(4)))
+    with solorl.Run(args, script=dqn_her.SCRIPT) as run:
+        replay = solorl.Replay(envs := run.envs, 8, budget=8)
+        hindsight, obs, action = solorl.Hindsight(replay, envs), envs.reset(), torch.zeros(4, 1, dtype=torch.int64)
+        run.keep(dqn_her.Policy(envs.spaces, args))
+        step = envs.step(action)
+        replay.add(step.transition(obs, action, info=step.info))
+        batch = hindsight.relabelled(
+            torch.arange(4), torch.zeros(4, dtype=torch.int64), torch.ones(4, dtype=torch.bool)
+        )
+    assert torch.equal(batch.obs["vector"][:, 4:], step.reached_obs["vector"][:, :4]) and not batch.reward.any()
+    assert torch.equal(batch.obs["view"], obs["view"])

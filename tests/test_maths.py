@@ -10,7 +10,7 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from stable_baselines3.common.buffers import NStepReplayBuffer, RolloutBuffer
-from support import rollouts, scripts_where, sees_pixels, tensors_of
+from support import rollouts, scripts_where, sees_pixels, takes_turns, tensors_of
 from torch.distributions import Categorical, Normal
 
 import solorl
@@ -168,7 +168,7 @@ def test_clipped_objective_takes_the_worse_of_both_terms(script):
     coin = Categorical(torch.stack([ratio / 4, 1 - ratio / 4], -1))
 
     class Policy:
-        features, annealing = torch.nn.Identity(), 1
+        features = torch.nn.Identity()
 
         actor = SimpleNamespace(over_segments=lambda x, *_: x)
         distribution = property(lambda self: self)
@@ -191,6 +191,7 @@ def test_clipped_objective_takes_the_worse_of_both_terms(script):
     critic = {mappo: lambda *_: torch.ones(5), ppo_lstm: Policy.actor}.get(script, torch.nn.Identity())
     critic = (lambda features: features[:, 0]) if script is ppo_rnd else critic
     others = (batch, torch.tensor(0.2)) if sees_pixels(script) else (critic, batch)
+    others += (torch.tensor(args.ent_coef),) * takes_turns(script)
     loss, charts = script.ppo_loss(Policy(), *others, args)
     assert loss.item() == pytest.approx(-(1.2 - 2 + 0.5 - 0.8 + 1.1) / 5 + 0.5 * 4 - 0.1 * coin.entropy().mean().item())
     assert charts["losses/clipfrac"].item() == pytest.approx(0.8)

@@ -220,12 +220,12 @@ def test_near_1000_probe_catches_statistics_lost_on_reload(script, monkeypatch):
 
 def check_intervals(script, num_envs, monkeypatch):
     events = []
-    minimize, update_target = solorl.minimize, script.update_target
+    minimize, polyak_average = solorl.minimize, script.polyak_average
     monkeypatch.setattr(solorl, "minimize", lambda *given: events.append("u") or minimize(*given))
-    monkeypatch.setattr(script, "update_target", lambda *given: events.append("T") or update_target(*given))
+    monkeypatch.setattr(script, "polyak_average", lambda *given: events.append("T") or polyak_average(*given))
     intervals = {"learning_starts": 20, "train_frequency": 2, "target_network_frequency": 10}
     run_dir = train(script, num_envs=num_envs, total_timesteps=210, **intervals).run_dir
-    assert "".join(events) == "TT" + "uuuuuT" * 19, "intervals drift"
+    assert "".join(events) == "uuuuuT" * 19, "intervals drift"
     parts = load(run_dir / "checkpoint.pt")["parts"]
     target, policy = ({k: v for k, v in parts[name].items() if "reward_" not in k} for name in ("target", "policy"))
     torch.testing.assert_close(target, policy, rtol=0, atol=0)
@@ -243,7 +243,8 @@ def test_updates_keep_their_intervals(script, num_envs, monkeypatch):
 @with_hard_target
 @pytest.mark.parametrize("num_envs", [3, 7])
 def test_interval_probe_catches_checking_once_per_vector_step(script, num_envs, monkeypatch):
-    monkeypatch.setattr(solorl.Run, "new_steps", property(lambda run: [run.step]))
+    new_updates = solorl.Run.new_updates
+    monkeypatch.setattr(solorl.Run, "new_updates", lambda *given: new_updates(*given)[-1:])
     with pytest.raises(AssertionError, match="intervals drift"):
         check_intervals(script, num_envs, monkeypatch)
 

@@ -56,7 +56,7 @@ def test_a_torch_scheduler_resumes(optimizer, tripwire):
     for old, new in changes.items():
         script = edited(sys.modules["solorl_user_script"], old, new, "mine.py")
     check_resumes_as_if_unbroken(script, tripwire)
-    assert charts("run")["charts/learning_rate"][-1][1] == pytest.approx(0.01 * (0.5 + 0.6913) / 2, rel=1e-3)
+    assert charts("run")["charts/learning_rate"][-1][1] == pytest.approx(0.005)  # half of the cosine's 8 steps
 
 
 def test_gradient_norms_histogram_and_file():

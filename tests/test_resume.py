@@ -122,7 +122,9 @@ def test_larger_budget_extends_the_run(script, capsys):
     )
     assert steps_of(charts("run")["eval/episodic_return"]) == [256, 512]
     if (rates := charts("run").get("charts/learning_rate")) and script.Args.anneal_lr:
-        assert 0.2 < rates[-1][1] / load("run/model.pt")["args"]["learning_rate"] < 0.35
+        last_pass = 64 if has_flag(script, "num_steps") else 4
+        share = rates[-1][1] / load("run/model.pt")["args"]["learning_rate"]
+        assert last_pass / 512 - 1e-6 < share < last_pass / 512 + 0.05  # a schedule may end at a twentieth
 
 
 def test_budget_equal_to_the_default_extends_too(tripwire):

@@ -24,7 +24,9 @@ def losses(mask=None, next_mask=None, terminated=False, autotune=True):
     columns |= {"mask": mask, "next_mask": next_mask}
     batch = SimpleNamespace(**{key: None if x is None else torch.tensor([x]) for key, x in columns.items()})
     temperature = sac_discrete.Temperature(ALPHA)
-    loss, charts = sac_discrete.sac_loss(policy, lambda _: critic, lambda _: target, temperature, batch, args)
+    loss, charts = sac_discrete.sac_loss(
+        policy, lambda _: critic, lambda _: target, temperature, batch, torch.tensor(args.target_entropy_scale), args
+    )
     loss.backward()
     gradients = {"logits": policy.actor[-1].bias.grad, "critic": critic.grad, "log_alpha": temperature.log_factor.grad}
     assert target.grad is None

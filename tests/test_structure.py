@@ -27,7 +27,19 @@ LAYERS = [
         "formats",
     ),
     *("records", "spaces", "masks", "schema", "provenance", "script", "nn", "replay", "envs", "population", "model"),
-    *("evaluation", "logger", "checkpoint", "folder", "evaluator", "loop", "limits", "resume", "run", "offline"),
+    *(
+        "evaluation",
+        "logger",
+        "checkpoint",
+        "folder",
+        "evaluator",
+        "loop",
+        "limits",
+        "resume",
+        "run",
+        "offline",
+        "tasks",
+    ),
 ]
 MODULES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
@@ -111,3 +123,8 @@ def test_plain_run_loads_no_edge():
     loaded = set(python("-c", code, *flags(ppo)).stdout.splitlines()[-1].split())
     assert "solorl.run" in loaded and not [name for name in loaded if re.match(r"solorl\.(tools|integrations\.)", name)]
     assert not loaded & {"torch._dynamo", "pettingzoo", "ale_py", "ray", "wandb", "envpool"}
+
+
+@pytest.mark.parametrize("script", ALL_SCRIPTS, ids=name_of)
+def test_default_environment_needs_no_checkout(script):
+    assert not re.match(r"(benchmarks|tests)\b", script.Args.env_id)

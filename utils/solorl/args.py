@@ -252,7 +252,7 @@ AnyArgs = TypeVar("AnyArgs", bound=Args)
 def evaluation_interval(args: Args) -> int:
     """A rule for ending early that needs evaluations gets EVALUATIONS, unless an interval is given."""
     needs_some = args.stop_at_return is not None or args.patience
-    needs_some = needs_some or (args.budget_unit == "update" and args.eval_episodes)  # it has no other returns to chart
+    needs_some = needs_some or (args.budget_unit == "update" and args.eval_episodes)  # it has no other returns to log
     return args.eval_interval or (max(1, args.total_timesteps // EVALUATIONS) if needs_some else 0)
 
 

@@ -17,7 +17,7 @@ from solorl.integrations import integration
 
 CPU = torch.device("cpu")
 WEIGHTS_PER_THREAD = 32_768  # on a smaller share of a layer, handing the work over costs more than it saves
-COPIES_PER_THREAD = 256  # so many environments make batches that are worth sharing, however small the layers
+ENVS_PER_THREAD = 256  # so many environments make batches that are worth sharing, however small the layers
 
 
 def pick_device(name: str, cuda: bool, compiles: bool) -> torch.device:
@@ -75,11 +75,11 @@ def keep_freed_memory() -> None:
     torch.empty(30_000_000, dtype=torch.uint8)
 
 
-def threads_that_fit(parts: Iterable[object], limit: int, copies: int = 1) -> int:
-    """As many as the largest CPU layer in `parts` keeps busy, or the batches from `copies` environments do."""
+def threads_that_fit(parts: Iterable[object], limit: int, num_envs: int = 1) -> int:
+    """As many as the largest CPU layer in `parts` keeps busy, or the batches from `num_envs` environments do."""
     modules = nn.ModuleList(part for part in parts if isinstance(part, nn.Module))
     largest = max((weights.numel() for weights in modules.parameters() if weights.is_cpu), default=0)
-    return max(1, min(limit, max(largest // WEIGHTS_PER_THREAD, bool(largest) * copies // COPIES_PER_THREAD)))
+    return max(1, min(limit, max(largest // WEIGHTS_PER_THREAD, bool(largest) * num_envs // ENVS_PER_THREAD)))
 
 
 class SingleProcess:

@@ -25,7 +25,7 @@ class NonFiniteError(Exception):
 
 
 class WorkerDied(RuntimeError):
-    """An environment has exited, or its process is gone. The training state is whole, so the run saves first."""
+    """An environment has exited, or its process is gone. The training state is consistent, so the run saves first."""
 
 
 class CannotWrite(OSError):

@@ -120,6 +120,9 @@ class Loop:
             self.envs.stats.flush()
             self._logger.add_episodes(heapq.merge(*self.ranks.gather(self.envs.stats.take_episodes())))
         means = mean_metrics(self.ranks.gather(self.pending.take_means()))
+        if means and (optimizer := next((x for x in self.parts.values() if hasattr(x, "param_groups")), None)):
+            rate = float(optimizer.param_groups[0]["lr"])  # 0 where each member of a population has its own
+            means = ({"charts/learning_rate": rate} if rate else {}) | means
         self._logger.add_point(self._clock.now, means | self.pending.take_histograms())
 
     def _follow_the_time(self) -> None:

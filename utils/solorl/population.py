@@ -54,12 +54,12 @@ def play_episodes(
     given, lengths, records = partial(to_tensor, device=envs.device), np.zeros(members, int), []
     with torch.inference_mode():
         while len(rows):
-            put_rows(seen, playing, shown := map_fields(itemgetter(rows), envs.latest))
+            put_rows(seen, playing, before := map_fields(itemgetter(rows), envs.latest))
             fields = map_fields(given, seen)
             action = act(fields.pop("obs"), **fields).index_select(0, given(playing))
             outcome = envs.step_rows(rows, to_array(to_bounds(action)))
             put_rows(envs.latest, rows, outcome.fields)
-            record = {"player": playing, "action": to_array(action), "shown": shown, "reached": outcome.final_fields}
+            record = {"player": playing, "action": to_array(action), "before": before, "final": outcome.final_fields}
             records.append(
                 record | {"reward": outcome.reward, "terminated": outcome.terminated, "truncated": outcome.truncated}
             )
@@ -80,7 +80,7 @@ def play_episodes(
     all_steps = map_fields(lambda *steps: np.concatenate(steps), *records)
     returns = np.bincount(all_steps.pop("player"), all_steps["reward"], members).astype("f")
     steps = map_fields(given, all_steps | {"reward": all_steps["reward"].astype("f")})
-    steps |= steps.pop("shown") | {f"next_{name}": field for name, field in steps.pop("reached").items()}
+    steps |= steps.pop("before") | {f"next_{name}": field for name, field in steps.pop("final").items()}
     return Episodes(given(returns), given(lengths), Transition(**steps))
 
 
@@ -111,8 +111,8 @@ class Lineage:
             ]
         )
         scores = columns["return"]
-        charts = {"best": max(scores), "median": median(scores), "worst": min(scores)}
-        charts = {f"population/{name}_return": value for name, value in charts.items()}
+        metrics = {"best": max(scores), "median": median(scores), "worst": min(scores)}
+        metrics = {f"population/{name}_return": value for name, value in metrics.items()}
         for name in values:
             column = columns[name]
             course = {
@@ -121,8 +121,8 @@ class Lineage:
                 "median": median(column),
                 "highest": max(column),
             }
-            charts |= {f"hyperparameters/{name}/{which}": value for which, value in course.items()}
-        return charts
+            metrics |= {f"hyperparameters/{name}/{which}": value for which, value in course.items()}
+        return metrics
 
     def files(self) -> dict[str, bytes]:
         """Every member's rows, and those of the rounds that trained the best member's weights."""

@@ -134,7 +134,7 @@ def require_same_task(checkpoint: dict[str, Any], spaces: Spaces) -> None:
 
 
 def restore_randomness(checkpoint: dict[str, Any], rank: int, processes: int, seed: int) -> None:
-    """With another number of processes than it had, a run goes on from `seed`."""
+    """With another number of processes than it had, a run resumes from `seed`."""
     if len(states := checkpoint["random"]) == processes:
         set_random_state(states[rank])
     else:
@@ -167,7 +167,7 @@ def start_from(path: str, policy: nn.Module, others: Iterable[object], spaces: S
     fresh = {name: deepcopy(part) for name, part in policy.named_modules() if isinstance(part, Normalizer)}
     advice = f"It was trained by {model['algorithm']}.py: use a script and flags that give the same network."
     try:
-        # A script may hold the deviation and the bounds itself, or in an ActionDistribution.
+        # A script may hold the standard deviation and the bounds itself, or in an ActionDistribution.
         own = {name.removeprefix("distribution."): name for name in policy.state_dict()}
         given = {own.get(k.removeprefix("distribution."), k): v for k, v in model["policy"].items() if REWARDS not in k}
         load_state(policy, given | {k: v for k, v in policy.state_dict().items() if REWARDS in k})

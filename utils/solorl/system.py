@@ -29,7 +29,7 @@ SECONDS_OF_GRACE = 10.0
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is whole and on the disk."""
+    """A file that takes the place of `path` only once it is complete and on the disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)

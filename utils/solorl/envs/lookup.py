@@ -41,7 +41,7 @@ def module_of(env_id: str) -> str:
 
 def is_supported(module: str) -> bool:
     """Whether it is part of an environment package that solorl supports, or is no module at all."""
-    return module.partition(".")[0] in ("", "gymnasium", "ale_py", *EXTRAS)
+    return module == "solorl.tasks" or module.partition(".")[0] in ("", "gymnasium", "ale_py", *EXTRAS)
 
 
 def search_first(folder: Path) -> None:
@@ -115,7 +115,7 @@ def name_of(given: Any) -> str:
 
 
 def fit_args_to_env(args: Args) -> None:
-    """Settle the name and the number of copies, unless they were asked for."""
+    """Settle the name and the number of environments, unless they were asked for."""
     asked = given_names(args)
     if "env_id" not in asked:
         args.env_id = name_of(args.env)

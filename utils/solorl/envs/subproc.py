@@ -18,7 +18,7 @@ import numpy as np
 import torch
 
 from solorl.envs.backend import Backend, Outcome, Request, Start, SubEnv
-from solorl.envs.sync import recipe
+from solorl.envs.sync import factory
 from solorl.errors import Interrupted, UserError, WorkerDied
 from solorl.records import map_fields
 from solorl.seeding import exited, seed_globals
@@ -33,14 +33,14 @@ unsupported_reason = Request.lacks_id
 class Shard:
     """A worker's side. It answers in bytes, with an exception in place of a result if it failed."""
 
-    def __init__(self, recipe: bytes) -> None:
-        self._recipe = recipe
+    def __init__(self, pickled_shard: bytes) -> None:
+        self._pickled_shard = pickled_shard
         self._backend: Backend | None = None
 
     def answer(self, request: bytes) -> bytes:
         try:
             if self._backend is None:
-                make_shard, subenvs = cloudpickle.loads(self._recipe)
+                make_shard, subenvs = cloudpickle.loads(self._pickled_shard)
                 seed_globals(subenvs[0].seed)
                 torch.set_num_threads(1)  # it resizes images, and the other workers need the other cores
                 self._backend = make_shard(subenvs)
@@ -68,20 +68,20 @@ def _packed(reply: Any) -> bytes:
 
 
 class ShardedBackend(Backend):
-    """The run's side. A subclass starts a `Shard` for each of `recipes`, and carries the bytes."""
+    """The run's side. A subclass starts a `Shard` for each of `pickled_shards`, and carries the bytes."""
 
     def __init__(self, make_shard: MakeShard, subenvs: Sequence[SubEnv], workers: int) -> None:
         shares = np.array_split(range(len(subenvs)), min(workers, len(subenvs)))
         self._edges = np.cumsum([0, *map(len, shares)])
         # cloudpickle carries a class defined in a notebook too.
-        self.recipes = [cloudpickle.dumps((make_shard, [subenvs[i] for i in share])) for share in shares]
+        self.pickled_shards = [cloudpickle.dumps((make_shard, [subenvs[i] for i in share])) for share in shares]
 
     def _post(self, requests: dict[int, bytes]) -> Callable[[], list[bytes]]:
         """Send each worker its request. What this returns waits for their answers."""
         raise NotImplementedError
 
     def _ask_all(self, request: bytes) -> list[Any]:
-        return _opened(self._post(dict.fromkeys(range(len(self.recipes)), request))())
+        return _opened(self._post(dict.fromkeys(range(len(self.pickled_shards)), request))())
 
     def reset(self) -> Start:
         return _joined(self._ask_all(pickle.dumps(["reset"])))
@@ -121,7 +121,7 @@ def _joined(shards: Sequence[Any]) -> Any:
 
 
 def start(request: Request, subenvs: Sequence[SubEnv]) -> Backend:
-    return AsyncBackend(recipe(request), subenvs, request.workers(len(subenvs)))
+    return AsyncBackend(factory(request), subenvs, request.workers(len(subenvs)))
 
 
 class AsyncBackend(ShardedBackend):
@@ -131,7 +131,7 @@ class AsyncBackend(ShardedBackend):
         context = multiprocessing.get_context("spawn")
         self._pipes = []
         self._processes = []
-        for own in self.recipes:
+        for own in self.pickled_shards:
             ours, theirs = context.Pipe()
             process = context.Process(target=_serve, args=(theirs, own), daemon=True)
             with _ignoring_ctrl_c():
@@ -181,7 +181,7 @@ def _ignoring_ctrl_c() -> Iterator[None]:
         yield
 
 
-def _serve(pipe: Any, recipe: bytes) -> None:
+def _serve(pipe: Any, pickled_shard: bytes) -> None:
     """Answer requests until the pipe closes, which it also does when the run is killed."""
     for number in STOPS:
         # These reach the whole process group, and the run wants to save first. SIG_IGN would pass to child processes,
@@ -189,7 +189,7 @@ def _serve(pipe: Any, recipe: bytes) -> None:
         if not is_under_nohup(number):
             signal.signal(number, signal.SIG_IGN if os.name == "nt" else lambda *_: None)
     threading.Thread(target=_follow_the_run, daemon=True).start()
-    with closing(Shard(recipe)) as shard, suppress(EOFError, ConnectionError):
+    with closing(Shard(pickled_shard)) as shard, suppress(EOFError, ConnectionError):
         while True:
             pipe.send_bytes(shard.answer(pipe.recv_bytes()))
 

@@ -18,13 +18,13 @@ from solorl.schema import Reader, schema_of
 unsupported_reason = Request.lacks_id
 
 
-def recipe(request: Request) -> Callable[[Sequence[SubEnv]], Backend]:
+def factory(request: Request) -> Callable[[Sequence[SubEnv]], Backend]:
     """Starts sub-environments in any process that it is sent to."""
     return partial(SyncBackend, request.config.maker(), request.example.masks)
 
 
 def start(request: Request, subenvs: Sequence[SubEnv]) -> Backend:
-    return recipe(request)(subenvs)
+    return factory(request)(subenvs)
 
 
 class SyncBackend(Backend):

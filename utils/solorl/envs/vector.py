@@ -42,8 +42,8 @@ class Step:
 
     def transition(self, obs: Tensor, action: Tensor, **more: Any) -> Transition:
         """The record to learn from, given the observation and the action that this step came from."""
-        endings, masks = (self.terminated, self.truncated), (self.acted_mask, self.reached_mask)
-        record = Transition(obs, action, self.reward, self.reached_obs, *endings, *masks)
+        done, masks = (self.terminated, self.truncated), (self.acted_mask, self.reached_mask)
+        record = Transition(obs, action, self.reward, self.reached_obs, *done, *masks)
         vars(record).update(more)
         return record
 

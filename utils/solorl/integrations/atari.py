@@ -145,7 +145,7 @@ def envpool_spelling(name: str) -> EnvSpec | None:
 
 
 def game_spec(spec: EnvSpec, env_kwargs: dict[str, Any], sticky: float | None, **settings: Any) -> EnvSpec:
-    """The recipe for the game that ale-py's `spec` names. Of its settings, the stickiness carries over."""
+    """The spec for the game that ale-py's `spec` names. Of its settings, the stickiness carries over."""
     if isinstance(spec.kwargs.get("frameskip"), tuple):
         raise UserError(f"{spec.id} skips a random number of frames. Use {spec.name}NoFrameskip-v{spec.version}.")
     for name in env_kwargs.keys() & OWN_KWARGS.keys():

@@ -78,7 +78,7 @@ def task_of(request: Request) -> Task:
     config, env = request.config, request.example.env
     rest = config.spec().max_episode_steps, request.example.schema, request.example.masks
     if config.spec().id == POOL:
-        name, settings = env.get_wrapper_attr("recipe")
+        name, settings = env.get_wrapper_attr("name_and_kwargs")
         return Task(name, settings, *rest, None)
     settings = {}
     if config.registered().max_episode_steps:  # envpool hides a termination on the step of its own limit
@@ -88,7 +88,7 @@ def task_of(request: Request) -> Task:
     return Task(pool_name(config.env_id), settings, *rest, SHARED_INFO.get(config.env_id, ()))
 
 
-def recipe(request: Request, threads: int) -> Callable[[Sequence[SubEnv]], Backend]:
+def factory(request: Request, threads: int) -> Callable[[Sequence[SubEnv]], Backend]:
     if request.config.adapter == "pixels":
         fire_steps = request.example.env.get_wrapper_attr("fire_steps")
         return partial(AtariPoolBackend, request.config.spec(), request.example.spaces.frame_stack, fire_steps, threads)
@@ -96,7 +96,7 @@ def recipe(request: Request, threads: int) -> Callable[[Sequence[SubEnv]], Backe
 
 
 def start(request: Request, subenvs: Sequence[SubEnv]) -> Backend:
-    return recipe(request, request.workers(len(subenvs)))(subenvs)
+    return factory(request, request.workers(len(subenvs)))(subenvs)
 
 
 class PoolBackend(Backend):
@@ -105,12 +105,12 @@ class PoolBackend(Backend):
         self._task, self._reader = task, Reader(task.schema, task.masks)
         self._pays_only_at_the_end = task.name in MINIGRID
 
-    def _read(self, obs: Any, info: Info, *endings: np.ndarray) -> Fields:
+    def _read(self, obs: Any, info: Info, *done: np.ndarray) -> Fields:
         """By name, since twins order the parts differently, and envpool's may have more."""
         if self._task.masks != "given":
             return {"obs": self._task.schema.encode(obs, (len(info["env_id"]),))}
         infos = enumerate(self._infos(info))
-        each = [self._reader(map_fields(itemgetter(i), obs), own, *[x[i] for x in endings]) for i, own in infos]
+        each = [self._reader(map_fields(itemgetter(i), obs), own, *[x[i] for x in done]) for i, own in infos]
         return map_fields(lambda *rows: np.array(rows), *each)
 
     def _infos(self, info: Info) -> InfoRows:

@@ -150,7 +150,7 @@ def one_copy(solorl_name: str, render_mode: str | None = None, **kwargs: Any) ->
 
 class PoolEnv(gym.Env):
     def __init__(self, name: str, settings: dict[str, Any]) -> None:
-        self.recipe, self._pool = (name, settings), make_pool(name, [0], 1, **settings)
+        self.name_and_kwargs, self._pool = (name, settings), make_pool(name, [0], 1, **settings)
         self.observation_space, self.action_space = map(
             _mended, (self._pool.observation_space, self._pool.action_space)
         )
@@ -162,7 +162,7 @@ class PoolEnv(gym.Env):
         super().reset(seed=seed)
         if seed is not None:  # only a new pool takes one
             self._pool.close()
-            self._pool = make_pool(self.recipe[0], [seed % 2**31], 1, **self.recipe[1])
+            self._pool = make_pool(self.name_and_kwargs[0], [seed % 2**31], 1, **self.name_and_kwargs[1])
         return self._only(*self._pool.reset())
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:

@@ -37,7 +37,7 @@ OWN_TURN = "is_own_turn"
 class Game(gym.Env):
     """Each step is a move by whoever is next, who gets the observation. One seat is our own, the next in each game.
 
-    The reward and the endings are that seat's, whoever moved, and `limit` counts its moves.
+    The reward and the done flags are that seat's, whoever moved, and `limit` counts its moves.
     """
 
     def __init__(self, env: Any, limit: int | None) -> None:
@@ -159,7 +159,7 @@ class Answered(Backend):
         assert rows is None
         whole = self._backend.step(actions)
         infos, reset_infos = list(whole.info), list(whole.reset_info)
-        while len(waiting := np.flatnonzero([not info[OWN_TURN] for info in infos])):  # an ending is shown to us
+        while len(waiting := np.flatnonzero([not info[OWN_TURN] for info in infos])):  # a game's end counts as our turn
             reply = self._reply(whole.fields, waiting)
             put_rows(whole.final_fields, waiting, reply.final_fields)
             whole.reward[waiting] += reply.reward

@@ -18,13 +18,7 @@ from solorl.model import fingerprint
 from solorl.privacy import PRIVATE, WITHHELD, shareable
 from solorl.spaces import Spaces
 
-FRONT_MATTER = """---
-library_name: solorl
-pipeline_tag: reinforcement-learning
-tags:
-- reinforcement-learning
-- deep-reinforcement-learning
----"""
+TAGS = ["reinforcement-learning", "deep-reinforcement-learning"]
 
 
 def hub_for(needed_by: str) -> Any:
@@ -95,7 +89,8 @@ def model_card(
     repo_id: str, model: dict[str, Any], defaults: dict[str, Any], evaluation: Evaluation | None, has_video: bool
 ) -> str:
     """`model` is as it is uploaded. Whatever a user has named stands in a code block."""
-    parts = [FRONT_MATTER, "# A policy trained with solorl"]
+    data = hub_for("--upload-model").ModelCardData(library_name="solorl", pipeline_tag=TAGS[0], tags=TAGS)
+    parts = [f"---\n{data.to_yaml()}\n---", "# A policy trained with solorl"]
     unit = "updates" if "total_updates" in model["args"] else "steps"
     summary = f"{model['algorithm']}.py, after {model['step']:,} {unit}\n{evaluation or 'It has not been evaluated.'}"
     parts += [_block(summary), *["`replay.mp4` shows its first evaluation episode."] * has_video]

@@ -29,9 +29,9 @@ def find(name: str, module: str, kwargs: dict[str, Any], adapter: str) -> EnvSpe
         import_extra(MODULES[library], library, name)
     from solorl.integrations.jax_tasks import load
 
-    recipe = {"solorl_id": name, "solorl_module": module}
+    naming = {"solorl_id": name, "solorl_module": module}
     limit = load(name, kwargs).time_limit
-    return EnvSpec(JAX, "solorl.integrations.jax_tasks:JaxEnv", max_episode_steps=limit, kwargs=recipe)
+    return EnvSpec(JAX, "solorl.integrations.jax_tasks:JaxEnv", max_episode_steps=limit, kwargs=naming)
 
 
 def unsupported_reason(request: Request) -> str:

@@ -51,8 +51,8 @@ class Simulator:
         state, obs, reward, terminated, truncated, info = self.move(key, _copied(before), action)
         state = jax.tree.map(lambda new, old: jnp.asarray(new, old.dtype).reshape(old.shape), state, before)
         position = dataclasses.replace(position, state=state, elapsed=position.elapsed + 1)
-        endings = (jnp.asarray(ending, bool).reshape(()) for ending in (terminated, truncated))
-        return position, obs, jnp.asarray(reward, jnp.float32).reshape(()), next(endings), next(endings), info
+        done = (jnp.asarray(one, bool).reshape(()) for one in (terminated, truncated))
+        return position, obs, jnp.asarray(reward, jnp.float32).reshape(()), next(done), next(done), info
 
     @cached_property
     def compiled(self) -> tuple[Callable[..., Any], Callable[..., Any]]:
@@ -151,7 +151,7 @@ def _playground(task: str, /, **kwargs: Any) -> Simulator:
 
 
 def _ending_on_nan(simulator: Simulator) -> Simulator:
-    """Playground's tasks terminate when their physics diverges. That step shows the observation before, and pays 0."""
+    """Playground's tasks terminate when their physics diverges. That step repeats the observation, with reward 0."""
 
     def move(key: jax.Array, before: Any, action: jax.Array) -> Any:
         state, obs, reward, terminated, *rest = simulator.move(key, _copied(before), action)
@@ -202,8 +202,8 @@ class JaxEnv(gym.Env):
     def __init__(self, solorl_id: str, solorl_module: str = "", render_mode: str | None = None, **kwargs: Any) -> None:
         if solorl_module:  # a worker process has yet to
             importlib.import_module(solorl_module)
-        self.recipe, self.render_mode = (solorl_id, kwargs), render_mode
-        self._simulator = simulator = load(*self.recipe)
+        self.name_and_kwargs, self.render_mode = (solorl_id, kwargs), render_mode
+        self._simulator = simulator = load(*self.name_and_kwargs)
         self.observation_space, self.action_space = deepcopy((simulator.observation_space, simulator.action_space))
         self.metadata = {"render_modes": ["rgb_array"] if simulator.draw else []}
         self.metadata["render_fps"] = 1 / simulator.frame_seconds
@@ -211,7 +211,7 @@ class JaxEnv(gym.Env):
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, Info]:
         if options:
-            raise UserError(f"{self.recipe[0]} takes no --reset-options.")
+            raise UserError(f"{self.name_and_kwargs[0]} takes no --reset-options.")
         super().reset(seed=seed)
         key = self._position.next_key if seed is None and self._position else first_key(self.np_random)
         self._position, obs = self._simulator.compiled[0](jax.device_put(key, jax.devices("cpu")[0]))

@@ -62,7 +62,7 @@ class Batch:
         self._read, self._time_limit = partial(example.schema.encode, rows=(len(subenvs),), xp=jnp), time_limit
         self._space: Any = example.env.action_space
         self._beside = device_beside(device)
-        name, kwargs = example.env.get_wrapper_attr("recipe")
+        name, kwargs = example.env.get_wrapper_attr("name_and_kwargs")
         self._simulator = load(name, kwargs, self._beside)
         keys = np.array([first_key(np.random.default_rng(copy.seed)) for copy in subenvs])
         self._first_keys, self._positions, self._count = jax.device_put(keys, self._beside), None, len(subenvs)
@@ -87,13 +87,11 @@ class Batch:
         self._positions, self._next_obs, *results = self._step(self._positions, shared, waiting)
         return partial(self._stepped, self._next_obs, *results)
 
-    def _stepped(
-        self, next_obs: Any, final_obs: Any, reward: Any, endings: Any, info: Info, ledger: jax.Array
-    ) -> Stepped:
+    def _stepped(self, next_obs: Any, final_obs: Any, reward: Any, done: Any, info: Info, ledger: jax.Array) -> Stepped:
         fields = ({"obs": map_fields(self._to_tensor, obs)} for obs in (next_obs, final_obs))
         infos = Later(lambda: InfoRows(jax.device_get(info), self._count))
         reset_infos = Later(lambda: resets(np.asarray(ledger)[1].nonzero()[0], self._count))
-        rest = self._to_tensor(reward), *self._to_tensor(endings)
+        rest = self._to_tensor(reward), *self._to_tensor(done)
         return Stepped._make((*fields, *rest, infos, reset_infos, ledger))
 
     def apply(self, function: Any) -> None:

@@ -219,14 +219,14 @@ def _fields_of(episode: Any, reader: EpisodeReader, takes_masks: bool) -> Fields
     count, choices = len(episode.rewards), reader.spaces.action_choices
     if not count or {np.size(x) for x in (episode.rewards, episode.terminations, episode.truncations)} != {count}:
         raise Flaw("needs one reward, termination and truncation for each step, and at least one step")
-    endings = finite(np.array([np.ravel(episode.terminations), np.ravel(episode.truncations)]).T, "ending") != 0
-    for step in np.flatnonzero(endings[:-1].any(1)):
+    done = finite(np.array([np.ravel(episode.terminations), np.ravel(episode.truncations)]).T, "done flag") != 0
+    for step in np.flatnonzero(done[:-1].any(1)):
         raise Flaw(f"ends at step {step}, and goes on. Split it there")
-    endings[-1, 1] |= not endings[-1, 0]  # a log that just stops was cut off
+    done[-1, 1] |= not done[-1, 0]  # a log that just stops was cut off
     action = reader.actions(episode.actions, count)
     steps = {"action": action.astype(np.float32) if reader.spaces.action_low else action}
-    steps |= {"reward": finite(np.ravel(episode.rewards), "reward"), "terminated": endings[:, 0]}
-    fields = {name: np.concatenate([x, x[-1:]]) for name, x in (steps | {"truncated": endings[:, 1]}).items()}
+    steps |= {"reward": finite(np.ravel(episode.rewards), "reward"), "terminated": done[:, 0]}
+    fields = {name: np.concatenate([x, x[-1:]]) for name, x in (steps | {"truncated": done[:, 1]}).items()}
     if takes_masks and (masks := reader.masks(episode, count + 1)) is not None:
         chosen = action[:, : len(choices)].astype(int) + np.cumsum([0, *choices[:-1]])
         for step in np.flatnonzero(~np.take_along_axis(masks[:-1], chosen, 1).all(1)):

@@ -30,7 +30,7 @@ HDF5_OVERHEAD = 2**20  # bytes for an episode, with room to spare
 
 @contextmanager
 def recording(dataset_id: str, config: EnvConfig, algorithm: str) -> Iterator[Callable[[gym.Env], gym.Env]]:
-    """Gives a wrapper for the environment. The dataset appears only once it is whole."""
+    """Gives a wrapper for the environment. The dataset appears only once it is complete."""
     minari = minari_for("--save-dataset")
     from minari.dataset.minari_storage import MinariStorage
     from minari.namespace import create_namespace, list_local_namespaces

@@ -15,7 +15,7 @@ from solorl.envs.wrappers import load_wrappers
 from solorl.errors import UserError, command_line, note
 from solorl.seeding import Stream, derive_seed
 
-RECORDED_WITH = "solorl_flags"  # in the metadata, where gymnasium has no recipe for the environment
+RECORDED_WITH = "solorl_flags"  # in the metadata, where gymnasium has no spec for the environment
 
 
 def task_flags(config: EnvConfig) -> str:

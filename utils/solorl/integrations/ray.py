@@ -31,7 +31,7 @@ def start(request: Request, subenvs: Sequence[SubEnv]) -> Backend:
     config, has_envpool_inside = request.config, not envpool.unsupported_reason(request)
     if has_envpool_inside:
         note("Note: each Ray worker steps its environments in envpool.")
-    make_shard = envpool.recipe(request, threads=1) if has_envpool_inside else sync.recipe(request)
+    make_shard = envpool.factory(request, threads=1) if has_envpool_inside else sync.factory(request)
     modules = [module_of(config.env_id), *(word.partition(":")[0] for word in config.env_wrapper)]
     return RayBackend(
         make_shard, subenvs, request.args.env_workers or allotted_cores(), request.args.ray_address, modules
@@ -52,8 +52,10 @@ class RayBackend(ShardedBackend):
             cores = int(ray.cluster_resources().get("CPU", 0))
             super().__init__(make_shard, subenvs, workers or cores or 1)
             # More workers than cores share them, as suits a simulator that waits.
-            actor = ray.remote(num_cpus=min(1, int(100 * cores / len(self.recipes)) / 100) if cores else 1)(Shard)
-            self._actors = [actor.remote(recipe) for recipe in self.recipes]
+            actor = ray.remote(num_cpus=min(1, int(100 * cores / len(self.pickled_shards)) / 100) if cores else 1)(
+                Shard
+            )
+            self._actors = [actor.remote(shard) for shard in self.pickled_shards]
             for handle in self._actors:
                 cleanup.callback(ray.kill, handle)
             starting = [handle.__ray_ready__.remote() for handle in self._actors]

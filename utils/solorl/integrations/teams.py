@@ -233,12 +233,12 @@ class TeamTransition(Transition):
     """The environment's state(), or else the joined observations."""
     next_state: Tensor
     waiting: Tensor | None = None
-    """Whether the agent sat the step out, and may come back. Its rewards and endings count, and it has no action."""
+    """Whether the agent sat the step out, and may come back. Its rewards and done flags count, and it has no action."""
 
 
 @dataclass(kw_only=True)
 class TeamStep(Step):
-    """A `Step` whose reward and endings are [env, agent]."""
+    """A `Step` whose reward and done flags are [env, agent]."""
 
     present: Tensor
     state: Tensor

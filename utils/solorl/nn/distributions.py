@@ -46,7 +46,7 @@ class ActionDistribution(nn.Module):
     """A categorical distribution for each discrete part of an action, and a Gaussian for its continuous dimensions.
 
     It takes `size` outputs: the parts' logits side by side, and then the mean in units where the bounds are -1 and 1.
-    The deviation is a parameter, with a row for each of `members` if that is given.
+    The standard deviation is a parameter, with a row for each of `members` if that is given.
     """
 
     def __init__(self, spaces: Spaces, init_log_std: float = 0.0, members: int | None = None) -> None:

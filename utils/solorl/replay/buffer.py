@@ -15,7 +15,7 @@ from solorl.replay.frames import SharedFrames
 from solorl.replay.storage import Part, allocating, chunks_of, refill
 from solorl.spaces import Spaces
 
-NO_PARTS = "Frame stacks, priorities and hindsight must see every step, so their replay has to start empty."
+NO_DATASET = "A replay of frame stacks cannot start with a dataset, as it must see every episode from its start."
 
 
 class Vector(Protocol):
@@ -66,19 +66,24 @@ class Replay:
                 torch.empty(capacity * row_bytes, dtype=torch.uint8, device=self._home)
         for rollout in start_with.rollouts(self.num_envs) if start_with else ():
             self._add_recorded(by_path(vars(rollout)))
+        self._recorded = self._added
 
     def _add_recorded(self, fields: Fields) -> None:
         if self.parts:
-            raise UserError(NO_PARTS)
+            raise UserError(NO_DATASET)
         self._prepare_for({name: field[0] for name, field in fields.items()}, self.num_envs)
         for name, field in fields.items():
             self._rings[name][self._added : self._added + len(field)] = field
         self._added += len(fields["reward"])
 
     def attach(self, part: Part) -> None:
-        if self._added:
-            raise UserError(NO_PARTS)
+        """It is shown the steps that the replay has started with, whose infos are empty."""
+        if self._added > self._recorded:
+            raise UserError("Priorities and hindsight must see every step, so make them before adding any.")
         self.parts.append(part)
+        for t in range(self._added):
+            fields = {name: ring[t] for name, ring in self._rings.items()}
+            part.add(t, fields | {"info": [{}] * self.num_envs}, self._rings)
 
     def __len__(self) -> int:
         return min(self._added, self.rows) * self.num_envs

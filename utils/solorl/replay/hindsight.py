@@ -21,6 +21,7 @@ from solorl.records import Fields, Transition
 from solorl.replay.buffer import Replay
 from solorl.replay.storage import Part, chunks_of, refill
 from solorl.schema import schema_of
+from solorl.spaces import VECTOR
 
 ARRAY = "solorl_array"
 DISAGREES = (
@@ -41,7 +42,7 @@ INTERFACE = (
 
 
 class Hindsight(Part):
-    """Follows the episodes in an empty `replay`, and is saved with it. Each record needs its step's `info` as a field.
+    """Follows the episodes in a new `replay`, and is saved with it. Each record needs its step's `info` as a field.
 
     One that is not `enabled` needs no goals, and changes none.
     """
@@ -83,16 +84,17 @@ class Hindsight(Part):
         batch, goals = self._replay.at(index), self._goals
         if goals is None:
             return batch
-        later = self._replay.at((index + ahead * self._replay.num_envs) % len(self._replay)).next_obs
+        later = _vector(self._replay.at((index + ahead * self._replay.num_envs) % len(self._replay)).next_obs)
+        obs, next_obs = _vector(batch.obs), _vector(batch.next_obs)
         ended, chosen = to_array(batch.terminated).nonzero()[0], chosen.to(later.device)
-        goal, next_goal = batch.obs[:, goals.desired], batch.next_obs[:, goals.desired]  # views, written below
+        goal, next_goal = obs[:, goals.desired], next_obs[:, goals.desired]  # views, written below
         real = to_array(next_goal)[ended]
         torch.where(chosen[:, None], later[:, goals.achieved], next_goal, out=next_goal)
         torch.where(chosen[:, None], next_goal, goal, out=goal)
 
         # Endings are judged by their real goals too, to tell those that no goal caused, such as a fall.
         rows = np.concatenate([np.arange(len(index)), ended])
-        achieved, desired = to_array(batch.next_obs)[rows, goals.achieved], np.concatenate([to_array(next_goal), real])
+        achieved, desired = to_array(next_obs)[rows, goals.achieved], np.concatenate([to_array(next_goal), real])
         reward, terminated = self._judged(to_array(index)[rows], goals.as_given(achieved), goals.as_given(desired))
         if terminated is None and self._best > self._best_going_on > -math.inf:
             # The highest rewards have come only with a termination, so reaching a goal ends the episode.
@@ -147,6 +149,11 @@ class Hindsight(Part):
         self._starts[:], self._newest = count, count - 1
 
 
+def _vector(obs: Any) -> Tensor:
+    """The field that has the goals, beside any images."""
+    return obs[VECTOR] if isinstance(obs, dict) else obs
+
+
 def _plain(value: Any) -> Any:
     """Arrays keep their type. Handles and other objects become None."""
     is_numbers = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
@@ -168,6 +175,8 @@ class Goals(NamedTuple):
 
     @staticmethod
     def of(env: gym.Env) -> "Goals":
+        if schema_of(env).own.keys() & {ACHIEVED, DESIRED}:
+            raise UserError(f"Hindsight takes goals as vectors. Add --read-as {ACHIEVED}=vector {DESIRED}=vector")
         places, spaces, start = {}, {}, 0
         for leaf in schema_of(env).joined:
             size = gym.spaces.flatdim(leaf.space)

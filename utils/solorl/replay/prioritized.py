@@ -17,7 +17,7 @@ SMALLEST = 1e-6  # a priority of 0 could never be drawn, and so never corrected
 
 
 class Priorities(Part):
-    """Gives each record of an empty `replay` a priority, and is saved with it. A new one gets the highest so far.
+    """Gives each record of a new `replay` a priority, and is saved with it. A new one gets the highest so far.
 
     The priorities lie in a square table with a sum for each line, so a whole batch is drawn with two searches.
     """

@@ -7,8 +7,8 @@ the environments step together, and each rollout gives one gradient step. The ad
 Other departures: observations are standardised and clipped to +-10, and rewards are normalised; each has a flag. Actor
 and critic are separate MLPs that start orthogonal, on one encoder for any images, and are trained by Adam and not
 RMSProp. A Gaussian's deviation does not depend on the state. The parts of an action are drawn independently. The
-defaults are retuned for small tasks; the paper has --num-steps 5 --gae-lambda 1. The encoder's features are scaled by
-0.25.
+defaults are retuned for small tasks; the paper has --num-steps 5 --gae-lambda 1. The encoder's features are scaled
+by 0.25.
 
     python algos/a2c.py --env-id CartPole-v1
 """

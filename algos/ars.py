@@ -11,6 +11,7 @@ bonus for staying alive out of the rewards that it learns from; --reward-shift 1
 """
 
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
 from torch import Tensor, nn
@@ -47,7 +48,7 @@ class Args(solorl.Args):
     """taken off every reward before learning; metrics show raw returns"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
-    hidden_size: Whole = 0
+    hidden_size: Annotated[Whole, solorl.Limit(16_384)] = 0
     """the width of each hidden layer; 0 is a linear policy"""
     num_layers: Depth = 1
     """hidden layers, unless the policy is linear"""

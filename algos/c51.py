@@ -7,8 +7,8 @@ Other departures: the network is a small MLP after any images' encoder, and rewa
 support is 101 atoms from -100 to 100 in those units, where the paper has 51 from -10 to 10. The script warns when
 returns leave it. The target network's interval counts environment steps. Observations are standardised by the
 statistics of the replay batches and clipped to +-10, and the learning rate falls to zero; both have a flag. The other
-hyperparameters are retuned for small tasks, and Adam keeps its usual epsilon. The encoder's features are scaled by
-0.25.
+hyperparameters are retuned for small tasks, and Adam keeps its usual epsilon. The encoder's features are scaled
+by 0.25.
 
     python algos/c51.py --env-id CartPole-v1
 """
@@ -238,13 +238,14 @@ def train(args: Args) -> solorl.Result:
 
             for n in run.new_updates(args.learning_starts, args.train_frequency):
                 run.log(update(replay.sample_windows(args.batch_size, args.n_step)))
+                # The update that completes each --target-network-frequency steps.
                 if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
                     polyak_average(target_weights, weights, args.tau)
                     target.normalizer.load_state_dict(policy.normalizer.state_dict())
-                # Seldom, as it makes a GPU wait, and not at first, when the outermost atoms still hold probability.
-                is_due = run.progress == 1 or (n % 250 == 0 and run.progress > 0.2)
-                if is_due and recently_clipped > 1e-3 * (args.v_max - args.v_min):
-                    run.warn(OUTSIDE_SUPPORT)
+            # Seldom, as it makes a GPU wait, and not at first, when the outermost atoms still hold probability.
+            is_due = run.progress == 1 or (run.progress > 0.2 and run.new_updates(0, 1000))
+            if is_due and recently_clipped > 1e-3 * (args.v_max - args.v_min):
+                run.warn(OUTSIDE_SUPPORT)
             run.log({"charts/epsilon": epsilon})
     return run.result
 

@@ -7,7 +7,7 @@ Departures from the paper: the critics take all their steps first, and then the 
 minibatches. Hidden layers are 256 wide, not 400 and 300. Observations are standardised and clipped to +-10, which
 --no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. A short budget gets a shorter warm-up
 and faster target critics. Actions and noise are in units where each dimension's bounds are -1 and 1. Any images go
-through one encoder, which the critic's loss alone trains, and whose features are scaled by 0.25.
+through one encoder, which the critics' loss alone trains, and whose features are scaled by 0.25.
 
     python algos/cem_rl.py --env-id Pendulum-v1
 """

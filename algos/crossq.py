@@ -11,7 +11,7 @@ Other departures: observations are first standardised by the statistics of the r
 deviations, which --no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. The layers' running
 statistics start as plain averages. The temperature is learned through its log, by the actor's Adam, and so with its
 momentum of 0.5 rather than the usual 0.9. Actions and their densities are in units where each dimension's bounds are -1
-and 1. Any images go through one encoder, which the critic's loss alone trains, and whose features are scaled by 0.25.
+and 1. Any images go through one encoder, which the critics' loss alone trains, and whose features are scaled by 0.25.
 
     python algos/crossq.py --env-id HalfCheetah-v5
 """

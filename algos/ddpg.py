@@ -9,8 +9,8 @@ size and tau. Beyond those, the critic sees the action at its first layer only, 
 clipped to +-10, which --no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. The critic has
 layer normalisation and the learning rate falls to zero; both have a flag. A short budget gets a shorter warm-up and
 faster target networks. Actions and noise are in units where each dimension's bounds are -1 and 1, so that flags suit
-any bounds. Any images go through one encoder, which the critic's loss alone trains, and whose features are scaled by
-0.25.
+any bounds. Any images go through one encoder, which the critic's loss alone trains, and whose features are scaled
+by 0.25.
 
     python algos/ddpg.py --env-id HalfCheetah-v5
 """

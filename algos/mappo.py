@@ -7,9 +7,10 @@ Departures from the paper: the networks have no memory or layer normalisation, a
 rewards are normalised by running statistics, and the value loss is a plain squared error, with no clipping. Actor and
 critic share one Adam, one clipped gradient and the encoder of an agent's images. A time limit bootstraps. An agent's
 steps end when it terminates, where the paper goes on learning a value for it. One that sits out is still valued, from a
-blank observation if it gets none. The defaults are retuned for speed; the paper's for simple_spread are --hidden-size
-64 --num-envs 128 --num-steps 25 --num-minibatches 1 --update-epochs 10 --learning-rate 7e-4 --no-anneal-lr --gae-lambda
-0.95 --vf-coef 1 --max-grad-norm 10 --no-norm-reward. The encoder's features are scaled by 0.25.
+blank observation if it gets none. The defaults are retuned for speed; the paper's for simple_spread are
+--hidden-size 64 --num-envs 128 --num-steps 25 --num-minibatches 1 --update-epochs 10 --learning-rate 7e-4
+--no-anneal-lr --gae-lambda 0.95 --vf-coef 1 --max-grad-norm 10 --no-norm-reward. The encoder's features are scaled
+by 0.25.
 
     python algos/mappo.py --env-id mpe2.simple_spread_v4
 """

@@ -9,10 +9,9 @@ standardised, the gradient is clipped and the learning rate falls to zero; each 
 start orthogonal, Adam's epsilon is 1e-5, and minibatches are whole segments rather than shuffled steps. The parts of an
 action are drawn independently, and a Gaussian lives in units where the action bounds are -1 and 1. Both LSTMs share one
 encoder for any images. The clip range is not annealed. The paper has no recurrent experiments, and the defaults are
-tuned for small tasks.
+tuned for small tasks. The encoder's features are scaled by 0.25.
 
-The segments change shape from one update to the next, so there is nothing for --compile to do. The encoder's features
-are scaled by 0.25.
+The segments change shape from one update to the next, so there is nothing for --compile to do.
 
     python algos/ppo_lstm.py --env-id CartPole-v1
 """

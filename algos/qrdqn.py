@@ -217,6 +217,7 @@ def train(args: Args) -> solorl.Result:
 
             for n in run.new_updates(args.learning_starts, args.train_frequency):
                 run.log(update(replay.sample_windows(args.batch_size, args.n_step)))
+                # The update that completes each --target-network-frequency steps.
                 if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
                     polyak_average(target_weights, weights, args.tau)
                     target.normalizer.load_state_dict(policy.normalizer.state_dict())

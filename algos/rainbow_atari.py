@@ -277,6 +277,7 @@ def train(args: Args) -> solorl.Result:
                 priority, metrics = update(replay.windows_at(index, args.n_step), importance_weights(chance, beta))
                 run.log(metrics)
                 priorities.set(index, priority)
+                # The update that completes each --target-network-frequency steps.
                 if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
                     polyak_average(target_weights, weights, args.tau)
     return run.result

@@ -6,7 +6,7 @@ Andrychowicz et al., 2017, "Hindsight Experience Replay" (arXiv:1707.01495), on 
 Other departures: goals are changed as a batch is drawn, and not as an episode is stored, and targets are not clipped.
 The networks see the achieved goal too. As in sac.py, training starts with uniformly random actions, observations and
 rewards are normalised unless --no-norm-obs and --no-norm-reward, and actions are in units where each dimension's bounds
-are -1 and 1. The defaults are retuned for few updates. Any images go through one encoder, which the critic's loss alone
+are -1 and 1. The defaults are retuned for few updates. Any images go through one encoder, which the critics' loss alone
 trains, and whose features are scaled by 0.25.
 
     python algos/sac_her.py --env-id benchmarks.sparse_tasks:Dock-v0 --total-timesteps 3e4

@@ -8,8 +8,8 @@ Rewards are normalised, which --no-norm-reward turns off. That centres the Q-val
 size. The distance to the data's action is a mean over its dimensions, weighted by that action's advantage over the
 actor's (--beta 0 turns this off), and the size of the Q-values is taken at the actor's own actions. Actions and noise
 are in units where each dimension's bounds are -1 and 1. Any images go through one encoder, which the critics' loss
-alone trains, and which has no target copy. The paper makes a million updates. The encoder's features are scaled by
-0.25.
+alone trains, and which has no target copy. The paper makes a million updates. The encoder's features are scaled
+by 0.25.
 
     python algos/td3_bc.py --dataset mine/hopper-v0
 """

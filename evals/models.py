@@ -16,7 +16,7 @@ from evals.scripts import import_script, shipped_script
 from solorl import evaluation
 from solorl.args import NO_ENV, ResetOptions, decoded, flag, from_stored, words_of
 from solorl.envs.check import note_evaluation
-from solorl.envs.lookup import name_of, open_to
+from solorl.envs.lookup import accepted_kwargs, name_of
 from solorl.envs.make import EnvConfig
 from solorl.errors import UserError, command_line, note
 from solorl.evaluation import remember_training
@@ -152,7 +152,7 @@ def _env_config_of(model: dict[str, Any], flags: dict[str, Any], env: Any) -> En
     if "opponent" in overrides.keys() - trained.keys():
         raise UserError("--opponent is for the models of turn-based games.")
     if env is not None:
-        trained = trained | {"env_kwargs": open_to(env, trained["env_kwargs"]) if trained.get("given") else {}}
+        trained = trained | {"env_kwargs": accepted_kwargs(env, trained["env_kwargs"]) if trained.get("given") else {}}
         overrides = {"env_id": name_of(env)} | overrides
     elif trained["env_id"] == NO_ENV and "env_id" not in overrides:
         raise UserError("This model learned from a dataset, with no environment. Name one with --env-id.")

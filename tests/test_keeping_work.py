@@ -1,6 +1,7 @@
 """Damage, hangs, hangups and slow disks lose no work."""
 
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from types import SimpleNamespace
 
 import pytest
 import torch
-from support import flags, load, on_probe, posix_only, processes_marked, script_command, train, wait_for
+from support import flags, load, on_probe, posix_only, processes_marked, script_command, small, train, wait_for
 
 import evals
 import solorl
@@ -181,3 +182,25 @@ def test_file_that_a_reader_holds_is_changed_once_it_lets_go(change):
     change(path)
     thread.join()
     assert [own.read_bytes() for own in Path().iterdir()] == ([] if change is system.delete else [b"new"])
+
+
+def own_loop(stop_at=None, **settings):
+    """A script that takes its steps with no `run.unfinished`."""
+    with solorl.Run(args := ppo.Args(**settings), script=ppo.SCRIPT) as run:
+        run.keep(policy := ppo.Policy(run.envs.spaces, args))
+        run.envs.reset()
+        while run.step < args.total_timesteps:
+            run.envs.step(torch.zeros(4, 1, dtype=torch.int64))
+            policy.actor[0].bias.data += 1
+            if run.step == stop_at:
+                signal.raise_signal(signal.SIGINT)
+
+
+def test_steps_outside_the_loop_are_saved_at_a_signal_and_at_the_end(capsys):
+    with pytest.raises(KeyboardInterrupt):
+        own_loop(stop_at=40, **small(ppo, run_dir="run"))
+    assert load("run/checkpoint.pt")["step"] == 40
+    for budget in (256, 300):
+        own_loop(resume="run", total_timesteps=budget)
+        assert load("run/checkpoint.pt")["step"] == load("run/model.pt")["step"] == budget
+    assert not re.search("spent its budget|changed none", capsys.readouterr().err)

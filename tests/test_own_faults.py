@@ -8,6 +8,7 @@ import numpy as np
 import own_probes
 import pytest
 import torch
+from gymnasium.envs.classic_control import CartPoleEnv
 from gymnasium.spaces import Dict, Discrete, MultiBinary, MultiDiscrete
 from own_probes import Habit, Shown
 from support import (
@@ -21,6 +22,7 @@ from support import (
     sampled,
     script_command,
     sees_rows,
+    small,
     steps_of,
     takes_pettingzoo,
     train,
@@ -244,3 +246,37 @@ def test_whole_nested_actions_round_trip():
         10,
         -0.5,
     )
+
+
+class OldApi(gym.Env):
+    observation_space = action_space = gym.spaces.Discrete(2)
+
+    def reset(self):
+        return 0
+
+    def step(self, action):
+        return 0, 1.0, True, {}
+
+
+class Converted(gym.Wrapper):
+    def reset(self, *, seed=None, options=None):
+        return self.env.reset(), {}
+
+    def step(self, action):
+        obs, reward, done, info = self.env.step(action)
+        return obs, reward, done, False, info
+
+
+def test_old_environment_trains_under_a_wrapper_that_converts_it():
+    assert ppo.train(ppo.Args(**small(ppo, env_id=None), env=lambda: Converted(OldApi()))).evaluation.mean == 1
+
+
+def test_refused_argument_is_a_message_and_a_bug_behind_an_argument_keeps_its_traceback():
+    def passes_on(**kwargs):
+        len(kwargs.pop("bug", ""))
+        return CartPoleEnv(**kwargs)
+
+    with pytest.raises(solorl.UserError, match=r"Correct --env-kwargs.*'windy'"):
+        ppo.train(ppo.Args(env=passes_on, env_kwargs={"windy": True}))
+    with pytest.raises(TypeError, match="has no len"):
+        ppo.train(ppo.Args(env=passes_on, env_kwargs={"bug": 5}))

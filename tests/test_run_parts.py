@@ -36,7 +36,7 @@ def test_clock_counts_seconds_from_its_mark(monkeypatch):
     clock = Clock(10)
     assert not clock.has_run_for(0)
     clock.now += 1
-    assert [clock.has_run_for(60), clock.has_run_for(60), clock.mark(), clock.has_run_for(60)] == [0, 1, None, 0]
+    assert [clock.has_run_for(60), clock.has_run_for(60), clock.mark_saved(), clock.has_run_for(60)] == [0, 1, None, 0]
 
 
 def test_environments_need_no_run():
@@ -66,7 +66,7 @@ def test_past_a_rate_of_episodes_each_point_is_the_mean_of_a_hundred(copies, sin
     args = solorl.Args(num_envs=copies, log_info=("twice",))
     stats = EpisodeStatistics(Request(args, EnvConfig.of(args), None), range(copies), Clock(10_000))
     for reward in returns:
-        stats.add(stats.count(copies), None, reward, np.arange(copies), [{"twice": 2 * r} for r in reward])
+        stats.add(stats.advance_clock(copies), None, reward, np.arange(copies), [{"twice": 2 * r} for r in reward])
     points = [(episode.step, episode.metrics) for episode in stats.take_episodes()]
     steps = [*range(1, single_points + 1), *range(single_points + 100, returns.size + 1, 100)]
     means = [group.mean() for group in np.split(returns.ravel(), steps)[:-1]]

@@ -1,9 +1,11 @@
 """A run's budget: counting what is spent, and defaults that follow its size."""
 
 import math
+import sys
 import time
 from typing import Any, TypeVar
 
+OVER = sys.maxsize  # the count of a phase that has ended
 Number = TypeVar("Number", int, float)
 
 
@@ -13,13 +15,13 @@ class Clock:
     def __init__(self, total: int, now: int = 0) -> None:
         self.total = total
         self.first = self.before = self.now = now
-        self.time_spent, self.seconds_left = 0.0, math.inf
+        self.time_fraction, self.seconds_left = 0.0, math.inf
         """The share of --max-seconds that is spent, and the seconds that are not."""
         self._marked_at = time.monotonic()
 
     @property
     def progress(self) -> float:
-        return min(1.0, max(self.now / self.total, self.time_spent))
+        return min(1.0, max(self.now / self.total, self.time_fraction))
 
     @property
     def is_spent(self) -> bool:
@@ -37,11 +39,11 @@ class Clock:
         done, due = (times * max(0, count // every - after // every) for count in (self.before, self.now))
         return range(done + 1, due + 1)
 
-    def mark(self) -> None:
+    def mark_saved(self) -> None:
         self._marked_at = time.monotonic()
 
     def has_run_for(self, seconds: float) -> bool:
-        """Since the last `mark`, and with something to show for this pass."""
+        """Since the last `mark_saved`, and with something to show for this pass."""
         return self.now > self.before and time.monotonic() - self._marked_at >= seconds
 
 
@@ -71,11 +73,11 @@ def fit_to_budget(args: Any) -> None:
             setattr(args, name, _settled(value.rule, args.total_timesteps))
 
 
-def end_warm_ups(args: Any, step: int, time_spent: float) -> dict[str, int]:
+def end_warm_ups(args: Any, step: int, time_fraction: float) -> dict[str, int]:
     """A default that goes to 0 with the budget is a share of it, and so is over at that share of a time limit too."""
     rules = {name: value.rule for name, value in vars(args).items() if isinstance(value, _Integer) and value > step}
     ended = {
-        name: step for name, (value, towards, under) in rules.items() if not towards and time_spent >= value / under
+        name: step for name, (value, towards, under) in rules.items() if not towards and time_fraction >= value / under
     }
     vars(args).update(ended)
     return ended

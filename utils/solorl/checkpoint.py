@@ -1,4 +1,7 @@
-"""What a checkpoint holds: the parts that a script keeps, which are all that its training changes."""
+"""What a checkpoint holds: the parts that a script keeps, which are all that its training changes.
+
+loop.py decides when to save, and folder.py writes the file.
+"""
 
 import io
 import pickle

@@ -12,7 +12,7 @@ from contextlib import contextmanager, suppress
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
 from types import UnionType
-from typing import Any, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
 
 import tyro
 from ruamel.yaml import YAML, YAMLError
@@ -67,12 +67,14 @@ def _describe(args_type: type[Args], words: list[str]) -> dict[str, Any]:
 
 
 def _mistake_in(args_type: type[Args], words: list[str]) -> str:
-    for _, own in by_flag(words):
+    for name, own in by_flag(words):
         try:
             with suppress(UserError):  # it may need the other flags
                 parse(args_type, own)
         except SystemExit:
-            return f"Error: the script does not take {command_line(*own)}."
+            hint = get_type_hints(args_type).get(name)
+            choices = f" It takes {', '.join(map(str, get_args(hint)))}." if get_origin(hint) is Literal else ""
+            return f"Error: the script does not take {command_line(*own)}.{choices}"
     try:
         check_limits(parse(args_type, words))
     except UserError as error:

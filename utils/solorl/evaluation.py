@@ -16,8 +16,8 @@ import torch
 
 from solorl.device import torch_threads
 from solorl.envs.infos import InfoLog, Totals, parse_key, snapshot
-from solorl.envs.make import SUCCESSORS, EnvConfig
-from solorl.envs.wrappers import CUT_OFF, own_time_limit
+from solorl.envs.make import CUT_OFF, SUCCESSORS, EnvConfig
+from solorl.envs.wrappers import own_time_limit
 from solorl.errors import NonFiniteError, UserError, note, rounded
 from solorl.integrations import integration
 from solorl.records import by_path, map_fields

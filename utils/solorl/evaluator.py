@@ -66,7 +66,7 @@ class EarlyStopping:
         return self._state | {"seconds": self._state["seconds"] + time.monotonic() - self._started_at}
 
     @property
-    def time_spent(self) -> float:
+    def time_fraction(self) -> float:
         """The share of --max-seconds."""
         return self.state()["seconds"] / self._limit if self._limit else 0.0
 
@@ -100,11 +100,11 @@ def prepare_evaluation(args: Args, trained_in: EnvConfig) -> EnvConfig:
     """The environment to evaluate in. Call it before any is built, as filming has to be set up first."""
     if args.capture_video:
         integration("video").prepare_to_film()
-    evaluated_in = evaluation_config(trained_in, args)
+    eval_config = evaluation_config(trained_in, args)
     if args.capture_video:
-        integration("video").require_frames(evaluated_in)
-    evaluated_in.prepare_evaluation()
-    return evaluated_in
+        integration("video").require_frames(eval_config)
+    eval_config.prepare_evaluation()
+    return eval_config
 
 
 @dataclass

@@ -94,13 +94,13 @@ class RunFolder:
         return (self.path / "eval.json").exists() and ((self.path / "model.pt").exists() or not self.saves_model)
 
     def save_checkpoint(
-        self, position: dict[str, Any], parts: dict[str, Any], model: Callable[[], dict], flush: Callable[[], None]
+        self, header: dict[str, Any], parts: dict[str, Any], model: Callable[[], dict], flush: Callable[[], None]
     ) -> None:
         """Each file is tried, as a model may fit where a checkpoint does not. A part's `files()` are written too.
 
-        `position` is all that the checkpoint holds beside the `parts`. `flush` puts the metrics on the disk.
+        `header` is all that the checkpoint holds beside the `parts`. `flush` puts the metrics on the disk.
         """
-        checkpoint = position | {"parts": states_of(parts, position["step"])}
+        checkpoint = header | {"parts": states_of(parts, header["step"])}
         writes: list[tuple[str, Callable[[], None]]]
         writes = [("", flush), ("checkpoint.pt", partial(save, self.path / "checkpoint.pt", "checkpoint", checkpoint))]
         writes += [("model.pt", lambda: save(self.path / "model.pt", "model", model()))] * self.saves_model
@@ -114,7 +114,7 @@ class RunFolder:
             except CannotWrite as error:
                 failures.setdefault(name, error)
         for failure in failures.values():
-            states = (self._state_of(name, name in failures, position["step"]) for name, _ in writes if name)
+            states = (self._state_of(name, name in failures, header["step"]) for name, _ in writes if name)
             failure.outcome = " ".join(states)
             raise failure
 

@@ -90,7 +90,7 @@ class Logger:
 
     def __init__(self, folder: Path, steps: Clock, unit: str, returns: Collection[float], tracker: Any) -> None:
         self._folder, self._unit, self._returns, self._tracker = folder, unit, returns, tracker
-        self._steps_writer, self._following = EventWriter(folder, steps.now), ExitStack()
+        self._steps_writer, self._following = EventWriter(folder, steps.first), ExitStack()
         self.follow(steps, "")
 
     def follow(self, clock: Clock, phase: str) -> None:
@@ -199,9 +199,12 @@ class ProgressBar:
         self._thread.start()
 
     def _keep_showing(self) -> None:
+        shown_at = self._first
         with suppress(OSError):  # a closed pipe or a full disk, which the run will meet itself
             while not self._closed.wait(SECONDS_BETWEEN_LINES if self._bar is None else SECONDS_BETWEEN_FRAMES):
-                self.show()
+                if (now := self._clock.now) != shown_at:  # or it would draw over a debugger's prompt
+                    shown_at = now
+                    self.show()
 
     def show(self) -> None:
         now, total, returns = self._clock.now, self._clock.total, tuple(self._returns)

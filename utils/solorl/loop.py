@@ -2,22 +2,22 @@
 
 import heapq
 import os
-import sys
 import time
 from collections.abc import Iterator
-from contextlib import ExitStack, closing, suppress
+from contextlib import ExitStack, suppress
 from copy import deepcopy
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from signal import SIGINT
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import nn
 
 from solorl.args import EVALUATIONS, Args
-from solorl.budget import Clock, end_warm_ups
+from solorl.budget import OVER, Clock, end_warm_ups
+from solorl.device import SingleProcess
 from solorl.envs.make import EnvConfig
 from solorl.envs.stats import mean_metrics
 from solorl.envs.vector import Envs
@@ -32,59 +32,66 @@ from solorl.provenance import Code
 from solorl.seeding import random_state
 from solorl.system import Signals
 
-OVER = sys.maxsize  # the count of a phase that has ended
-TRAINING_PER_SAVING = 25  # so that checkpoints take under 5% of the time, even while a replay grows
-OFTEN = 60  # seconds; a shorter interval between checkpoints is asked for on purpose, and is kept
+TRAIN_TO_SAVE_RATIO = 25  # so that checkpoints take under 5% of the time, even while a replay grows
+ADAPTIVE_FROM_SECONDS = 60  # a shorter interval between checkpoints is asked for on purpose, and is kept
 UNCHANGED = "Note: training changed none of the policy's weights. Is the learning rate 0, or the budget too short?"
 
 
-@dataclass
-class Loop:
-    """Logs, evaluates, checkpoints and stops. It follows one clock at a time: the run's `steps`, or a phase's updates.
-
-    Under torchrun every process has one, and they make the same calls in the same order.
-    """
+class Setup(NamedTuple):
+    """What `Run` has set up by the time that the loop starts."""
 
     args: Args
+    path: Path
+    code: Code
+    config: dict[str, Any]
     steps: Clock
     parts: dict[str, Any]
     pending: PendingMetrics
     experience: Experience
     envs: Envs | None
     """The same as `experience`, unless that is a dataset."""
-    evaluated_in: EnvConfig
+    eval_config: EnvConfig
     signals: Signals
-    ranks: Any
+    ranks: SingleProcess
 
-    def start(self, path: Path, code: Code, config: dict[str, Any], saved: dict[str, Any], cleanup: ExitStack) -> None:
-        """Listen for signals, and begin to write in the folder. `saved` is the checkpoint, or empty for a new run."""
-        args, is_alone, on_rank_0 = self.args, self.ranks.count == 1, self.ranks.on_rank_0
+
+class Loop:
+    """Logs, evaluates, checkpoints and stops. It follows one clock at a time: the run's `steps`, or a phase's updates.
+
+    Under torchrun every process has one, and they make the same calls in the same order. Only rank 0 has a real
+    folder, logger and evaluator.
+    """
+
+    def __init__(self, setup: Setup, saved: dict[str, Any], cleanup: ExitStack) -> None:
+        """Begin to write in the folder. `saved` is the checkpoint, or empty for a new run."""
+        args, steps, path, config = setup.args, setup.steps, setup.path, setup.config
+        self.args, self.steps, self.parts, self.pending = args, steps, setup.parts, setup.pending
+        self.experience, self.envs, self.eval_config = setup.experience, setup.envs, setup.eval_config
+        self.signals, self.ranks, self._path = setup.signals, setup.ranks, path
         self.result: Result | None = None
-        self._path, self._clock, self._phase, self._first_policy = path, self.steps, "", self._frozen_policy()
+        self._clock, self._phase = steps, ""
         self._phases: dict[str, int] = saved.get("phases", {})  # the updates that each has made
         self._phases_begun: set[str] = set()
+        self._first_policy = self._frozen_policy() if steps.now == steps.first else None  # else it may have changed
         self._stopping, self._why_it_ended = EarlyStopping(args, saved.get("ending", {})), ""
         self._failure: Exception | None = None  # an evaluation's
         self._seconds_between_saves = args.checkpoint_seconds
 
-        cleanup.enter_context(closing(self.signals)).listen(self._rescue if is_alone else None)
-        tracker = None
+        tracker, on_rank_0 = None, self.ranks.on_rank_0
         if args.track and not self.ranks.rank:
             tracker = cleanup.enter_context(integration("tracking").tracking(path, config))
-        has_ended_early, returns = (
-            bool(saved and self._stopping.reason()),
-            self.envs.stats.recent_returns if self.envs else (),
-        )
-        self._folder: RunFolder = on_rank_0(RunFolder, path, code, config, self.steps.now, has_ended_early)
-        self._logger: Logger = on_rank_0(Logger, path, self.steps, args.budget_unit, returns, tracker)
+        has_ended_early = bool(saved and self._stopping.reason())
+        self._folder: RunFolder = on_rank_0(RunFolder, path, setup.code, config, steps.first, has_ended_early)
+        returns = self.envs.stats.recent_returns if self.envs else ()
+        self._logger: Logger = on_rank_0(Logger, path, steps, args.budget_unit, returns, tracker)
         cleanup.callback(self._logger.close)
-        setting = (args, self.evaluated_in, self.experience, self._folder, self._logger, self._stopping)
+        setting = (args, self.eval_config, self.experience, self._folder, self._logger, self._stopping)
         self._evaluator: Evaluator = on_rank_0(Evaluator, *setting)
         cleanup.push(self._close)
-        self.steps.mark()
+        steps.mark_saved()
 
     def between_passes(self, log_interval: int, eval_interval: int) -> bool:
-        """Whether there is to be another."""
+        """Log, evaluate and save if each is due, and say whether to make another pass. A signal raises here."""
         clock, stopping = self._clock, self._stopping
         episodes = self.envs.stats.take_episodes() if self.envs else []
         save_is_due = clock.has_run_for(self._seconds_between_saves)
@@ -95,9 +102,9 @@ class Loop:
             return False
         if clock.has_passed(log_interval):
             self._log()
-        time_before = self.steps.time_spent
+        time_before = self.steps.time_fraction
         if stopping.is_possible:
-            self._follow_the_time()
+            self._update_time_budget()
         if eval_interval and self._evaluation_is_due(eval_interval, time_before):
             self._evaluate()
         if stopping.is_possible and not self._phase and (reason := self.ranks.gather(stopping.reason())[0]):
@@ -110,7 +117,7 @@ class Loop:
         clock.begin_pass()
         return True
 
-    def stop_if_asked(self) -> None:
+    def _stop_if_asked(self) -> None:
         if self.ranks.count == 1:  # several stop together, and so only between passes
             self.signals.check()
 
@@ -118,38 +125,40 @@ class Loop:
         """Write a point with the means of all that is pending, after any episodes that came before it."""
         if self.envs:
             self.envs.stats.flush()
-            self._logger.add_episodes(heapq.merge(*self.ranks.gather(self.envs.stats.take_episodes())))
+        episodes = self.ranks.gather(self.envs.stats.take_episodes() if self.envs else [])
         means = mean_metrics(self.ranks.gather(self.pending.take_means()))
+        self._logger.add_episodes(heapq.merge(*episodes))
         if means and (optimizer := next((x for x in self.parts.values() if hasattr(x, "param_groups")), None)):
             rate = float(optimizer.param_groups[0]["lr"])  # 0 where each member of a population has its own
             means = ({"charts/learning_rate": rate} if rate else {}) | means
         self._logger.add_point(self._clock.now, means | self.pending.take_histograms())
 
-    def _follow_the_time(self) -> None:
+    def _update_time_budget(self) -> None:
         steps = self.steps
-        steps.time_spent, steps.seconds_left = (
-            self.ranks.gather(self._stopping.time_spent)[0],
-            self._stopping.seconds_left,
-        )
-        if (ended := end_warm_ups(self.args, steps.now, steps.time_spent)) and not self.ranks.rank:
+        steps.time_fraction = self.ranks.gather(self._stopping.time_fraction)[0]
+        steps.seconds_left = self._stopping.seconds_left
+        if (ended := end_warm_ups(self.args, steps.now, steps.time_fraction)) and not self.ranks.rank:
             self._folder.change_config(args=self._folder.config["args"] | ended)
 
     def _evaluation_is_due(self, interval: int, time_before: float) -> bool:
         """The default interval is a share of whichever budget is further spent."""
         clock = self.steps
-        if not self.args.eval_interval and clock.now > clock.before and clock.time_spent > clock.now / clock.total:
-            return int(EVALUATIONS * clock.time_spent) > int(EVALUATIONS * time_before)
+        if not self.args.eval_interval and clock.now > clock.before and clock.time_fraction > clock.now / clock.total:
+            return int(EVALUATIONS * clock.time_fraction) > int(EVALUATIONS * time_before)
         return clock.has_passed(interval) or bool(self.args.init_from and not clock.now)
 
     def _evaluate(self) -> None:
-        """The state is consistent meanwhile, so a failure saves the run first, in every process."""
+        """The state is consistent meanwhile, so a failure saves the run first, in every process.
+
+        An evaluation that has to wait for the environment to be free fails later, as a step does.
+        """
         if self.envs:
             self.envs.stats.flush()  # a fault in a step must stop the run before a model is kept
         policy, failure = self._frozen_policy(), None
-        setting = (policy, self.steps.now, self._has_changed(policy), self.stop_if_asked)
+        setting = (policy, self.steps.now, self._has_changed(policy), self._stop_if_asked)
         job = partial(self._evaluator.evaluate_along_the_way, *setting)
         try:
-            with self.signals.watchdog:
+            with self.signals.may_rescue:
                 self.envs.when_free(job) if self.envs else job()
         except Exception as error:
             failure = error
@@ -158,17 +167,18 @@ class Loop:
             raise self._failure
 
     def _frozen_policy(self) -> nn.Module:
-        return remember_training(deepcopy(self.parts["policy"]).cpu().eval(), self.experience.spaces, self.evaluated_in)
+        return remember_training(deepcopy(self.parts["policy"]).cpu().eval(), self.experience.spaces, self.eval_config)
 
     def _has_changed(self, policy: nn.Module) -> bool:
-        return not all(map(torch.equal, policy.parameters(), self._first_policy.parameters()))
+        first = self._first_policy
+        return first is None or not all(map(torch.equal, policy.parameters(), first.parameters()))
 
     def _save(self) -> None:
         started, step = time.monotonic(), self.steps.now
         with suppress(CannotWrite):  # saving reports it, after trying the other files
             self._log()
         self.ranks.require_equal(self.parts["policy"])
-        position = {
+        header = {
             "step": step,
             "phases": self._phases | ({self._phase: self._clock.now} if self._phase else {}),
             "spaces": asdict(self.experience.spaces),
@@ -177,14 +187,14 @@ class Loop:
             "episodes_per_point": self.envs.stats.episodes_per_point if self.envs else 1,
             "random": self.ranks.gather(random_state()),
         }
-        self._folder.save_checkpoint(position, self.parts, self._model, self._logger.flush_to_disk)
-        if (asked := self.args.checkpoint_seconds) >= OFTEN:
-            self._seconds_between_saves = max(asked, TRAINING_PER_SAVING * (time.monotonic() - started))
-        self._clock.mark()
+        self._folder.save_checkpoint(header, self.parts, self._model, self._logger.flush_to_disk)
+        if (asked := self.args.checkpoint_seconds) >= ADAPTIVE_FROM_SECONDS:
+            self._seconds_between_saves = max(asked, TRAIN_TO_SAVE_RATIO * (time.monotonic() - started))
+        self._clock.mark_saved()
 
     def _model(self) -> dict[str, Any]:
         policy, config = self._frozen_policy(), self._folder.config
-        return describe_model(policy, self.steps.now, config, self.evaluated_in, self.experience)
+        return describe_model(policy, self.steps.now, config, self.eval_config, self.experience)
 
     def count_updates(self, phase: str, total: int, log_interval: int) -> Iterator[int]:
         self.leave_phase()
@@ -196,7 +206,7 @@ class Loop:
             raise UserError(f"run.updates needs a name of one word that no earlier call has used, not {phase!r}.")
         self._phases_begun.add(phase)
         if not (clock := Clock(total, self._phases.get(phase, 0))).is_spent:
-            self._follow(clock, phase)
+            self._switch_clock(clock, phase)
             while self.between_passes(log_interval, 0):
                 clock.now += 1
                 yield clock.now
@@ -206,16 +216,16 @@ class Loop:
         """After a `break`, this comes only with the next loop: a generator cannot tell one from an exception."""
         if self._phase:
             self._phases[self._phase] = OVER
-            self._follow(self.steps, "")
+            self._switch_clock(self.steps, "")
             self._save()
 
-    def _follow(self, clock: Clock, phase: str) -> None:
+    def _switch_clock(self, clock: Clock, phase: str) -> None:
         self._log()
         self._clock, self._phase = clock, phase
         self.pending.follow(clock)
         self._logger.follow(clock, phase)
 
-    def _rescue(self, signal: int) -> None:
+    def rescue(self, signal: int) -> None:
         """Called by the watchdog, after a signal, while an environment hangs. The state is consistent then."""
         status = 1
         try:
@@ -245,7 +255,7 @@ class Loop:
             with suppress(CannotWrite):  # the last episodes may show what went wrong
                 self._logger.add_episodes(self.envs.stats.take_episodes() if self.envs else ())
             return
-        if not self.ranks.gather(self._folder.has_result())[0]:
+        if not self.ranks.gather(self._folder.has_result())[0]:  # a finished run that was opened again stays as it is
             self._save()
         self.result = Result(self._path, self._frozen_policy(), None)
         if error:
@@ -258,7 +268,7 @@ class Loop:
             return True
         has_looped = self.steps.before > self.steps.first
         env_failed = isinstance(error, WorkerDied) or bool(self.envs and error is self.envs.failure and has_looped)
-        disk_failed = isinstance(error, CannotWrite) and not error.outcome  # in anything but a save
+        disk_failed = isinstance(error, CannotWrite) and not error.outcome  # a failed save has one, and is not retried
         return (env_failed or disk_failed) and self.ranks.count == 1  # several save together, and the others moved on
 
     def _conclude(self, policy: nn.Module) -> None:
@@ -273,7 +283,7 @@ class Loop:
             note(f"Ended at {self.args.budget_unit} {step:,}: {self._why_it_ended}.")
         if has_trained and not self._has_changed(policy):
             note(UNCHANGED)
-        with self.signals.watchdog:
+        with self.signals.may_rescue:
             if self.envs:
                 self.envs.close()  # some simulators allow one open copy
             try:

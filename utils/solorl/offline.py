@@ -32,34 +32,34 @@ class OfflineRun(Run):
             raise UserError("Name the data with --dataset. python -m evals --save-dataset records some.")
         recorded = datasets.open_dataset(args.dataset)
         with datasets.damage_named(args.dataset):
-            config = integration("dataset_tasks").config_for(recorded, EnvConfig.of(args, self._config["obs_form"]))
+            env_config = integration("dataset_tasks").config_for(recorded, EnvConfig.of(args, self._config["obs_form"]))
             first_obs = recorded[0].observations if recorded.total_steps else None
-        args.env_id = config.env_id
-        if has_env := config.env_id != NO_ENV or args.eval_env_id or args.eval_env:
-            evaluated_in = prepare_evaluation(args, config)
-            note(f"Evaluation: {evaluated_in} {evaluated_in.env_kwargs or ''}")
-            example = evaluated_in.example()
+        args.env_id = env_config.env_id
+        if has_env := env_config.env_id != NO_ENV or args.eval_env_id or args.eval_env:
+            eval_config = prepare_evaluation(args, env_config)
+            note(f"Evaluation: {eval_config} {eval_config.env_kwargs or ''}")
+            example = eval_config.example()
             schema, env_has_masks = example.schema, example.masks == "given"
-            needed = evaluated_in.default_read_as(example.env, first_obs)
+            needed = eval_config.default_read_as(example.env, first_obs)
         else:
             _do_without_evaluation(args)
-            evaluated_in, env_has_masks = config, False
-            schema = Schema(recorded.observation_space, recorded.action_space, config.obs_form, config.read_as)
-            schema.require_parts(config.read_as)
-            needed = schema.too_fine_for_float32(first_obs, config.read_as)
-        if words := self._read_as(needed):
-            evaluated_in = evaluated_in.reading_also(words)
-            schema = Schema(schema.observation_space, schema.action_space, config.obs_form, evaluated_in.read_as)
+            eval_config, env_has_masks = env_config, False
+            schema = Schema(recorded.observation_space, recorded.action_space, env_config.obs_form, env_config.read_as)
+            schema.require_parts(env_config.read_as)
+            needed = schema.too_fine_for_float32(first_obs, env_config.read_as)
+        if words := self._settle_read_as(needed):
+            eval_config = eval_config.reading_also(words)
+            schema = Schema(schema.observation_space, schema.action_space, env_config.obs_form, eval_config.read_as)
         require_fit(self._script, args.dataset, schema.spaces, env_has_masks, "OfflineArgs")
         for line in describe_reading(schema):
             note(line)
         data = self._load_dataset(recorded, args.dataset, schema, args.action_mask and self._script.masks)
         self.dataset = replace(data, has_masks=data.has_masks or env_has_masks)  # an exported model takes either's
         if has_env:
-            note_evaluation(evaluated_in.env_id)
+            note_evaluation(eval_config.env_id)
         self._config["args"] |= {"env_id": args.env_id, "eval_episodes": args.eval_episodes}
         seed_globals(derive_seed(args.seed, Stream.GLOBAL))
-        return self.dataset, evaluated_in
+        return self.dataset, eval_config
 
     def unfinished(self) -> bool:
         is_unfinished = super().unfinished()

@@ -14,8 +14,8 @@ import torch
 from torch import Tensor
 
 from solorl.device import to_array, to_tensor
+from solorl.envs.make import CUT_OFF
 from solorl.envs.vector import Envs
-from solorl.envs.wrappers import CUT_OFF
 from solorl.errors import UserError
 from solorl.records import Transition, map_fields, put_rows
 

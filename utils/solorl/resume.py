@@ -22,10 +22,11 @@ from solorl.args import (
     given_names,
     to_stored,
 )
+from solorl.budget import OVER
+from solorl.envs.make import settle_env_id
 from solorl.errors import UserError, command_line, note
 from solorl.evaluator import EarlyStopping
 from solorl.formats import load
-from solorl.loop import OVER
 from solorl.migrations import gives_values, is_stored_as, load_state
 from solorl.model import matches_fingerprint, read_model
 from solorl.nn.normalize import Normalizer
@@ -115,6 +116,8 @@ def _load_checkpoint(folder: Path) -> dict[str, Any]:
 
 def _adopt_stored_args(args: Args, folder: Path, config: dict[str, Any]) -> None:
     stored = _stored_args(args, folder, config["args"])
+    if "env_id" in given_names(args):
+        settle_env_id(args, stored.env_backend)
     given, before, asked = given_names(args), to_stored(stored), to_stored(args)
     for name in sorted(given & before.keys() - ADJUSTABLE - LOCATION):
         if asked[name] != before[name] and not is_stored_as(config, getattr(args, name), before[name]):

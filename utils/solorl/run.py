@@ -16,17 +16,16 @@ from solorl.budget import Clock, fit_to_budget
 from solorl.checkpoint import check_storable, restore, unkept_among
 from solorl.device import keep_freed_memory, pick_device, processes, threads_that_fit, torch_threads
 from solorl.envs.backend import Request
-from solorl.envs.lookup import fit_args_to_env
-from solorl.envs.make import EnvConfig, settle_env_id
+from solorl.envs.make import EnvConfig, fit_args_to_env, settle_env_id
 from solorl.envs.start import start_envs
 from solorl.envs.vector import Envs
-from solorl.errors import UserError, is_out_of_memory, note
+from solorl.errors import Interrupted, UserError, WorkerDied, is_out_of_memory, note
 from solorl.evaluator import Result, prepare_evaluation
 from solorl.folder import claim, lock, refuse_used
 from solorl.integrations import integration
 from solorl.limits import check_memory, check_replay_size
 from solorl.logger import PendingMetrics
-from solorl.loop import Loop
+from solorl.loop import Loop, Setup
 from solorl.masks import WAY_OUT
 from solorl.model import Experience
 from solorl.nn.compile import compile_update, has_fast_bfloat16, lowered_forwards, with_forwards
@@ -70,7 +69,7 @@ class Run:
         self._checkpoint: dict[str, Any] = {}
         self._resumed_dir: Path | None = None
         self._parts: dict[str, Any] = {}
-        self._envs: Envs | None = None
+        self._envs: Envs | None = None  # `envs`, which a run on a dataset lacks
         self._loop: Loop | None = None
         self._signals, self._warnings, self._uses_compile = Signals(), set[str](), False
         self._thread_limit = min(torch.get_num_threads(), usable_cores())  # torch's follows OMP_NUM_THREADS
@@ -118,7 +117,7 @@ class Run:
                 refuse_used(Path(args.run_dir))
             args.__post_init__()  # a flag may have been set since the constructor
             fit_to_budget(args)
-            args.__post_init__()
+            args.__post_init__()  # and the budget has changed some
             check_limits(args)
             check_replay_size(args)
         if args.env is not None:
@@ -129,22 +128,23 @@ class Run:
     def _open_experience(self, cleanup: ExitStack) -> tuple[Experience, EnvConfig]:
         """What the run learns from, and the environment that it is evaluated in."""
         args, script = self._args, self._script
-        example = (config := EnvConfig.of(args, self._config["obs_form"])).example()
-        if words := self._read_as(config.default_read_as(example.env, example.obs)):
-            example = (config := config.reading_also(words)).example()
-        evaluated_in = prepare_evaluation(args, config)
-        request = Request(args, config, example, script.calls_envs, script.overlaps, self.device)
+        example = (env_config := EnvConfig.of(args, self._config["obs_form"])).example()
+        if words := self._settle_read_as(env_config.default_read_as(example.env, example.obs)):
+            example = (env_config := env_config.reading_also(words)).example()
+        eval_config = prepare_evaluation(args, env_config)
+        request = Request(args, env_config, example, script.calls_envs, script.overlaps, self.device)
         signals = self._signals if self._ranks.count == 1 else Signals()  # several stop only between passes
-        started = start_envs(request, script, evaluated_in, self._ranks.share(args.num_envs), self._steps, signals)
+        started = start_envs(request, script, eval_config, self._ranks.share(args.num_envs), self._steps, signals)
         self.envs = self._envs = cleanup.enter_context(closing(started.envs))
         self.envs.stats.resume(self._checkpoint)
-        self._schema, self._thread_limit = example.schema, min(self._thread_limit, usable_cores() - started.busy_cores)
+        self._schema = example.schema
+        self._thread_limit = min(self._thread_limit, usable_cores() - started.busy_cores)
         self._config["env_backend"] = started.backend_name
-        self._config["args"] |= config.settled_flags()
-        return self.envs, evaluated_in
+        self._config["args"] |= env_config.settled_flags()
+        return self.envs, eval_config
 
-    def _read_as(self, needed: list[str]) -> list[str]:
-        """The words that are added to --read-as. A resumed run keeps those that it began with."""
+    def _settle_read_as(self, needed: list[str]) -> list[str]:
+        """Record the words that are added to --read-as, and give them. A resumed run keeps those that it began with."""
         return self._config.setdefault("read_as", needed)
 
     def read_dataset(self, name: str | None) -> Dataset | None:
@@ -201,10 +201,16 @@ class Run:
         return self._steps.due(after, every, times)
 
     def keep(self, policy: nn.Module | None = None, **others: Any) -> None:
-        """Name all that training changes, as tensors or things with a `state_dict`. A resumed run restores it here."""
+        """Name all that training changes, as tensors or things with a `state_dict`. A resumed run restores it here.
+
+        When the loop starts, the caller's variables are searched for any that were left out. The learning rate of the
+        first optimiser that is kept is logged.
+        """
         if self._loop:
             raise RuntimeError("Call run.keep before the loop, or a resumed run could not restore what it names.")
         check_storable(parts := others if policy is None else {"policy": policy, **others})
+        if "policy" in parts and "policy" not in self._parts:  # from here on there is something to save
+            self._cleanup.enter_context(closing(self._signals)).listen(self._rescue if self._ranks.count == 1 else None)
         self._parts |= parts
         self._scripts_frame = getattr(inspect.currentframe(), "f_back", None)  # for `_require_all_kept`
         args, ranks = self._args, self._ranks
@@ -259,11 +265,14 @@ class Run:
 
     def stop_if_asked(self) -> None:
         """Let a signal save and stop the run here. `envs.step` does so too."""
-        if self._loop:
-            self._loop.stop_if_asked()
+        if self._ranks.count == 1:  # several stop together, and so only between passes
+            self._signals.check()
+
+    def _rescue(self, signal: int) -> None:
+        (self._loop or self._start_loop()).rescue(signal)
 
     def _start_loop(self) -> Loop:
-        """The set-up is over. From here on the run has a folder, and a signal saves it."""
+        """The set-up is over. From here on the run writes in its folder."""
         if "policy" not in self._parts:
             raise RuntimeError("Call run.keep(policy, ...) before the loop.")
         self._require_all_kept()
@@ -271,21 +280,23 @@ class Run:
             self.warn("--compile does nothing in this script.")
         if self._args.precision == "bf16" and self._config["precision"] == "fp32":
             self.warn("--precision bf16 does nothing here: no update goes through a wide layer in an nn.Sequential.")
-        loop = Loop(
+        setup = Setup(
             args=self._args,
+            path=self.dir,
+            code=self._script.code,
+            config=self._config,
             steps=self._steps,
             parts=self._parts,
             pending=self._pending,
             experience=self._experience,
             envs=self._envs,
-            evaluated_in=self._evaluated_in,
+            eval_config=self._evaluated_in,
             signals=self._signals,
             ranks=self._ranks,
         )
         saved, self._checkpoint = self._checkpoint, {}  # it may be large, and has been restored
-        loop.start(self.dir, self._script.code, self._config, saved, self._cleanup)
-        self._loop = loop
-        return loop
+        self._loop = Loop(setup, saved, self._cleanup)
+        return self._loop
 
     def _require_all_kept(self) -> None:
         """What training changes must be kept. Other networks, which might be targets, are saved without asking."""
@@ -302,11 +313,12 @@ class Run:
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         """The loop saves and concludes, and then everything closes."""
-        with self._cleanup:  # which has been emptied by the end, unless something here raises
+        with self._cleanup:  # for an exception from these lines
             if is_out_of_memory(error) and not (self._envs and error is self._envs.failure):
                 raise UserError(OUT_OF_MEMORY) from error
-            if not (error or self._loop) and self._steps.now > self._steps.first:  # the script kept its own count
-                self._start_loop()
+            is_stopped = isinstance(error, Interrupted | WorkerDied)
+            if not self._loop and self._steps.now > self._steps.first and (is_stopped or not error):
+                self._start_loop()  # the script has taken steps outside any `unfinished` loop
             self._cleanup.__exit__(kind, error, traceback)
         if self._loop and self._loop.result:
             self.result = self._loop.result

@@ -129,7 +129,8 @@ class Signals:
 
     def __init__(self) -> None:
         self.received: int | None = None
-        self.watchdog, self._cleanup = Watchdog(), ExitStack()
+        self.may_rescue = Watchdog()  # a `with` block in which another thread may checkpoint the run
+        self._cleanup = ExitStack()
         self._terminals = [stream for stream in (1, 2) if os.isatty(stream)]
 
     def listen(self, rescue: Callable[[int], None] | None = None) -> None:
@@ -138,7 +139,7 @@ class Signals:
                 before = signal.signal(number, self._receive)
                 self._cleanup.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
         if rescue and _is_main_thread():
-            self._cleanup.enter_context(self.watchdog.watching(rescue))
+            self._cleanup.enter_context(self.may_rescue.watching(rescue))
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         if self.received and number == signal.SIGINT:

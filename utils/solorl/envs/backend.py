@@ -17,7 +17,7 @@ import torch
 from solorl.args import Args
 from solorl.device import CPU
 from solorl.envs.infos import Info
-from solorl.envs.lookup import OWN_BACKENDS
+from solorl.envs.lookup import BATCHED_BACKENDS
 from solorl.envs.make import SUCCESSORS, EnvConfig, Example
 from solorl.errors import UserError
 from solorl.integrations import integration
@@ -60,14 +60,14 @@ class SubEnv(NamedTuple):
     reset_options: dict[str, Any] | None = None
 
 
-class Start(NamedTuple):
+class ResetResult(NamedTuple):
     """What a reset gives. `fields` are "obs", and any others that a policy may act on, such as "mask"."""
 
     fields: Fields
     info: Sequence[Info]
 
 
-class Outcome(NamedTuple):
+class StepResult(NamedTuple):
     """What a step gives, with raw rewards. Where an episode has ended, `fields` are already the next one's first."""
 
     fields: Fields
@@ -83,14 +83,14 @@ class Outcome(NamedTuple):
 class Backend(Protocol):
     """Takes actions in the environment's own form, and resets within the step that ends an episode."""
 
-    def reset(self) -> Start: ...
+    def reset(self) -> ResetResult: ...
     def close(self) -> None: ...
 
-    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Outcome:
+    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> StepResult:
         """With `rows`, in rising order, only those sub-environments step, and `actions` and the outcome are theirs."""
         raise NotImplementedError
 
-    def send(self, actions: np.ndarray) -> Callable[[], Outcome]:
+    def send(self, actions: np.ndarray) -> Callable[[], StepResult]:
         """A function that gives the step's outcome. A backend that simulates outside this thread starts at once."""
         return partial(self.step, actions)
 
@@ -107,7 +107,7 @@ def choose_backend(request: Request) -> tuple[str, str]:
     """The backend's name, and the reason if a quicker one is passed over."""
     name, passed_over = str(request.args.env_backend), ""
     if name == "auto":
-        name = OWN_BACKENDS.get((spec := request.config.spec()).id, "envpool" if spec.entry_point else "native")
+        name = BATCHED_BACKENDS.get((spec := request.config.spec()).id, "envpool" if spec.entry_point else "native")
         if (passed_over := integration(name).unsupported_reason(request)) and not request.lacks_id():
             name = "sync"
     if reason := integration(name).unsupported_reason(request):
@@ -130,13 +130,13 @@ class IsolatedBackend(Backend):
         with self._rng:
             return function(*args)
 
-    def reset(self) -> Start:
+    def reset(self) -> ResetResult:
         return self._isolated(self._backend.reset)
 
-    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Outcome:
+    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> StepResult:
         return self._isolated(self._backend.step, actions, rows)
 
-    def send(self, actions: np.ndarray) -> Callable[[], Outcome]:
+    def send(self, actions: np.ndarray) -> Callable[[], StepResult]:
         return partial(self._isolated, self._backend.send(actions))
 
     def apply(self, function: Callable[[gym.Env], Any]) -> list[Any] | None:
@@ -160,11 +160,11 @@ class ExclusiveBackend(Backend):
     def when_free(self, job: Callable[[], None]) -> None:
         self._job = job
 
-    def reset(self) -> Start:
+    def reset(self) -> ResetResult:
         self._backend = self._backend or self._start()
         return self._backend.reset()
 
-    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Outcome:
+    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> StepResult:
         assert self._backend
         outcome = self._backend.step(actions, rows)
         if not (self._job and (outcome.terminated | outcome.truncated).all()):

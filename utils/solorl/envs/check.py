@@ -40,13 +40,13 @@ def note_evaluation(env_id: str) -> None:
         )
 
 
-def require_same_spaces(evaluated_in: EnvConfig, trained: Spaces) -> None:
+def require_same_spaces(eval_config: EnvConfig, trained: Spaces) -> None:
     try:
-        found = evaluated_in.example().spaces
+        found = eval_config.example().spaces
     except UserError as error:
         raise UserError(f"In the environment for evaluation: {str(error).replace('--env-', '--eval-env-')}") from error
     if found != trained:
-        raise UserError(f"Training has {trained}, but the environment for evaluation, {evaluated_in}, has {found}.")
+        raise UserError(f"Training has {trained}, but the environment for evaluation, {eval_config}, has {found}.")
 
 
 def subenvs_repeat_each_other(config: EnvConfig) -> bool:

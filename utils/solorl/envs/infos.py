@@ -11,7 +11,7 @@ import numpy as np
 from solorl.errors import UserError, note
 
 Info = dict[str, Any]
-START = np.array([[0], [0], [-math.inf], [math.inf]])  # of the steps, the sum, the highest and the lowest
+INITIAL_TOTALS = np.array([[0], [0], [-math.inf], [math.inf]])  # of the steps, the sum, the highest and the lowest
 REDUCTIONS = ("sum", "max", "min", "mean", "any")
 
 
@@ -48,7 +48,7 @@ def _row_of(columns: Info, i: int) -> Info:
     return row
 
 
-class Later(Sequence[Any]):
+class LazySequence(Sequence[Any]):
     """A sequence that is made only if it is looked at."""
 
     def __init__(self, make: Callable[[], Sequence[Any]]) -> None:
@@ -67,7 +67,7 @@ class Later(Sequence[Any]):
 
 def column(infos: Sequence[Info], name: str) -> np.ndarray | list[Any]:
     """Each info's entry, or None. A batched simulator's numbers come as its own array, with no row built."""
-    infos = infos._made if isinstance(infos, Later) else infos
+    infos = infos._made if isinstance(infos, LazySequence) else infos
     if isinstance(infos, InfoRows) and f"_{name}" not in infos._columns:
         values = infos._columns.get(name)
         if isinstance(values, np.ndarray) and values.ndim == 1 and values.dtype.kind in "biuf":
@@ -75,7 +75,7 @@ def column(infos: Sequence[Info], name: str) -> np.ndarray | list[Any]:
     return [info.get(name) for info in infos]
 
 
-def resets(ended: np.ndarray, count: int) -> list[Info | None]:
+def empty_reset_infos(ended: np.ndarray, count: int) -> list[Info | None]:
     """The reset infos of a backend whose resets say nothing."""
     infos: list[Info | None] = [None] * count
     for row in ended.tolist():
@@ -135,7 +135,7 @@ class Totals:
 
     def restart(self, rows: Any = slice(None)) -> None:
         for state in self._states.values():
-            state[:, rows] = START
+            state[:, rows] = INITIAL_TOTALS
 
     def add(self, infos: Sequence[Info], rows: np.ndarray | None = None) -> None:
         for name, (steps, total, highest, lowest) in self._states.items():

@@ -1,6 +1,7 @@
 """From an id, or from what was given in Python, to gymnasium's spec for building the environment."""
 
 import difflib
+import dis
 import importlib
 import inspect
 import os
@@ -15,20 +16,18 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec, load_env_creator
 
-from solorl.args import Args, given_names
-from solorl.errors import UserError, install_hint, note
+from solorl.errors import UserError, install_hint
 from solorl.integrations import FINDERS, integration
 
 # The ids of specs that gymnasium.make has no part in: any class or function, and what another library has registered.
-FACTORY, FOREIGN = "solorl/Factory", "solorl/Foreign"
+FACTORY, PETTINGZOO = "solorl/Factory", "solorl/Foreign"
 # The ids of specs for one copy of a batched simulator, and the backend that steps many.
-JAX, POOL = "solorl/Jax", "solorl/Pool"
-OWN_BACKENDS = {JAX: "jax", POOL: "envpool"}
+JAX, ENVPOOL = "solorl/Jax", "solorl/Pool"
+BATCHED_BACKENDS = {JAX: "jax", ENVPOOL: "envpool"}
 EXTRAS = {"pettingzoo": "multiagent", "mpe2": "multiagent", "minigrid": "minigrid", "shimmy": "dm-control"}
 EXTRAS |= {"dm_control": "dm-control", "gymnasium_robotics": "robotics"}
 # The modules to import for a family of ids, which then need no module in front.
 FAMILIES = {"MiniGrid-": ["minigrid"], "BabyAI-": ["minigrid"], "dm_control/": ["dm_control", "shimmy"]}
-ONE_COPY = "With an environment object, num_envs must be 1. For more, give a function that makes a new one."
 
 
 def module_of(env_id: str) -> str:
@@ -78,7 +77,7 @@ def spec_for_id(env_id: str, kwargs: dict[str, Any], adapter: str) -> EnvSpec:
     if module_name == env_id:
         if not (creator := getattr(module, "parallel_env", None) or getattr(module, "env", None)):
             raise UserError(f"The module {env_id} has no parallel_env or env. Name what to build, as in {env_id}:Maze.")
-        return EnvSpec(FOREIGN if hasattr(module, "parallel_env") else FACTORY, creator)
+        return EnvSpec(PETTINGZOO if hasattr(module, "parallel_env") else FACTORY, creator)
     name = env_id.rpartition(":")[2]
     for start, modules in FAMILIES.items():
         for needed in modules if name.startswith(start) and name not in gym.registry else ():
@@ -114,21 +113,6 @@ def name_of(given: Any) -> str:
     return getattr(getattr(env, "spec", None), "id", None) or type(env).__name__
 
 
-def fit_args_to_env(args: Args) -> None:
-    """Settle the name and the number of environments, unless they were asked for."""
-    asked = given_names(args)
-    if "env_id" not in asked:
-        args.env_id = name_of(args.env)
-    if not callable(args.env) and not isinstance(args.env, str) and args.num_envs > 1:
-        if "num_envs" in asked:
-            raise UserError(ONE_COPY)
-        args.num_envs = 1
-        args.__post_init__()
-        if args.num_envs > 1:
-            raise UserError("This script needs several environments. Give env a function that makes a new one.")
-        note("Note: env is an object, so num_envs is 1. Give a function that makes it, to train on more at once.")
-
-
 def spec_for_object(given: Any, env_kwargs: dict[str, Any]) -> EnvSpec:
     if isinstance(given, str):
         raise UserError(f"env takes an environment or a function that makes one. For an id, write env_id={given!r}.")
@@ -137,7 +121,7 @@ def spec_for_object(given: Any, env_kwargs: dict[str, Any]) -> EnvSpec:
     return EnvSpec(FACTORY, _Given(given))
 
 
-def open_to(given: Any, stored: dict[str, Any]) -> dict[str, Any]:
+def accepted_kwargs(given: Any, stored: dict[str, Any]) -> dict[str, Any]:
     """Those of a run's arguments that a function takes and has not bound itself."""
     if not callable(given):
         return {}
@@ -150,13 +134,13 @@ class _Given:
 
     def __init__(self, given: Any) -> None:
         self._given = given
-        if callable(given):
+        with suppress(TypeError, ValueError):  # an object has none, nor has some native code
             self.__signature__ = inspect.signature(given)
 
     def __call__(self, **kwargs: Any) -> Any:
         if not callable(self._given):
             return self._given
-        if "render_mode" not in self.__signature__.parameters:
+        if "render_mode" not in inspect.signature(self).parameters:
             kwargs.pop("render_mode", None)
         return self._given(**kwargs)
 
@@ -169,9 +153,9 @@ def explain_failure(error: Exception, env_id: str, env_kwargs: dict[str, Any], s
     if isinstance(error, ImportError):
         if getattr(spec.entry_point, "__module__", "").startswith("gymnasium."):  # its stub for retired ids
             raise UserError(f"gymnasium no longer has {env_id}. Use a newer version of the task.") from error
-        if spec.id == FOREIGN and isinstance(error, ModuleNotFoundError):
+        if spec.id == PETTINGZOO and isinstance(error, ModuleNotFoundError):
             raise UserError(f"{env_id} needs {error.name}, which is not installed.") from error
-    elif mistake := _mistake_in_arguments(env_kwargs, spec):
+    elif mistake := _mistake_in_arguments(error, env_kwargs, spec):
         raise UserError(f"{env_id} {mistake}") from error
 
 
@@ -180,12 +164,15 @@ def creator_of(entry_point: Any) -> Any:
 
 
 def takes(creator: Any, name: str) -> bool:
-    """Whether its signature has a place for that keyword."""
-    parameters = inspect.signature(creator).parameters
+    """Whether its signature has a place for that keyword. Native code may have none to tell by."""
+    try:
+        parameters = inspect.signature(creator).parameters
+    except ValueError:
+        return True
     return name in parameters or any(parameter.kind is parameter.VAR_KEYWORD for parameter in parameters.values())
 
 
-def _mistake_in_arguments(env_kwargs: dict[str, Any], spec: EnvSpec) -> str:
+def _mistake_in_arguments(error: BaseException, env_kwargs: dict[str, Any], spec: EnvSpec) -> str:
     creator = creator_of(spec.entry_point or spec.vector_entry_point)
     for name in (name for name in spec.kwargs if not takes(creator, name)):
         if name in env_kwargs:
@@ -200,11 +187,21 @@ def _mistake_in_arguments(env_kwargs: dict[str, Any], spec: EnvSpec) -> str:
     ]
     if unset := ", ".join(repr(p.name) for p in required if p.name not in spec.kwargs):
         return f"needs a value for {unset}. Give it with --env-kwargs."
-    if spec.id not in (FACTORY, FOREIGN) and isinstance(creator, type) and not issubclass(creator, gym.Env):
+    if spec.id not in (FACTORY, PETTINGZOO) and isinstance(creator, type) and not issubclass(creator, gym.Env):
         return "is not a gymnasium.Env. Its class must derive from that."
-    # A signature with **kwargs does not say what it passes them on to, so see whether it builds without them.
-    if passed_on := [name for name in env_kwargs if name not in parameters]:
-        with suppress(Exception):
-            creator(**{name: value for name, value in spec.kwargs.items() if name not in passed_on}).close()
-            return f"cannot be built with these arguments: {', '.join(map(repr, passed_on))}. Correct --env-kwargs."
+    passed_on = [name for name in spec.kwargs if name not in parameters]
+    if passed_on and _was_raised_by_passing_on(error):
+        if "render_mode" in passed_on and not env_kwargs:
+            return "takes no render_mode, so --capture-video cannot film it."
+        return f"cannot take one of its arguments. Correct --env-kwargs. {error.__context__ or error}"
     return ""
+
+
+def _was_raised_by_passing_on(error: BaseException) -> bool:
+    """Whether a call with **kwargs was itself refused, so that no line of the function that it calls has run."""
+    while isinstance(error.__context__, TypeError):  # gymnasium.make raises its own on top
+        error = error.__context__
+    last = error.__traceback__
+    while last and last.tb_next:
+        last = last.tb_next
+    return last is not None and dis.opname[last.tb_frame.f_code.co_code[last.tb_lasti]] == "CALL_FUNCTION_EX"

@@ -14,10 +14,10 @@ from gymnasium.envs.registration import EnvSpec
 from solorl.args import GIVEN, NO_ENV, Args, ResetOptions, decoded, encoded, given_names, to_stored, words_of
 from solorl.envs.infos import Info
 from solorl.envs.lookup import (
+    BATCHED_BACKENDS,
+    ENVPOOL,
     FACTORY,
-    FOREIGN,
-    OWN_BACKENDS,
-    POOL,
+    PETTINGZOO,
     explain_failure,
     is_supported,
     module_of,
@@ -26,7 +26,7 @@ from solorl.envs.lookup import (
     spec_for_object,
 )
 from solorl.envs.wrappers import Guard, KeptOpen, load_wrappers, own_time_limit, refuse_misleading, wrapped
-from solorl.errors import UserError, WrongScript
+from solorl.errors import UserError, WrongScript, note
 from solorl.integrations import integration
 from solorl.masks import MaskRule
 from solorl.privacy import require_values
@@ -35,6 +35,8 @@ from solorl.script import advice
 from solorl.seeding import ForkedRng
 from solorl.spaces import Spaces
 
+CUT_OFF = 10_000  # steps at which an episode is cut off, where the environment has no time limit
+ONE_COPY = "With an environment object, num_envs must be 1. For more, give a function that makes a new one."
 PRIVILEGED = "privileged_state"  # what Playground's simulator knows and its robot does not
 # Ids that gymnasium has retired, and the task that behaves like each. They train only on a backend that has them.
 SUCCESSORS = {f"{name}-v3": f"{name}-v4" for name in ("HalfCheetah", "Hopper", "Swimmer", "Walker2d")}
@@ -124,7 +126,7 @@ class EnvConfig:
             return True
         # envpool's arguments can name a program, as ViZDoom's vzd_path does.
         names_files = any(name.endswith(("_path", "_args", "_dir", "_file")) for name in self.env_kwargs)
-        return self.spec().id == FACTORY or (self.spec().id == POOL and names_files)
+        return self.spec().id == FACTORY or (self.spec().id == ENVPOOL and names_files)
 
     def flags_that_run_code(self) -> list[str]:
         """What a command line must name again, since a model file may not choose code to run."""
@@ -160,7 +162,7 @@ class EnvConfig:
         """gymnasium's spec for the environment, or for its successor, with the flags applied."""
         spec = self.registered()
         kwargs, limit = spec.kwargs | self.env_kwargs, spec.max_episode_steps
-        if spec.id not in (FACTORY, FOREIGN, POOL):
+        if spec.id not in (FACTORY, PETTINGZOO, ENVPOOL):
             limit = kwargs.pop("max_episode_steps", limit)  # gymnasium.make takes it among the kwargs
         return replace(spec, kwargs=kwargs, max_episode_steps=self.max_episode_steps or limit, disable_env_checker=True)
 
@@ -194,7 +196,7 @@ class EnvConfig:
 
     def default_read_as(self, env: gym.Env, obs: Any) -> list[str]:
         """The words for --read-as that an environment from `make` needs, given one or more of its observations."""
-        if self.spec().id in OWN_BACKENDS and PRIVILEGED in getattr(env.observation_space, "spaces", ()):
+        if self.spec().id in BATCHED_BACKENDS and PRIVILEGED in getattr(env.observation_space, "spaces", ()):
             return [] if any(word.startswith(f"{PRIVILEGED}=") for word in self.read_as) else [f"{PRIVILEGED}=skip"]
         return [] if self.is_builtin else schema_of(env).too_fine_for_float32(obs, self.read_as)
 
@@ -220,10 +222,26 @@ def wrong_kind(env_id: str, env: Any) -> UserError:
     return UserError(f"{env_id} gave a {type(env).__name__}, not a gymnasium or PettingZoo environment.")
 
 
-def settle_env_id(args: Args) -> None:
+def settle_env_id(args: Args, stored_backend: str = "") -> None:
     """A backend's own version of a task gets an id of its own, which no resume or report takes for the original's."""
-    if args.env_backend == "envpool" and args.env is None and (args.resume is None or "env_id" in given_names(args)):
+    is_envpool = "envpool" in (args.env_backend, stored_backend)
+    if is_envpool and args.env is None and (args.resume is None or "env_id" in given_names(args)):
         args.env_id = integration("pool_tasks").id_for(args.env_id)
+
+
+def fit_args_to_env(args: Args) -> None:
+    """Settle the name and the number of environments, unless they were asked for."""
+    asked = given_names(args)
+    if "env_id" not in asked:
+        args.env_id = name_of(args.env)
+    if not callable(args.env) and not isinstance(args.env, str) and args.num_envs > 1:
+        if "num_envs" in asked:
+            raise UserError(ONE_COPY)
+        args.num_envs = 1
+        args.__post_init__()
+        if args.num_envs > 1:
+            raise UserError("This script needs several environments. Give env a function that makes a new one.")
+        note("Note: env is an object, so num_envs is 1. Give a function that makes it, to train on more at once.")
 
 
 def _config_type(adapter: str) -> type[EnvConfig]:
@@ -235,7 +253,7 @@ def _create(spec: EnvSpec) -> Any:
         import mujoco
 
         mujoco.set_mju_user_warning(_mujoco_warning)
-    if spec.id in (FACTORY, FOREIGN) and callable(spec.entry_point):
+    if spec.id in (FACTORY, PETTINGZOO) and callable(spec.entry_point):
         env, limit = spec.entry_point(**deepcopy(spec.kwargs)), spec.max_episode_steps
         return gym.wrappers.TimeLimit(env, limit) if limit and isinstance(env, gym.Env) else env
     if spec.entry_point:

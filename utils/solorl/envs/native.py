@@ -1,6 +1,5 @@
 """An id's own vector class: the backend that steps it, and one of its rows as a plain environment."""
 
-import math
 from collections.abc import Sequence
 from operator import itemgetter
 from typing import Any, SupportsFloat
@@ -13,7 +12,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
-from solorl.envs.backend import Backend, Outcome, Request, Start, SubEnv
+from solorl.envs.backend import Backend, Request, ResetResult, StepResult, SubEnv
 from solorl.envs.infos import Info, InfoRows, snapshot
 from solorl.envs.lookup import creator_of, takes
 from solorl.envs.wrappers import require_one_reward
@@ -38,7 +37,9 @@ def reason_for_sync(request: Request) -> str:
     with ForkedRng(0):
         vector, mode = make_vector(request.config.spec(), 1)
         vector.close()
-    return "its vector class resets on the next step, which gives no transition" * (mode == AutoresetMode.NEXT_STEP)
+    if mode == AutoresetMode.NEXT_STEP:
+        return "its vector class resets on the next step, which gives no transition"
+    return ""
 
 
 def start(request: Request, subenvs: Sequence[SubEnv]) -> Backend:
@@ -59,7 +60,8 @@ class NativeBackend(Backend):
         self._reader, self._time_limit = Reader(example.schema, example.masks), spec.max_episode_steps
         self._is_plain = isinstance(example.env.observation_space, Box) and example.masks != "given"
         self._seed: int | None = subenvs[0].seed
-        self._elapsed, self._doubts = np.zeros(len(subenvs), int), 0.0
+        self._elapsed = np.zeros(len(subenvs), int)
+        self._ends_at_starts, self._has_ended_elsewhere = 0, False
 
     def _infos(self, info: Info) -> list[Info]:
         count = len(self._elapsed)
@@ -68,18 +70,18 @@ class NativeBackend(Backend):
     def _read(self, obs: Any, infos: list[Info], rows: Any = slice(None), done: np.ndarray | None = None) -> Fields:
         """The fields of some rows. `done` is [terminated or truncated, env], for rows that start no episode."""
         if self._is_plain and np.shape(obs) == self._vector.observation_space.shape:
-            return {"obs": self._reader.schema.encode(obs, (len(infos),))[rows]}
+            return {"obs": np.ascontiguousarray(self._reader.schema.encode(obs, (len(infos),))[rows])}
         each = list(iterate(self._vector.observation_space, obs))
         done = np.zeros((2, len(infos)), bool) if done is None else done
         fields = [self._reader(each[i], infos[i], *done[:, i]) for i in np.arange(len(infos))[rows]]
         return map_fields(lambda *parts: np.array(parts), *fields)
 
-    def reset(self) -> Start:
+    def reset(self) -> ResetResult:
         obs, info = self._vector.reset(seed=self._seed)
         self._seed, self._elapsed[:] = None, 0
-        return Start(self._read(obs, infos := self._infos(info)), infos)
+        return ResetResult(self._read(obs, infos := self._infos(info)), infos)
 
-    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Outcome:
+    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> StepResult:
         if rows is not None:
             raise UserError(
                 "This script steps only some environments, which a vector class cannot. Use --env-backend sync."
@@ -98,17 +100,20 @@ class NativeBackend(Backend):
             for i in starting:
                 final_obs, infos[i], reset_infos[i] = split_final(infos[i])
                 put_rows(final, i, last := self._reader(final_obs, infos[i], *done[:, i]))
-                self._doubt(data_equivalence(last["obs"], map_fields(itemgetter(i), fields["obs"]), exact=True))
+                self._watch_final_obs(
+                    data_equivalence(last["obs"], map_fields(itemgetter(i), fields["obs"]), exact=True)
+                )
         elif starting:
             obs, info = self._vector.reset(options={"reset_mask": ended})
             put_rows(fields, starting, self._read(obs, first_infos := self._infos(info), starting))
             for i in starting:
                 reset_infos[i] = first_infos[i]
-        return Outcome(fields, final, reward, done[0], done[1], infos, reset_infos)
+        return StepResult(fields, final, reward, done[0], done[1], infos, reset_infos)
 
-    def _doubt(self, ends_where_it_starts: bool) -> None:
-        self._doubts += 1 if ends_where_it_starts else -math.inf
-        if self._doubts == SUSPICIOUS_ENDINGS:
+    def _watch_final_obs(self, equals_next_start: bool) -> None:
+        self._ends_at_starts += equals_next_start
+        self._has_ended_elsewhere |= not equals_next_start
+        if self._ends_at_starts == SUSPICIOUS_ENDINGS and not self._has_ended_elsewhere:
             note('Warning: info["final_obs"] always equals the next start. If reset overwrites that array, copy it.')
 
     def close(self) -> None:

@@ -33,17 +33,17 @@ class Started(NamedTuple):
 
 
 def start_envs(
-    request: Request, script: Script, evaluated_in: EnvConfig, share: range, clock: Clock, signals: Signals
+    request: Request, script: Script, eval_config: EnvConfig, share: range, clock: Clock, signals: Signals
 ) -> Started:
     """`share` are the numbers of the sub-environments that this process steps: all, except under torchrun."""
     args, config, example = request.args, request.config, request.example
     args_base = {"teams": "TeamArgs", "games": "GameArgs"}.get(config.adapter, "Args")
     require_fit(script, args.env_id, example.spaces, example.masks == "given", args_base)
-    if evaluated_in is not config:
-        require_same_spaces(evaluated_in, example.spaces)
+    if eval_config is not config:
+        require_same_spaces(eval_config, example.spaces)
     name, passed_over = choose_backend(request)
     if 0 in share:
-        _introduce(request, name + (f" ({passed_over})" if passed_over else ""), evaluated_in)
+        _introduce(request, name + (f" ({passed_over})" if passed_over else ""), eval_config)
     module = integration(name)
 
     def start() -> Backend:
@@ -52,7 +52,7 @@ def start_envs(
         return starting() if config.is_builtin else IsolatedBackend(starting, subenvs[0].seed)
 
     may_clash = args.num_envs == 1 and evaluation_interval(args) and not config.is_builtin
-    if is_exclusive := may_clash and not can_be_open_together(config, evaluated_in):
+    if is_exclusive := may_clash and not can_be_open_together(config, eval_config):
         note("Note: the environment cannot be open twice, so each evaluation waits for a training episode to end.")
     seed_globals(derive_seed(args.seed, Stream.GLOBAL))
     adapter = config.adapter or getattr(module, "ADAPTER", "")
@@ -62,7 +62,7 @@ def start_envs(
     return Started(envs, name, request.workers(len(share)) if script.overlaps and hasattr(module, "HAS_WORKERS") else 0)
 
 
-def _introduce(request: Request, backend: str, evaluated_in: EnvConfig) -> None:
+def _introduce(request: Request, backend: str, eval_config: EnvConfig) -> None:
     args, config, example = request.args, request.config, request.example
     masks = ", with action masks" if example.masks == "given" and not example.spaces.agents else ""
     note(f"Environments: {args.num_envs} x {config} on {backend}{masks}")
@@ -70,9 +70,9 @@ def _introduce(request: Request, backend: str, evaluated_in: EnvConfig) -> None:
         note(line)
     if config.max_episode_steps and (limit := own_time_limit(example.env)) and limit < config.max_episode_steps:
         note(f"Warning: the environment's own TimeLimit ends episodes at {limit:,} steps, before --max-episode-steps.")
-    if evaluated_in is not config:
-        note(f"Evaluation: {evaluated_in}{f' with {evaluated_in.env_kwargs}' if evaluated_in.env_kwargs else ''}")
-    note_evaluation(evaluated_in.env_id)
+    if eval_config is not config:
+        note(f"Evaluation: {eval_config}{f' with {eval_config.env_kwargs}' if eval_config.env_kwargs else ''}")
+    note_evaluation(eval_config.env_id)
     may_repeat = args.num_envs > 1 and not (config.is_builtin or isinstance(args.reset_options, list))
     if may_repeat and subenvs_repeat_each_other(config):
         note(f"Warning: {SAME_STARTS}")

@@ -21,7 +21,7 @@ GROUP = 100  # episodes in each mean; groups of one size weigh every episode ali
 
 
 class Episode(NamedTuple):
-    """One that has finished, or the mean of a group of them."""
+    """A finished episode, or the mean of a group of them."""
 
     step: int
     time: float
@@ -29,14 +29,17 @@ class Episode(NamedTuple):
 
 
 class EpisodeStatistics:
-    """Of the sub-environments that this process steps: its `share` of the run's. `clock` counts the steps of all."""
+    """Sums the episodes of the sub-environments that this process steps, which are its `share` of the run's.
+
+    `clock` counts the steps of all. `rows` number this process's sub-environments from 0.
+    """
 
     def __init__(self, request: Request, share: range, clock: Clock, rewards: RewardSize | None = None) -> None:
         self.share, self.clock, self.scores = share, clock, Scores(len(share), self.flush)
         self.recent_returns: deque[float] = deque(maxlen=20)
         self.longest_episode, self.episodes_per_point = 0, 1
         self._config, self._rewards = request.config, rewards
-        self._others = request.args.num_envs - len(share)
+        self._envs_on_other_ranks = request.args.num_envs - len(share)
         self._returns, self._lengths = np.zeros((2, len(share)))
         self._reads_infos = bool(keys := request.args.log_info)
         self._info_log, self._totals = InfoLog(keys), Totals(keys, len(share))
@@ -48,9 +51,9 @@ class EpisodeStatistics:
         self.longest_episode = checkpoint.get("longest_episode", 0)
         self.episodes_per_point = checkpoint.get("episodes_per_point", 1)
 
-    def count(self, steps: int) -> int:
+    def advance_clock(self, steps: int) -> int:
         """Put one vector step on the clock. Returns the count before it, which is its `start`."""
-        start, self.clock.now = self.clock.now, self.clock.now + steps + self._others
+        start, self.clock.now = self.clock.now, self.clock.now + steps + self._envs_on_other_ranks
         return start
 
     def step_number(self, start: int, place: int) -> int:
@@ -81,14 +84,14 @@ class EpisodeStatistics:
         self.scores.add(ended_rows, returns)
         self.longest_episode = int(lengths.max(initial=self.longest_episode))
         pairs = zip(ended.tolist(), ended_rows.tolist(), strict=True) if self._reads_infos else ()
-        more = [self._metrics_of(infos[place] | self._totals.of(row)) for place, row in pairs]
+        info_metrics = [self._metrics_of(infos[place] | self._totals.of(row)) for place, row in pairs]
         self._totals.restart(ended_rows)
-        self._finish(np.array([ended + self.step_number(start, 0), returns, lengths]), more)
+        self._finish(np.array([ended + self.step_number(start, 0), returns, lengths]), info_metrics)
 
     def _metrics_of(self, last_info: Info) -> dict[str, float]:
         return {f"info/{key}": x for key, x in self._info_log.values(self._config.last_infos(last_info)).items()}
 
-    def _finish(self, episodes: np.ndarray, more: list[dict[str, float]]) -> None:
+    def _finish(self, episodes: np.ndarray, info_metrics: list[dict[str, float]]) -> None:
         """`episodes` is [step or return or length, episode]."""
         self._episodes_in_window += episodes.shape[1]
         if self._episodes_in_window > MOST_EPISODES and self.episodes_per_point == 1:
@@ -98,29 +101,33 @@ class EpisodeStatistics:
                 f"{episodes[0, 0]:,.0f} each logged point is the mean of {GROUP} episodes."
             )
         if self.episodes_per_point > 1:
-            episodes, more = self._grouped(episodes, more, self.episodes_per_point)
+            episodes, info_metrics = self._grouped(episodes, info_metrics, self.episodes_per_point)
         now = time.time()
         for i, (step, total, length) in enumerate(episodes.T.tolist()):
             metrics = {"charts/episodic_return": total, "charts/episodic_length": length}
-            self._finished.append(Episode(int(step), now, metrics | more[i] if more else metrics))
+            self._finished.append(Episode(int(step), now, metrics | info_metrics[i] if info_metrics else metrics))
             self.recent_returns.append(total)
 
-    def _grouped(self, episodes: np.ndarray, more: list[dict[str, float]], size: int) -> tuple[np.ndarray, list[dict]]:
+    def _grouped(
+        self, episodes: np.ndarray, info_metrics: list[dict[str, float]], size: int
+    ) -> tuple[np.ndarray, list[dict]]:
         """The means of all full groups. The rest wait for the next call."""
-        episodes, more = np.concatenate([self._ungrouped, episodes], 1), self._ungrouped_metrics + more
+        episodes, info_metrics = np.concatenate([self._ungrouped, episodes], 1), self._ungrouped_metrics + info_metrics
         full = episodes.shape[1] // size * size
-        self._ungrouped, self._ungrouped_metrics = episodes[:, full:], more[full:]
+        self._ungrouped, self._ungrouped_metrics = episodes[:, full:], info_metrics[full:]
         groups = episodes[:, :full].reshape(3, -1, size)
-        means = [mean_metrics(more[i : i + size]) | {"charts/episodes_per_point": size} for i in range(0, full, size)]
+        means = [
+            mean_metrics(info_metrics[i : i + size]) | {"charts/episodes_per_point": size} for i in range(0, full, size)
+        ]
         return np.concatenate([groups[:1, :, -1], groups[1:].mean(2)]), means
 
     def take_episodes(self) -> list[Episode]:
-        """Those that have finished since the last call."""
+        """The episodes that have finished since the last call."""
         finished, self._finished = self._finished, []
         return finished
 
     def flush(self) -> None:
-        """A subclass that counts steps at once and adds them later does so here."""
+        """For JAX, whose steps are counted at once and added later, so as not to wait for the device."""
 
     def restart(self) -> None:
         """Drop the episodes that are under way."""

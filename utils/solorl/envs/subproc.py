@@ -17,7 +17,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from solorl.envs.backend import Backend, Outcome, Request, Start, SubEnv
+from solorl.envs.backend import Backend, Request, ResetResult, StepResult, SubEnv
 from solorl.envs.sync import factory
 from solorl.errors import Interrupted, UserError, WorkerDied
 from solorl.records import map_fields
@@ -81,19 +81,19 @@ class ShardedBackend(Backend):
         raise NotImplementedError
 
     def _ask_all(self, request: bytes) -> list[Any]:
-        return _opened(self._post(dict.fromkeys(range(len(self.pickled_shards)), request))())
+        return _unpickle_or_raise(self._post(dict.fromkeys(range(len(self.pickled_shards)), request))())
 
-    def reset(self) -> Start:
+    def reset(self) -> ResetResult:
         return _joined(self._ask_all(pickle.dumps(["reset"])))
 
     def apply(self, function: Callable[[gym.Env], Any]) -> list[Any] | None:
         replies = self._ask_all(cloudpickle.dumps(["apply", function]))
         return None if replies[0] is None else list(chain(*replies))
 
-    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Outcome:
+    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> StepResult:
         return self.send(actions, rows)()
 
-    def send(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Callable[[], Outcome]:
+    def send(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Callable[[], StepResult]:
         cuts = self._edges if rows is None else np.searchsorted(rows, self._edges)
         requests = {}
         for i, part in enumerate(map(slice, cuts[:-1], cuts[1:])):
@@ -102,10 +102,10 @@ class ShardedBackend(Backend):
                     ["step", actions[part], None if rows is None else rows[part] - self._edges[i]]
                 )
         answers = self._post(requests)
-        return lambda: _joined(_opened(answers()))
+        return lambda: _joined(_unpickle_or_raise(answers()))
 
 
-def _opened(answers: list[bytes]) -> list[Any]:
+def _unpickle_or_raise(answers: list[bytes]) -> list[Any]:
     replies = [pickle.loads(answer) for answer in answers]
     for reply in replies:
         if isinstance(reply, Exception):
@@ -188,13 +188,13 @@ def _serve(pipe: Any, pickled_shard: bytes) -> None:
         # except on Windows, where a handler would break off the wait.
         if not is_under_nohup(number):
             signal.signal(number, signal.SIG_IGN if os.name == "nt" else lambda *_: None)
-    threading.Thread(target=_follow_the_run, daemon=True).start()
+    threading.Thread(target=_exit_with_parent, daemon=True).start()
     with closing(Shard(pickled_shard)) as shard, suppress(EOFError, ConnectionError):
         while True:
             pipe.send_bytes(shard.answer(pipe.recv_bytes()))
 
 
-def _follow_the_run() -> None:
+def _exit_with_parent() -> None:
     """A worker whose environment hangs would never see its pipe close."""
     if run := multiprocessing.parent_process():
         run.join()

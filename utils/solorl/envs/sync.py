@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from solorl.envs.backend import Backend, Outcome, Request, Start, SubEnv
+from solorl.envs.backend import Backend, Request, ResetResult, StepResult, SubEnv
 from solorl.envs.infos import Info, snapshot
 from solorl.envs.wrappers import core_of
 from solorl.errors import UserError
@@ -49,11 +49,11 @@ class SyncBackend(Backend):
         obs, info = self._envs[i].reset(seed=self._unused_seeds.pop(i, None), options=self._subenvs[i].reset_options)
         return self._readers[i](obs, info), snapshot(info)
 
-    def reset(self) -> Start:
+    def reset(self) -> ResetResult:
         fields, infos = zip(*map(self._reset_one, range(len(self._envs))), strict=True)
-        return Start(_stacked(fields), list(infos))
+        return ResetResult(_stacked(fields), list(infos))
 
-    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Outcome:
+    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> StepResult:
         rewards, (terminations, truncations) = np.empty(len(actions)), np.empty((2, len(actions)), bool)
         fields, final, infos, reset_infos = [], [], [], []
         for i, k in enumerate(range(len(actions)) if rows is None else rows.tolist()):
@@ -65,7 +65,7 @@ class SyncBackend(Backend):
             next_fields, reset_info = self._reset_one(k) if terminated or truncated else (final[-1], None)
             fields.append(next_fields)
             reset_infos.append(reset_info)
-        return Outcome(_stacked(fields), _stacked(final), rewards, terminations, truncations, infos, reset_infos)
+        return StepResult(_stacked(fields), _stacked(final), rewards, terminations, truncations, infos, reset_infos)
 
     def apply(self, function: Callable[[gym.Env], Any]) -> list[Any]:
         return list(map(function, self._envs))

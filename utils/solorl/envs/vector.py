@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from solorl.device import to_array, to_tensor
-from solorl.envs.backend import Backend, Outcome, Request
+from solorl.envs.backend import Backend, Request, StepResult
 from solorl.envs.infos import Info
 from solorl.envs.stats import EpisodeStatistics
 from solorl.envs.wrappers import get_attr, set_attr
@@ -37,7 +37,7 @@ class Step:
     reset_info: Sequence[Info | None]
     """What its reset said, where `obs` starts a new episode."""
     acted_mask: Tensor | None = None
-    """Every field of `Envs.fields` is here twice, as it was before the action and as the action left it."""
+    """The mask before the action. `Envs` sets acted_ and reached_ for each field beside the observation."""
     reached_mask: Tensor | None = None
 
     def transition(self, obs: Tensor, action: Tensor, **more: Any) -> Transition:
@@ -69,10 +69,11 @@ class Envs:
         self.failure: Exception | None = None  # what a step has raised
         self._backend, self._signals, self._schema = backend, signals, example.schema
         self._masks = MaskReader(example.schema, self.spaces.action_choices, None)
+        # gymnasium's own tasks check an action's range, and with a single one that would be a fair share of a step.
         checks_itself = type(example.env.unwrapped).__module__.startswith("gymnasium.") and request.args.num_envs == 1
         self._choices = np.array(() if checks_itself else self.spaces.action_choices, np.uint64)
         self._to_tensor: Any = torch.from_numpy if device.type == "cpu" else partial(to_tensor, device=device)
-        self._sent: Callable[[], Outcome] | None = None
+        self._sent: Callable[[], StepResult] | None = None
         self._is_closed = False
 
     @property
@@ -83,7 +84,7 @@ class Envs:
     def reset(self) -> Tensor:
         """Start a new episode everywhere. Returns [num_envs, *obs_shape]."""
         self._require_idle()
-        with self._signals.watchdog:
+        with self._signals.may_rescue:
             self.latest, self.reset_info = self._backend.reset()
         self._require_finite(self.latest, "the first {} from")
         self.stats.restart()
@@ -100,7 +101,7 @@ class Envs:
 
     def receive(self) -> Step:
         """The step that `send` began. It counts from now."""
-        return self._as_step(self._wait_for(self._take_sent(), None))
+        return self._as_step(self._run_step(self._take_sent(), None))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
         """Each environment's result of the method `name`, or its value of that attribute."""
@@ -119,9 +120,9 @@ class Envs:
 
     # The rest is for solorl itself.
 
-    def step_rows(self, rows: np.ndarray | None, actions: np.ndarray) -> Outcome:
+    def step_rows(self, rows: np.ndarray | None, actions: np.ndarray) -> StepResult:
         """Step in NumPy, and only `rows` if they are given. The caller keeps `latest` up to date."""
-        return self._wait_for(partial(self._backend.step, self._decoded(rows, actions), rows), rows)
+        return self._run_step(partial(self._backend.step, self._decoded(rows, actions), rows), rows)
 
     @property
     def example_obs(self) -> Any:
@@ -155,11 +156,11 @@ class Envs:
             self._require_allowed(actions, self.latest["mask"] if rows is None else self.latest["mask"][rows])
         return self._schema.decode(actions)
 
-    def _wait_for(self, finish: Callable[[], Outcome], rows: np.ndarray | None) -> Outcome:
-        """The backend's outcome, checked and counted. A signal may stop the run here, as its state is consistent."""
+    def _run_step(self, finish: Callable[[], StepResult], rows: np.ndarray | None) -> StepResult:
+        """Take or finish the backend's step, check it and count it. A signal may stop the run here."""
         self._signals.check()
         try:
-            with self._signals.watchdog:
+            with self._signals.may_rescue:
                 outcome = finish()
         except Exception as error:
             self.failure = error
@@ -167,10 +168,11 @@ class Envs:
         self._require_finite({**outcome.final_fields, "reward": outcome.reward}, "the {} from", rows)
         if len(ended := (outcome.terminated | outcome.truncated).nonzero()[0]):
             self._require_finite(outcome.fields, "the first {} from", rows)
-        self.stats.add(self.stats.count(len(outcome.reward)), rows, outcome.reward, ended, outcome.info)
+        start = self.stats.advance_clock(len(outcome.reward))
+        self.stats.add(start, rows, outcome.reward, ended, outcome.info)
         return outcome
 
-    def _as_step(self, outcome: Outcome) -> Step:
+    def _as_step(self, outcome: StepResult) -> Step:
         self.latest, before, to_tensor = outcome.fields, self.fields, self._to_tensor
         self.fields, final = map_fields(to_tensor, outcome.fields), map_fields(to_tensor, outcome.final_fields)
         reward, terminated, truncated = self._reward_and_done(outcome)
@@ -180,7 +182,7 @@ class Envs:
             vars(step).update({f"acted_{name}": before[name], f"reached_{name}": final[name]})
         return step
 
-    def _reward_and_done(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _reward_and_done(self, outcome: StepResult) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         """Those to learn from, which an adapter may change. The statistics have had the raw ones."""
         return outcome.reward, outcome.terminated, outcome.truncated
 
@@ -191,13 +193,14 @@ class Envs:
     def _require_in_range(self, actions: np.ndarray) -> None:
         """Many environments would take -1 for their last choice."""
         chosen = actions.reshape(len(actions), -1)[:, : len(self.spaces.action_choices)]
-        if (chosen.astype(np.int64, copy=False).view(np.uint64) >= self._choices).any():
+        if (chosen.astype(np.int64, copy=False).view(np.uint64) >= self._choices).any():  # unsigned, -1 is huge
             raise UserError(f"The script chose {chosen.tolist()}, outside {self.spaces.action_layout} counted from 0.")
 
     def _require_allowed(self, actions: np.ndarray, masks: np.ndarray) -> None:
         self._masks.require_allowed(actions, masks)
 
     def _require_finite(self, fields: Fields, what: str, rows: np.ndarray | None = None) -> None:
+        """`what` is the message's subject, with {} for the field's name."""
         for name, x in fields.items():
             if type(x) is dict:
                 self._require_finite(by_path({name: x}), what, rows)

@@ -3,7 +3,7 @@
 import inspect
 import json
 import traceback
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
 from copy import deepcopy
 from typing import Any, SupportsFloat
@@ -17,7 +17,6 @@ from solorl.masks import MASK_KEY
 from solorl.schema import Schema
 from solorl.seeding import Stream, derive_seed
 
-CUT_OFF = 10_000  # steps, where the environment has no time limit
 OLD_API = (
     "The environment does not follow gymnasium's API: reset(seed=..., options=...) must return (obs, info), "
     "and step(action) must return (obs, reward, terminated, truncated, info)."
@@ -39,15 +38,18 @@ class Guard(gym.Wrapper):
 
     def __init__(self, env: gym.Env, schema: Schema | None = None) -> None:
         super().__init__(env)
-        if not (takes(env.unwrapped.reset, "seed") and takes(env.unwrapped.reset, "options")):
-            raise UserError(OLD_API)
         self.solorl_schema = schema
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         if seed is not None:
             self.observation_space.seed(derive_seed(seed, Stream.SPACES, 0))
             self.action_space.seed(derive_seed(seed, Stream.SPACES, 1))
-        result = self.env.reset(seed=seed, options=deepcopy(options) or None)
+        try:
+            result = self.env.reset(seed=seed, options=deepcopy(options) or None)
+        except TypeError as error:
+            if not all(takes(layer.reset, name) for layer in _layers(self.env) for name in ("seed", "options")):
+                raise UserError(OLD_API) from error
+            raise
         if not (isinstance(result, tuple) and len(result) == 2 and isinstance(result[1], dict)):
             raise UserError(OLD_API)
         return result
@@ -57,7 +59,13 @@ class Guard(gym.Wrapper):
             obs, reward, terminated, truncated, info = self.env.step(action)
         except ValueError as error:
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
-            if frame.f_code.co_name == "step" and type(frame.f_locals.get("self")) in UNPACKING_WRAPPERS:
+            # The innermost wrapper, ours or gymnasium's, has failed to unpack the old API's four values.
+            is_ours_or_gymnasiums = frame.f_globals["__name__"].startswith((__name__, "gymnasium."))
+            if (
+                is_ours_or_gymnasiums
+                and isinstance(frame.f_locals.get("self"), gym.Wrapper)
+                and frame.f_code.co_name == "step"
+            ):
                 raise UserError(OLD_API) from error
             raise
         if self.solorl_schema:  # further in, a wrapper may yet turn several objectives into one reward
@@ -69,7 +77,11 @@ class Guard(gym.Wrapper):
             self.env.close()
 
 
-UNPACKING_WRAPPERS = (Guard, gym.wrappers.TimeLimit)  # whichever is further in meets a step's four values first
+def _layers(env: Any) -> Iterator[Any]:
+    """From the outermost wrapper inwards, through a team's adapter and PettingZoo's wrappers too."""
+    while env is not None:
+        yield env
+        env = vars(env).get("env", vars(env).get("aec_env"))
 
 
 def require_one_reward(reward: Any) -> None:
@@ -180,10 +192,9 @@ def _owner(env: Any, name: str) -> Any:
 
     gymnasium's `get_wrapper_attr` would also stop at a team's adapter, and PettingZoo's wrappers have none.
     """
-    while inspect.getattr_static(env, name, MISSING) is MISSING:
-        if (inner := vars(env).get("env", vars(env).get("aec_env"))) is None:
-            if not hasattr(env, name):
-                raise UserError(f"The environment, a {type(env).__name__}, has no method or attribute {name!r}.")
-            break
-        env = inner
-    return env
+    for layer in _layers(env):
+        if inspect.getattr_static(layer, name, MISSING) is not MISSING:
+            return layer
+    if not hasattr(layer, name):
+        raise UserError(f"The environment, a {type(layer).__name__}, has no method or attribute {name!r}.")
+    return layer

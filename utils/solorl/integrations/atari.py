@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from solorl.args import Args, Count, Depth, Fraction, Limit, Range, Width
-from solorl.envs.backend import Outcome, Request
+from solorl.envs.backend import Request, StepResult
 from solorl.envs.frames import Frames
 from solorl.envs.make import EnvConfig
 from solorl.envs.vector import Envs
@@ -104,7 +104,7 @@ class PixelEnvs(Envs):
         self._clip_reward = args.clip_reward and not (is_other and getattr(args, "norm_reward", False))
         self._episodic_life = args.episodic_life
 
-    def _reward_and_done(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _reward_and_done(self, outcome: StepResult) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         reward, terminated = self._clipped(outcome.reward) if self._clip_reward else outcome.reward, outcome.terminated
         if self._episodic_life:
             terminated = terminated | np.array([info.get("life_lost", False) for info in outcome.info], bool)

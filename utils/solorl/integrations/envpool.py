@@ -10,10 +10,10 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box
 
-from solorl.envs.backend import Backend, Outcome, Request, Start, SubEnv
+from solorl.envs.backend import Backend, Request, ResetResult, StepResult, SubEnv
 from solorl.envs.frames import first_stack, next_stack
-from solorl.envs.infos import Info, InfoRows, parse_key, resets
-from solorl.envs.lookup import POOL, module_of
+from solorl.envs.infos import Info, InfoRows, empty_reset_infos, parse_key
+from solorl.envs.lookup import ENVPOOL, module_of
 from solorl.envs.make import EnvConfig
 from solorl.errors import UserError
 from solorl.integrations.atari import FIRE, is_game
@@ -36,7 +36,7 @@ def unsupported_reason(request: Request) -> str:
     config, args = request.config, request.args
     if config.given is not None:
         return "it was given in Python"
-    if config.spec().id == POOL:
+    if config.spec().id == ENVPOOL:
         if config.adapter:
             return f"this script adapts environments one at a time, which sync can do for --env-id {config.env_id}"
         return (needs := request.needs_each_env()) and f"{needs} needs the sync backend, with --env-id {config.env_id}"
@@ -77,7 +77,7 @@ class Task(NamedTuple):
 def task_of(request: Request) -> Task:
     config, env = request.config, request.example.env
     rest = config.spec().max_episode_steps, request.example.schema, request.example.masks
-    if config.spec().id == POOL:
+    if config.spec().id == ENVPOOL:
         name, settings = env.get_wrapper_attr("name_and_kwargs")
         return Task(name, settings, *rest, None)
     settings = {}
@@ -103,7 +103,7 @@ class PoolBackend(Backend):
     def __init__(self, task: Task, threads: int, subenvs: Sequence[SubEnv]) -> None:
         self.pool = make_pool(task.name, [subenv.seed for subenv in subenvs], threads, **task.settings)
         self._task, self._reader = task, Reader(task.schema, task.masks)
-        self._pays_only_at_the_end = task.name in MINIGRID
+        self._rewards_only_success = task.name in MINIGRID
 
     def _read(self, obs: Any, info: Info, *done: np.ndarray) -> Fields:
         """By name, since twins order the parts differently, and envpool's may have more."""
@@ -117,27 +117,29 @@ class PoolBackend(Backend):
         keys = self._task.info_keys
         return InfoRows(info if keys is None else {key: info[key] for key in keys}, len(info["env_id"]))
 
-    def reset(self) -> Start:
+    def reset(self) -> ResetResult:
         obs, info = self.pool.reset()
-        return Start(self._read(obs, info), [{} for _ in info["env_id"]])
+        return ResetResult(self._read(obs, info), [{} for _ in info["env_id"]])
 
-    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Outcome:
+    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> StepResult:
         return self.send(actions, rows)()
 
-    def send(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Callable[[], Outcome]:
+    def send(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Callable[[], StepResult]:
         self.pool.send(actions, rows)
         return partial(self._receive, rows)
 
-    def _receive(self, rows: np.ndarray | None) -> Outcome:
+    def _receive(self, rows: np.ndarray | None) -> StepResult:
         obs, reward, terminated, truncated, info = self.pool.recv()
         if self._task.time_limit:
             truncated = truncated | (info["elapsed_step"] >= self._task.time_limit)
-        if self._pays_only_at_the_end:  # its limit is part of its reward, and so stays with envpool
+        if self._rewards_only_success:  # its limit is part of its reward, and so stays with envpool
             terminated = terminated | (reward > 0)
         fields = map_fields(np.copy, final := self._read(obs, info, terminated, truncated))
         if len(ended := (terminated | truncated).nonzero()[0]):
             put_rows(fields, ended, self._read(*self.pool.reset(ended if rows is None else rows[ended])))
-        return Outcome(fields, final, reward, terminated, truncated, self._infos(info), resets(ended, len(reward)))
+        return StepResult(
+            fields, final, reward, terminated, truncated, self._infos(info), empty_reset_infos(ended, len(reward))
+        )
 
     def close(self) -> None:
         self.pool.close()
@@ -183,11 +185,11 @@ class AtariPoolBackend(Backend):
         self._lives[ids], self._elapsed[ids] = info["lives"], 0
         return first_stack(frame, self._frame_stack)
 
-    def reset(self) -> Start:
+    def reset(self) -> ResetResult:
         self._obs = self._new_games(np.arange(len(self._lives)))
-        return Start({"obs": self._obs}, [{} for _ in self._obs])
+        return ResetResult({"obs": self._obs}, [{} for _ in self._obs])
 
-    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Outcome:
+    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> StepResult:
         if rows is not None:
             raise UserError("On envpool, all Atari games are stepped together. Use --env-backend async.")
         frame, reward, game_over, _, info = self._pool.step(actions)
@@ -205,8 +207,8 @@ class AtariPoolBackend(Backend):
         if len(ended := (game_over | truncated).nonzero()[0]):
             self._obs = final.copy()
             self._obs[ended] = self._new_games(ended)
-        infos = InfoRows({"lives": lives, "life_lost": life_lost}, len(lives)), resets(ended, len(lives))
-        return Outcome({"obs": self._obs}, {"obs": final}, reward, game_over, truncated, *infos)
+        infos = InfoRows({"lives": lives, "life_lost": life_lost}, len(lives)), empty_reset_infos(ended, len(lives))
+        return StepResult({"obs": self._obs}, {"obs": final}, reward, game_over, truncated, *infos)
 
     def close(self) -> None:
         self._pool.close()

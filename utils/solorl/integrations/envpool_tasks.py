@@ -12,7 +12,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from solorl.envs.infos import Info, InfoRows
-from solorl.envs.lookup import POOL
+from solorl.envs.lookup import ENVPOOL
 from solorl.errors import UserError, near_match
 from solorl.records import map_fields
 from solorl.spaces import as_value_of
@@ -104,7 +104,7 @@ def id_for(env_id: str) -> str:
 def find(env_id: str, module: str, kwargs: dict[str, Any], adapter: str) -> EnvSpec | None:
     if not env_id.startswith(PREFIX):
         return None
-    return EnvSpec(POOL, f"{__name__}:one_copy", kwargs={"solorl_name": env_id.removeprefix(PREFIX)})
+    return EnvSpec(ENVPOOL, f"{__name__}:one_copy", kwargs={"solorl_name": env_id.removeprefix(PREFIX)})
 
 
 def settings_of(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:

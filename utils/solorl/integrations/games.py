@@ -16,7 +16,7 @@ from torch import Tensor
 
 from solorl.args import Args, Whole, from_stored
 from solorl.device import to_array
-from solorl.envs.backend import Backend, Outcome, Request, Start
+from solorl.envs.backend import Backend, Request, ResetResult, StepResult
 from solorl.envs.infos import Info
 from solorl.envs.make import EnvConfig, wrong_kind
 from solorl.envs.vector import Envs
@@ -150,12 +150,12 @@ class Answered(Backend):
     def __init__(self, backend: Backend, answer: Callable[[Fields], np.ndarray]) -> None:
         self._backend, self._answer = backend, answer
 
-    def reset(self) -> Start:
+    def reset(self) -> ResetResult:
         fields, infos = self._backend.reset()
         self._open(fields, infos := list(infos))
-        return Start(fields, infos)
+        return ResetResult(fields, infos)
 
-    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> Outcome:
+    def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> StepResult:
         assert rows is None
         whole = self._backend.step(actions)
         infos, reset_infos = list(whole.info), list(whole.reset_info)
@@ -176,7 +176,7 @@ class Answered(Backend):
             for row, info, reset_info in zip(waiting, reply.info, reply.reset_info, strict=True):
                 infos[row] = reset_info or info
 
-    def _reply(self, fields: Fields, rows: np.ndarray) -> Outcome:
+    def _reply(self, fields: Fields, rows: np.ndarray) -> StepResult:
         reply = self._backend.step(self._answer(map_fields(itemgetter(rows), fields)), rows)
         put_rows(fields, rows, reply.fields)
         return reply

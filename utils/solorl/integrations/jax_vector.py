@@ -13,8 +13,8 @@ import torch
 from torch import Tensor
 
 from solorl.device import to_array, to_tensor
-from solorl.envs.backend import Start, SubEnv
-from solorl.envs.infos import Info, InfoRows, Later, resets
+from solorl.envs.backend import ResetResult, SubEnv
+from solorl.envs.infos import Info, InfoRows, LazySequence, empty_reset_infos
 from solorl.envs.make import Example
 from solorl.envs.stats import EpisodeStatistics
 from solorl.envs.vector import Envs, Step
@@ -35,7 +35,7 @@ MOST_UNCOUNTED = 128  # vector steps
 
 
 class Stepped(NamedTuple):
-    """An `Outcome` in tensors, with a row for every copy. Whatever was not finite has been replaced by 0."""
+    """A `StepResult` in tensors, with a row for every copy. Whatever was not finite has been replaced by 0."""
 
     fields: Fields
     final_fields: Fields
@@ -70,9 +70,9 @@ class Batch:
         self._to_tensor: Any = torch.from_dlpack if self._home == device else lambda x: torch.from_dlpack(x).to(device)
         self._reset, self._step = jax.jit(self._reset_all), jax.jit(self._step_all, donate_argnums=0)
 
-    def reset(self) -> Start:
+    def reset(self) -> ResetResult:
         self._positions, self._next_obs = self._reset(self._positions.next_key if self._positions else self._first_keys)
-        return Start({"obs": map_fields(self._to_tensor, self._next_obs)}, [{} for _ in range(self._count)])
+        return ResetResult({"obs": map_fields(self._to_tensor, self._next_obs)}, [{} for _ in range(self._count)])
 
     def step(self, actions: Any, live: np.ndarray | None = None) -> Stepped:
         """Copies that are not `live` stay as they are."""
@@ -89,8 +89,8 @@ class Batch:
 
     def _stepped(self, next_obs: Any, final_obs: Any, reward: Any, done: Any, info: Info, ledger: jax.Array) -> Stepped:
         fields = ({"obs": map_fields(self._to_tensor, obs)} for obs in (next_obs, final_obs))
-        infos = Later(lambda: InfoRows(jax.device_get(info), self._count))
-        reset_infos = Later(lambda: resets(np.asarray(ledger)[1].nonzero()[0], self._count))
+        infos = LazySequence(lambda: InfoRows(jax.device_get(info), self._count))
+        reset_infos = LazySequence(lambda: empty_reset_infos(np.asarray(ledger)[1].nonzero()[0], self._count))
         rest = self._to_tensor(reward), *self._to_tensor(done)
         return Stepped._make((*fields, *rest, infos, reset_infos, ledger))
 
@@ -158,7 +158,7 @@ class DeferredStatistics(EpisodeStatistics):
 
     def defer(self, stepped: Stepped, rows: np.ndarray | None) -> None:
         self._deferred.append(
-            (self.count(len(self.share if rows is None else rows)), rows, stepped.ledger, stepped.info)
+            (self.advance_clock(len(self.share if rows is None else rows)), rows, stepped.ledger, stepped.info)
         )
         if len(self._deferred) >= MOST_UNCOUNTED:
             self.flush()
@@ -185,7 +185,7 @@ class JaxEnvs(Envs):
     def reset(self) -> Tensor:
         self._require_idle()
         self.stats.restart()
-        with self._signals.watchdog:
+        with self._signals.may_rescue:
             self.latest, self.reset_info = self._backend.reset()
         self._require_finite(map_fields(to_array, self.latest), "the first {} from")
         return self.latest["obs"]
@@ -204,7 +204,7 @@ class JaxEnvs(Envs):
 
     def _finish(self, finish: Callable[[], Stepped], rows: np.ndarray | None) -> Step:
         self._signals.check()
-        with self._signals.watchdog:
+        with self._signals.may_rescue:
             stepped = finish()
         self.latest = stepped.fields
         self.stats.defer(stepped, rows)

@@ -11,7 +11,7 @@ from typing import Any
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from solorl.envs.lookup import FOREIGN
+from solorl.envs.lookup import PETTINGZOO
 from solorl.errors import WrongScript
 from solorl.masks import MASK_KEY
 from solorl.script import advice
@@ -20,7 +20,7 @@ from solorl.script import advice
 def find(name: str, module: str, kwargs: dict[str, Any], adapter: str) -> EnvSpec | None:
     ids = {} if name in gym.registry else registry(name)
     creator = ids.get(name) or ids.get("-v".join(name.rsplit("_v", 1)))
-    return EnvSpec(FOREIGN, creator) if creator else None
+    return EnvSpec(PETTINGZOO, creator) if creator else None
 
 
 def registry(name: str) -> dict[str, Callable[..., Any]]:

@@ -12,9 +12,8 @@ from gymnasium.envs.registration import EnvSpec
 from torch import Tensor
 
 from solorl.args import Args
-from solorl.envs.backend import Outcome, Request
+from solorl.envs.backend import Request, StepResult
 from solorl.envs.infos import Info, Totals, snapshot
-from solorl.envs.lookup import takes
 from solorl.envs.make import EnvConfig, wrong_kind
 from solorl.envs.stats import EpisodeStatistics
 from solorl.envs.vector import Envs, Step
@@ -56,8 +55,6 @@ class Team(gym.Env):
     def __init__(self, env: Any, config: EnvConfig, time_limit: int | None) -> None:
         if not getattr(env, "possible_agents", None):
             raise UserError("The environment needs possible_agents: a list of every agent that can ever appear.")
-        if not (takes(env.unwrapped.reset, "seed") and takes(env.unwrapped.reset, "options")):
-            raise UserError(OLD_API)
         if not (callable(env.observation_space) and callable(env.action_space)):
             raise UserError("In PettingZoo, observation_space and action_space are methods that take an agent.")
         self.env, self.solorl_core, self._config, self._time_limit = env, env.unwrapped, config, time_limit
@@ -287,13 +284,13 @@ class TeamEnvs(Envs):
         def step(self, action: Tensor) -> TeamStep: ...
         def receive(self) -> TeamStep: ...
 
-    def _as_step(self, outcome: Outcome) -> TeamStep:
+    def _as_step(self, outcome: StepResult) -> TeamStep:
         acted, step = self.fields, super()._as_step(outcome)
         for info in filter(None, (*step.info, *step.reset_info)):
             del info[FIELDS], info[ROSTER]
         return record_of(TeamStep, vars(step) | {"present": acted["present"], "state": acted["state"]})
 
-    def _reward_and_done(self, outcome: Outcome) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+    def _reward_and_done(self, outcome: StepResult) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
         reward, terminated, truncated = map(np.array, zip(*(info[ROSTER][:3] for info in outcome.info), strict=True))
         return reward, terminated, truncated
 

@@ -49,8 +49,8 @@ def check(words: list[str], episodes: int) -> int:
         args, config = _config_of(flags)
         with ForkedRng(args.seed):
             examine(config, episodes, args.seed, findings)
-        if (evaluated_in := prepare_evaluation(args, config)) != config:
-            require_same_spaces(evaluated_in, config.example().spaces)
+        if (eval_config := prepare_evaluation(args, config)) != config:
+            require_same_spaces(eval_config, config.example().spaces)
     except UserError as error:
         if not findings.has_begun and str(error) != OLD_API:
             raise  # the mistake is in the flags

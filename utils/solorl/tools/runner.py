@@ -235,4 +235,4 @@ class Runner:
 
 def _last_words(job: Job) -> str:
     """The script's message, or the end of its traceback."""
-    return next((line.strip() for line in reversed(job.last_lines()) if line.strip()), "It said nothing.")
+    return next((line.strip() for line in reversed(job.last_lines()) if re.search(r"\w", line)), "It said nothing.")

@@ -207,8 +207,8 @@ def critic_loss(
 
     Current and next pairs go through as one batch. Normalised apart, each would be on a scale of its own.
     """
+    next_features = policy.features(batch.next_obs)  # with a gradient, which reaches it through the batch's statistics
     with torch.no_grad():
-        next_features = policy.features(batch.next_obs)
         next_action, next_log_prob = policy.sample(next_features)
     both = critic(torch.cat([policy.features(batch.obs), next_features]), torch.cat([batch.action, next_action]))
     q_values, next_q_values = both.chunk(2, -1)

@@ -131,7 +131,7 @@ def test_it_times_each_backend_and_its_command_trains():
     words = ["--env-id", "CartPole-v1", "--env-kwargs", '{"sutton_barto_reward": true}', "--max-episode-steps", 30]
     lines = python("-m", "solorl", "check", *words).stdout.splitlines()
     speeds = {line.split()[0]: line.split()[1] for line in lines if line.startswith("  ")}
-    assert speeds["envpool"] == "-" and all(speeds[name][0].isdigit() for name in ("sync", "async", "native"))
+    assert speeds["envpool"] == speeds["native"] == "-" and all(speeds[name][0].isdigit() for name in ("sync", "async"))
     (command,) = [line for line in lines if "algos.ppo" in line]
     trained = python(*words_of(command)[1:], "--total-timesteps", 64)
     assert "Mean return on CartPole-v1" in trained.stdout and "sutton_barto_reward" in command

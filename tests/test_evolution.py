@@ -134,7 +134,7 @@ def test_cems_critic_bootstraps_at_a_time_limit_only(real_ending, value):
     """The value of the high action at the fork. The actors are chosen by whole episodes, and so cannot show it."""
     settings = on_probe(cem_rl, "Fork", real_ending=real_ending) | {"max_episode_steps": 1, "init_variance": 0.1}
     result = learn(cem_rl, **settings, total_timesteps=1200, updates_per_step=0.5)
-    critics = cem_rl.Critic(solorl.Spaces(3, "", "continuous", 1, ""), cem_rl.Args(hidden_size=32))
+    critics = cem_rl.Critic(4, cem_rl.Args(hidden_size=32))
     critics.load_state_dict(load(result.run_dir / "checkpoint.pt")["parts"]["critic"])
     units = load(result.run_dir / "checkpoint.pt")["parts"]["reward_normalizer"]
     q_value = critics(result.policy.normalizer(torch.eye(1, 3)), torch.ones(1, 1)).mean()

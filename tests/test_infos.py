@@ -41,11 +41,11 @@ def test_each_info_stays_with_its_transition_or_its_new_episode(backend):
             time, _, start = step.reached_obs[i].tolist()
             assert not info["from_reset"] and info["seen"].tolist() == step.reached_obs[i].tolist()
             assert step.terminated[i] == (time == 1 + int(4 * start))
-            assert step.truncated[i] == (time == 3) or (backend == "NextStep" and time == 1)
+            assert step.truncated[i] == (time == 3)
             if step.terminated[i] or step.truncated[i]:
                 assert reset_info["from_reset"] and reset_info["seen"].tolist() == step.obs[i].tolist()
                 assert step.obs[i, 0] == 0
-                lengths += [] if step.truncated[i] and time == 1 else [time]
+                lengths.append(time)
             else:
                 assert reset_info is None and torch.equal(step.obs[i], step.reached_obs[i])
         obs = step.obs
@@ -77,11 +77,13 @@ def test_overwritten_last_observation_gets_a_warning(copies, capsys):
 def test_native_backend_keeps_to_masks(mode, where):
     settings = on_probe(dqn, "Locks", where=where, uneven=True) | {"env_id": f"vector_probes:OnlyLocks{mode}-v0"}
     result = learn(dqn, **settings, env_backend="auto", total_timesteps=640, eval_episodes=5)
-    assert json.loads((result.run_dir / "config.json").read_text())["env_backend"] == "native"
+    assert json.loads((result.run_dir / "config.json").read_text())["env_backend"] == (
+        "sync" if mode == "NextStep" else "native"
+    )
     assert result.evaluation.returns == result.evaluation.lengths
 
 
-def test_cartpoles_own_vector_class_gives_real_transitions_and_repeats():
+def test_next_step_vector_class_gives_way_to_sync_and_its_real_transitions(capsys):
     oracle, seen = gym.make("CartPole-v1").unwrapped, []
     for _ in range(2):
         with make_envs(env_backend="native", num_envs=5) as envs:
@@ -96,7 +98,7 @@ def test_cartpoles_own_vector_class_gives_real_transitions_and_repeats():
                     assert [step.reward[i], step.terminated[i]] == rest
                 obs = step.obs
         seen.append(obs)
-    assert torch.equal(*seen)
+    assert torch.equal(*seen) and "on sync (its vector class resets on the next step" in capsys.readouterr().err
 
 
 @pytest.mark.thorough

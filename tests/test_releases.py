@@ -24,7 +24,7 @@ CASES = [(release, name) for release in releases.RELEASES for name in releases.s
 every_released_script = pytest.mark.parametrize(("release", "name"), CASES)
 SAMPLE = ("ppo", "sac", "mappo", "dqn_atari")
 # The changelog has an upgrade step for each.
-RETIRED = r"Spaces\.of$|Envs\.(step_some|failure|waiting)$|"  # the manual showed none of these
+RETIRED = r"Spaces\.of$|Envs\.(step_some|failure|waiting)$|Envs$|"  # the manual showed none of these
 RETIRED += r"(Frame|Prioritized)Replay|(Adam|RMSProp)(\.minimize|\.lr$|\(max_grad_norm|\(average)|Run\((?!args|script)"
 TASKS = {"mappo": {"env_id": "mpe2.simple_speaker_listener_v4"}, "ppo": {"env_id": "Taxi-v4"}}
 TASKS |= {"dqn": TASKS["ppo"] | {"buffer_size": 100}, "rainbow_atari": {"buffer_size": 100}}

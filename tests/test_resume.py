@@ -121,7 +121,8 @@ def test_larger_budget_extends_the_run(script, capsys):
         == 512
     )
     assert steps_of(charts("run")["eval/episodic_return"]) == [256, 512]
-    if (rates := charts("run").get("charts/learning_rate")) and script.Args.anneal_lr:
+    if getattr(script.Args, "anneal_lr", False):
+        rates = charts("run")["charts/learning_rate"]
         last_pass = 64 if has_flag(script, "num_steps") else 4
         share = rates[-1][1] / load("run/model.pt")["args"]["learning_rate"]
         assert last_pass / 512 - 1e-6 < share < last_pass / 512 + 0.05  # a schedule may end at a twentieth

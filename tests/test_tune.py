@@ -21,6 +21,7 @@ from solorl.tools.study import parse_space
 
 @pytest.fixture(autouse=True)
 def known_flags(monkeypatch):
+    monkeypatch.setattr(runner, "mistake_in", lambda *_: "")
     for module in ("tune", "jobs"):
         monkeypatch.setattr(f"solorl.tools.{module}.flags_of", lambda *_: {"--x": "", "--n": "INT"})
 

@@ -3,8 +3,7 @@ from .budget import by_budget
 from .cli import main
 from .envs.vector import Envs, Step
 from .errors import NonFiniteError, UserError
-from .evaluation import Evaluation, Player
-from .evaluator import Result
+from .evaluation import Evaluation, Player, Result
 from .integrations.atari import PixelArgs
 from .integrations.games import GameArgs, GameEnvs
 from .integrations.team_schema import agents_obs

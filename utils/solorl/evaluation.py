@@ -129,6 +129,15 @@ class Evaluation:
         return f"Mean return on {self.env_id} over {len(self.returns)} episodes: {rounded(self.mean)} ({spread})"
 
 
+@dataclass(frozen=True)
+class Result:
+    """What `train` returns. `policy` is on the CPU, in evaluation mode."""
+
+    run_dir: Path
+    policy: Any
+    evaluation: Evaluation | None
+
+
 def _means(columns: dict[str, list[float | None]]) -> dict[str, float]:
     known = {key: [value for value in values if value is not None] for key, values in columns.items()}
     return {key: fmean(values) for key, values in known.items() if values}

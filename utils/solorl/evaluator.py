@@ -16,7 +16,7 @@ from torch import nn
 from solorl.args import NO_ENV, Args, evaluation_interval
 from solorl.envs.make import EnvConfig, evaluation_config
 from solorl.errors import command_line, note, rounded
-from solorl.evaluation import Evaluation, evaluate
+from solorl.evaluation import Evaluation, Result, evaluate
 from solorl.folder import BEST, RunFolder
 from solorl.formats import load
 from solorl.integrations import integration
@@ -35,15 +35,6 @@ ZERO_SUM = (
     "Warning: the agents' returns cancel, so their mean is 0 for any policy. --patience and --stop-at-return are "
     "ignored, and neither best.pt nor solorl tune can rank models. Go by each agent's return."
 )
-
-
-@dataclass(frozen=True)
-class Result:
-    """What `train` returns. `policy` is on the CPU, in evaluation mode."""
-
-    run_dir: Path
-    policy: Any
-    evaluation: Evaluation | None
 
 
 class EarlyStopping:

@@ -22,8 +22,8 @@ from solorl.envs.make import EnvConfig
 from solorl.envs.stats import mean_metrics
 from solorl.envs.vector import Envs
 from solorl.errors import CannotWrite, Interrupted, NonFiniteError, UserError, WorkerDied, note
-from solorl.evaluation import remember_training
-from solorl.evaluator import EarlyStopping, Evaluator, Result
+from solorl.evaluation import Result, remember_training
+from solorl.evaluator import EarlyStopping, Evaluator
 from solorl.folder import RunFolder
 from solorl.integrations import integration
 from solorl.logger import Logger, PendingMetrics

@@ -20,7 +20,8 @@ from solorl.envs.make import EnvConfig, fit_args_to_env, settle_env_id
 from solorl.envs.start import start_envs
 from solorl.envs.vector import Envs
 from solorl.errors import Interrupted, UserError, WorkerDied, is_out_of_memory, note
-from solorl.evaluator import Result, prepare_evaluation
+from solorl.evaluation import Result
+from solorl.evaluator import prepare_evaluation
 from solorl.folder import claim, lock, refuse_used
 from solorl.integrations import integration
 from solorl.limits import check_memory, check_replay_size

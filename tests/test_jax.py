@@ -231,8 +231,8 @@ def test_jax_is_told_to_leave_gpu_memory_to_torch(monkeypatch):
         import os, jax._src.xla_bridge as bridge
         backends = bridge.backends
         bridge.backends = lambda: print(os.environ.get("XLA_PYTHON_CLIENT_PREALLOCATE")) or backends()
-        from solorl.envs.source import EnvSource
-        EnvSource("jax_probes:gymnax/Clock").make()
+        from solorl.envs.make import EnvConfig
+        EnvConfig("jax_probes:gymnax/Clock").make()
     """
     assert {"false"} == {line for line in python("-c", code).stdout.splitlines() if " " not in line}
 
@@ -310,11 +310,11 @@ def test_arguments_set_parameters_and_the_time_limit():
         ({"env_id": "gymnax/Cartpole-v1"}, "Did you mean CartPole-v1"),
         ({"env_id": "brax/Hopper"}, "Did you mean hopper"),
         ({"env_id": "playground/Nothing"}, "It has AcrobotSwingup"),
-        ({"env_id": "gymnax/CartPole-v1", "env_kwargs": {"gravty": 1}}, "cannot take that 'gravty'"),
-        ({"env_id": "gymnax/CartPole-v1", "env_kwargs": {"gravity": "x"}}, "cannot take that 'gravity'"),
+        ({"env_id": "gymnax/CartPole-v1", "env_kwargs": {"gravty": 1}}, "cannot take .'gravty'"),
+        ({"env_id": "gymnax/CartPole-v1", "env_kwargs": {"gravity": "x"}}, "cannot take .'gravity'"),
         ({"env_id": "gymnax/CartPole-v1", "env_kwargs": {"max_steps_in_episode": 0}}, "cannot be 0"),
-        ({"env_id": "playground/CartpoleBalance", "env_kwargs": {"nope": 1}}, "cannot take that 'nope'"),
-        ({"env_id": "brax/hopper", "env_kwargs": {"backend": "nope"}}, "cannot take that 'backend'"),
+        ({"env_id": "playground/CartpoleBalance", "env_kwargs": {"nope": 1}}, "cannot take .'nope'"),
+        ({"env_id": "brax/hopper", "env_kwargs": {"backend": "nope"}}, "cannot take .'backend'"),
         ({"env_id": "gymnax/CartPole-v1", "reset_options": {"low": 0}}, "takes no --reset-options"),
         ({"env_id": "gymnax/CartPole-v1", "capture_video": True}, "needs the render mode"),
         ({"env_id": "CartPole-v1"}, "is not gymnax/NAME"),

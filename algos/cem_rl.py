@@ -5,9 +5,9 @@ Pourchot and Sigaud, 2019, "CEM-RL: Combining evolutionary and gradient-based me
 
 Departures from the paper: the critics take all their steps first, and then the actors theirs, side by side on the same
 minibatches. Hidden layers are 256 wide, not 400 and 300. Observations are standardised and clipped to +-10, which
---no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. A short budget gets a shorter warm-up
-and faster target critics. Actions and noise are in units where each dimension's bounds are -1 and 1. Any images go
-through one encoder, which the critics' loss alone trains, and whose features are scaled by 0.25.
+--no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. A short budget gets a shorter
+warm-up, faster target critics and less variance. Actions and noise are in units where each dimension's bounds are -1
+and 1. Any images go through one encoder, which the critics' loss alone trains, and whose features are scaled by 0.25.
 
     python algos/cem_rl.py --env-id Pendulum-v1
 """
@@ -43,8 +43,8 @@ class Args(solorl.Args):
     """parallel environments; with fewer than the population, members take turns"""
     population_size: Repeats = 10
     """actors in a generation; the better half make the next"""
-    init_variance: NonNegative = 1e-3
-    """the initial variance of each weight, and the initial extra variance that keeps the population diverse"""
+    init_variance: NonNegative = solorl.by_budget(1e-3, under=1_000_000, towards=1e-4)
+    """each weight's initial variance, and initial extra variance; goes linearly to 1e-4 for budgets under 1,000,000"""
     final_variance: NonNegative = 1e-5
     """the value that the extra variance decays towards"""
     variance_decay: Fraction = 0.95

@@ -7,8 +7,8 @@ Departures from the paper: the budget is 10 million steps rather than 50, and ex
 which is the paper's million, counted from step 0. The target network's interval counts environment steps, where the
 paper's table says updates. Rewards are normalised, and are clipped first only in Atari games; --no-norm-reward only
 clips them. The convolutions start as in He et al., 2015, and a short budget shortens the warm-up and the target
-interval. Each life starts with FIRE, unless --no-press-fire. Evaluation is greedy; the paper's is `evals.dqn_eval
---epsilon 0.05 --eval-episodes 30 --max-episode-steps 4500`.
+interval, and raises the learning rate. Each life starts with FIRE, unless --no-press-fire. Evaluation is greedy; the
+paper's is `evals.dqn_eval --epsilon 0.05 --eval-episodes 30 --max-episode-steps 4500`.
 
     python algos/dqn_atari.py --env-id BreakoutNoFrameskip-v4
 """
@@ -44,8 +44,8 @@ class Args(solorl.PixelArgs):
     """transitions in each update"""
     optimizer: Literal["rmsprop", "adam"] = "rmsprop"
     """the paper's RMSProp, or Adam, which is commonly run with --learning-rate 1e-4"""
-    learning_rate: NonNegative = 2.5e-4
-    """the optimiser's learning rate"""
+    learning_rate: NonNegative = solorl.by_budget(2.5e-4, under=1_000_000, towards=1e-3)
+    """the optimiser's learning rate; goes linearly to 1e-3 for budgets under 1,000,000"""
     gamma: Fraction = 0.99
     """the discount factor"""
     target_network_frequency: Count = solorl.by_budget(10_000, under=1_000_000, towards=1)

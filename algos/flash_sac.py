@@ -8,9 +8,12 @@ network (128 wide in the actor, 256 in the critics), a far larger replay, far fe
 This keeps the paper's kind of entropy target, its repeated noise, low starting temperature and n-step returns.
 Departures: the networks are MLPs with layer normalisation, not residual blocks with batch and RMS normalisation; the
 critics give a value, not a distribution; and weights are not projected to unit length. The learning rate falls
-linearly, and further. Rewards are centred as well as scaled, and the entropy target is higher. A short budget gets more
-updates for each step. Observations are standardised and clipped to +-10. Actions are in units where the bounds are -1
-and 1. Each is chosen before a round of updates, and taken during it.
+linearly, and further. Rewards are centred as well as scaled, and the discount factor may start low. The entropy target
+starts higher and falls. The critics' target has no entropy term, which would reward or punish survival (Yu et al.,
+2022, arXiv:2201.12434). A short budget gets more updates for each step, and shorter returns. Random play holds each
+action. Observations are standardised and clipped to +-10. Actions are in units where the bounds are -1 and 1. Each is
+chosen before a round of updates, and taken during it. Any images go through one encoder, which the critics' loss alone
+trains, and whose features are scaled by 0.25.
 
     python algos/flash_sac.py --env-id Walker2d-v5
 """
@@ -18,6 +21,7 @@ and 1. Each is chosen before a round of updates, and taken during it.
 import copy
 import math
 from dataclasses import dataclass
+from operator import itemgetter
 
 import numpy as np
 import torch
@@ -31,6 +35,7 @@ SCRIPT = solorl.Script(
     family="sac",
     actions=["continuous"],
     needs_bounds=True,
+    images=True,
     overlaps=True,
     bfloat16=True,
     first_choice=True,
@@ -68,8 +73,10 @@ class Args(solorl.Args):
     """lower the learning rate linearly to a twentieth"""
     gamma: Fraction = 0.99
     """the discount factor"""
-    n_step: Repeats = 3
-    """rewards summed before the target bootstraps"""
+    gamma_warmup: Whole = 100_000
+    """gamma rises from 0.9 over these steps, or over 3/4 of the budget if that is less"""
+    n_step: Repeats = solorl.by_budget(3, under=320_000, towards=1)
+    """rewards summed before the target bootstraps; goes linearly to 1 for budgets under 320,000"""
     tau: Rate = 0.05
     """how far each update moves the target critics towards the online ones"""
     alpha: NonNegative = 0.01
@@ -78,8 +85,10 @@ class Args(solorl.Args):
     """adjust the temperature to hold the entropy at that of a Gaussian of --target-std"""
     target_std: NonNegative = 0.25
     """the entropy target is that of a Gaussian with this standard deviation, where action bounds are -1 and 1"""
+    anneal_std: bool = True
+    """lower --target-std linearly to a twentieth"""
     max_hold: Size = 16
-    """the most steps that one draw of exploration noise is held for; 1 draws afresh at every step"""
+    """the steps that a random action is held for, and the most that a draw of noise is; 1 draws at every step"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
     norm_reward: bool = True
@@ -112,24 +121,30 @@ class Policy(nn.Module):
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
-        self.normalizer = solorl.Normalizer(spaces.obs_size, enabled=args.norm_obs)
-        self.actor = network(spaces.obs_size, 2 * spaces.action_size, args.hidden_size, args)
+        self.normalizer = solorl.ObsNormalizer(spaces, enabled=args.norm_obs)
+        self.encoder = solorl.Encoder(spaces)
+        self.actor = network(self.encoder.size, 2 * spaces.action_size, args.hidden_size, args)
         self.to_bounds = solorl.ActionScaler(spaces, require_bounds=True)
         with torch.no_grad():
             self.actor[-1].get_parameter("weight").mul_(0.1)  # the first actions depend little on the observation
 
+    def features(self, obs: Tensor) -> Tensor:
+        return self.encoder(self.normalizer(obs))
+
     def forward(self, obs: Tensor) -> Tensor:
         """The Gaussian's means, then the logs of its deviations."""
-        return self.actor(self.normalizer(obs))
+        return self.actor(self.features(obs))
 
     def act(
         self, obs: Tensor, state: Tensor | None = None, mask: Tensor | None = None, stochastic: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        return self.to_bounds(self.sample(obs)[0] if stochastic else self(obs).chunk(2, -1)[0].tanh()), state
+        return self.to_bounds(
+            self.sample(self.features(obs))[0] if stochastic else self(obs).chunk(2, -1)[0].tanh()
+        ), state
 
-    def sample(self, obs: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
+    def sample(self, features: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """An action between -1 and 1, and its log-probability."""
-        mean, log_std = self(obs).chunk(2, -1)
+        mean, log_std = self.actor(features).chunk(2, -1)
         return squashed_gaussian(mean, log_std, noise)
 
 
@@ -140,20 +155,21 @@ class Critic(nn.Module):
         super().__init__()
         self.layers = solorl.stacked([network(inputs, 1, args.critic_hidden_size, args) for _ in range(2)])
 
-    def forward(self, obs: Tensor, action: Tensor) -> Tensor:
-        return self.layers(torch.cat([obs, action], -1)).squeeze(-1)
+    def forward(self, features: Tensor, action: Tensor) -> Tensor:
+        return self.layers(torch.cat([features, action], -1)).squeeze(-1)
 
 
 @dataclass
 class HeldNoise:
-    """Gaussian noise, of which each draw lasts for a Zipf(2) number of steps."""
+    """Gaussian noise, of which each draw lasts for a Zipf(2) number of steps up to `max_hold`, or for all of them."""
 
     noise: Tensor
     steps_left: int = 0
 
-    def __call__(self, max_hold: int) -> Tensor:
+    def __call__(self, max_hold: int, in_full: bool) -> Tensor:
         if not self.steps_left:
-            self.noise, self.steps_left = torch.randn_like(self.noise), min(np.random.zipf(2), max_hold)
+            self.noise = torch.randn_like(self.noise)
+            self.steps_left = max_hold if in_full else min(np.random.zipf(2), max_hold)
         self.steps_left -= 1
         return self.noise
 
@@ -167,7 +183,7 @@ class Temperature(nn.Module):
     def forward(self) -> Tensor:
         return self.start * self.log_factor.detach().exp()
 
-    def loss(self, entropy: Tensor, target_entropy: float) -> Tensor:
+    def loss(self, entropy: Tensor, target_entropy: Tensor) -> Tensor:
         """Too little entropy raises the temperature."""
         return self.log_factor * (entropy.detach() - target_entropy)
 
@@ -182,37 +198,56 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor | None = None
     return u.tanh(), (log_density - log_slope).sum(-1)
 
 
-def n_step_return(window: solorl.Transition, gamma: float) -> tuple[Tensor, Tensor, Tensor]:
+def discount(step: int, progress: float, args: Args) -> float:
+    """The horizon 1 / (1 - gamma) grows geometrically from 10 steps.
+
+    A long one teaches a clumsy policy to terminate, and so escape its costs, and drowns an action's effect in noise.
+    """
+    left = max(0, 1 - max(step / args.gamma_warmup, progress / 0.75)) if args.gamma_warmup else 0
+    return min(args.gamma, 1 - (1 - args.gamma) ** (1 - left) / 10**left)
+
+
+def n_step_return(window: solorl.Transition, gamma: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
     """Split r_0 + ... + gamma^(m-1) r_(m-1) + gamma^m V(s_m) into the rewards' sum, V's factor and s_m.
 
     `window` holds [n, batch] consecutive transitions, and m is n or the steps to the first ending if that is sooner.
-    This is dqn.py's function with no masks or images to pick from, and no loop.
+    This is dqn.py's function with no masks to pick from, and no loop.
     """
     ended = window.terminated | window.truncated
     counts = ended.cumsum(0) == ended  # no ending came before
     discounts = gamma ** torch.arange(len(ended), device=ended.device)[:, None]
     last, rows = counts.sum(0) - 1, torch.arange(ended.shape[1], device=ended.device)
     factor = gamma ** (last + 1) * ~window.terminated[last, rows]
-    return (counts * discounts * window.reward).sum(0), factor, window.next_obs[last, rows]
+    return (
+        (counts * discounts * window.reward).sum(0),
+        factor,
+        solorl.map_fields(itemgetter((last, rows)), window.next_obs),
+    )
+
+
+def first_obs(window: solorl.Transition) -> Tensor:
+    return solorl.map_fields(itemgetter(0), window.obs)
 
 
 def critic_loss(
-    policy: Policy, critic: Critic, target: Critic, window: solorl.Transition, alpha: Tensor, gamma: float
+    policy: Policy, critic: Critic, target: Critic, window: solorl.Transition, gamma: float | Tensor
 ) -> tuple[Tensor, Tensor]:
-    """The squared error to the n rewards plus gamma^n (min Q'(s', a') - alpha log p(a')), and the Q-values."""
+    """The squared error to the n rewards plus gamma^n min Q'(s', a'), and the Q-values."""
     with torch.no_grad():
-        reward_sum, discount, next_obs = n_step_return(window, gamma)
-        next_action, next_log_prob = policy.sample(next_obs)
-        next_value = target(policy.normalizer(next_obs), next_action).amin(0) - alpha * next_log_prob
-        q_target = reward_sum + discount * next_value
-    q_values = critic(policy.normalizer(window.obs[0]), window.action[0])
+        reward_sum, factor, next_obs = n_step_return(window, gamma)
+        next_features = policy.features(next_obs)
+        next_action, _ = policy.sample(next_features)
+        q_target = reward_sum + factor * target(next_features, next_action).amin(0)
+    q_values = critic(policy.features(first_obs(window)), window.action[0])
     return nn.functional.mse_loss(q_values, q_target.expand(2, -1)), q_values
 
 
 def actor_loss(policy: Policy, critic: Critic, obs: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
     """The mean of alpha log p(a) - min Q(s, a) over fresh actions, and the policy's entropy."""
-    action, log_prob = policy.sample(obs)
-    return (alpha * log_prob - critic(policy.normalizer(obs), action).min(0).values).mean(), -log_prob.mean()
+    with torch.no_grad():
+        features = policy.features(obs)
+    action, log_prob = policy.sample(features)
+    return (alpha * log_prob - critic(features, action).min(0).values).mean(), -log_prob.mean()
 
 
 @torch.no_grad()
@@ -225,14 +260,14 @@ def train(args: Args) -> solorl.Result:
     with solorl.Run(args, script=SCRIPT) as run:
         envs = run.envs
         policy = Policy(envs.spaces, args).to(run.device)
-        critic = Critic(envs.spaces.obs_size + envs.spaces.action_size, args).to(run.device)
+        critic = Critic(policy.encoder.size + envs.spaces.action_size, args).to(run.device)
         target = copy.deepcopy(critic)
         weights, target_weights = [*critic.parameters()], [*target.parameters()]
         temperature = Temperature(args.alpha).to(run.device)
-        reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward).to(run.device)
-        target_entropy = envs.spaces.action_size * math.log(math.sqrt(2 * math.pi * math.e) * args.target_std)
-        actor_optimizer = solorl.Adam(policy, temperature, lr=args.learning_rate)
-        critic_optimizer = solorl.Adam(critic, lr=args.learning_rate)
+        gamma, target_std = (torch.tensor(float(x), device=run.device) for x in (args.gamma, args.target_std))
+        reward_normalizer = solorl.RewardNormalizer(gamma, enabled=args.norm_reward).to(run.device)
+        actor_optimizer = solorl.Adam(policy.actor, temperature, lr=args.learning_rate)
+        critic_optimizer = solorl.Adam(critic, policy.encoder, lr=args.learning_rate)
         data = run.read_dataset(args.dataset)
         replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, start_with=data)
         run.keep(policy, critic=critic, target=target, temperature=temperature, replay=replay)
@@ -242,9 +277,9 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update_critic(window: solorl.Transition) -> dict[str, Tensor]:
-            policy.normalizer.update(window.obs[0])  # the scale follows what is learned from
+            policy.normalizer.update(first_obs(window))  # the scale follows what is learned from
             window.reward = reward_normalizer(window)
-            loss, q_values = critic_loss(policy, critic, target, window, temperature(), args.gamma)
+            loss, q_values = critic_loss(policy, critic, target, window, gamma)
             solorl.minimize(loss, critic_optimizer)
             polyak_average(target_weights, weights, args.tau)
             return {"losses/qf_loss": loss, "losses/q_values": reward_normalizer.denormalize(q_values.mean())}
@@ -253,6 +288,7 @@ def train(args: Args) -> solorl.Result:
         def update_actor(obs: Tensor) -> dict[str, Tensor]:
             alpha = temperature()
             loss, entropy = actor_loss(policy, critic, obs, alpha)
+            target_entropy = envs.spaces.action_size * (math.sqrt(2 * math.pi * math.e) * target_std).log()
             alpha_loss = temperature.loss(entropy, target_entropy) if args.autotune else 0
             solorl.minimize(loss + alpha_loss, actor_optimizer)  # they share no weights, so this is a step on each
             return {"losses/actor_loss": loss, "losses/entropy": entropy, "losses/alpha": alpha}
@@ -260,9 +296,9 @@ def train(args: Args) -> solorl.Result:
         @torch.inference_mode()
         def explore(obs: Tensor) -> Tensor:
             """Choose actions, and have the environments take them during the updates that follow."""
-            noise = held_noise(args.max_hold)
             is_random = run.step < args.learning_starts  # erf makes the same noise uniform
-            action = torch.erf(noise / math.sqrt(2)) if is_random else policy.sample(obs, noise)[0]
+            noise = held_noise(args.max_hold, in_full=is_random)
+            action = torch.erf(noise / math.sqrt(2)) if is_random else policy.sample(policy.features(obs), noise)[0]
             envs.send(policy.to_bounds(action))
             return action
 
@@ -276,11 +312,13 @@ def train(args: Args) -> solorl.Result:
             if args.anneal_lr:
                 solorl.scale_lr(actor_optimizer, 1 - 0.95 * run.progress)
                 solorl.scale_lr(critic_optimizer, 1 - 0.95 * run.progress)
+            target_std.fill_(args.target_std * (1 - 0.95 * run.progress * args.anneal_std))
+            gamma.fill_(discount(run.step, run.progress, args))
             for n in run.new_updates(args.learning_starts, args.train_frequency, args.gradient_steps):
                 window = replay.sample_windows(args.batch_size, args.n_step)
                 run.log(update_critic(window))
                 if n % args.policy_frequency == 0:
-                    run.log(update_actor(window.obs[0]))
+                    run.log(update_actor(first_obs(window)))
     return run.result
 
 

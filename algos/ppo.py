@@ -4,11 +4,12 @@ Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.063
 Schulman et al., 2016, "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (arXiv:1506.02438).
 
 Departures from the paper: observations are standardised and clipped to +-10, rewards are normalised, advantages are
-standardised, the gradient is clipped and the discount factor may start low; each has a flag. Actor and critic are
-separate MLPs that start orthogonal, on one encoder for any images. Adam's epsilon is 1e-5, and only the learning rate
-is annealed, not the clip range. The parts of an action are drawn independently. The defaults are retuned for small
-tasks; the paper's for discrete actions are --num-envs 8 --num-steps 128 --update-epochs 3 --learning-rate 2.5e-4
---gamma 0.99 --gamma-warmup 0 --gae-lambda 0.95 --clip-coef 0.1 --vf-coef 1. The encoder's features are scaled by 0.25.
+standardised, the gradient is clipped and the discount factor may start low, with a larger entropy bonus; each has a
+flag. Actor and critic are separate MLPs that start orthogonal, on one encoder for any images. Adam's epsilon is 1e-5,
+and only the learning rate is annealed, not the clip range. The parts of an action are drawn independently. The defaults
+are retuned for small tasks; the paper's for discrete actions are --num-envs 8 --num-steps 128 --update-epochs 3
+--learning-rate 2.5e-4 --gamma 0.99 --gamma-warmup 0 --gae-lambda 0.95 --clip-coef 0.1 --vf-coef 1. The encoder's
+features are scaled by 0.25.
 
     python algos/ppo.py --env-id CartPole-v1
 """
@@ -52,13 +53,13 @@ class Args(solorl.Args):
     gamma: Fraction = 0.995
     """the discount factor"""
     gamma_warmup: Whole = 100_000
-    """while episodes terminate often, gamma rises from 0.9 over these steps, or 3/4 of the budget if that is less"""
+    """gamma rises from 0.9 over these steps, or over 3/4 of the budget if that is less"""
     gae_lambda: Fraction = 0.98
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     clip_coef: NonNegative = 0.2
     """the clip range: how far from 1 a probability ratio may go and still improve the objective"""
     ent_coef: NonNegative = 0.01
-    """the weight of the entropy bonus"""
+    """the weight of the entropy bonus; up to 20 times this during --gamma-warmup, if episodes terminate often"""
     vf_coef: NonNegative = 0.5
     """the weight of the value loss"""
     max_grad_norm: NonNegative = 0.5
@@ -143,14 +144,13 @@ def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> t
     return solorl.stack(transitions), obs
 
 
-def discount(step: int, progress: float, terminated: Tensor, args: Args) -> float:
-    """A long horizon 1 / (1 - gamma) teaches a clumsy policy to terminate, and so escape its costs.
+def discount(step: int, progress: float, args: Args) -> float:
+    """The horizon 1 / (1 - gamma) grows geometrically from 10 steps.
 
-    So it grows geometrically from 10 steps, and is never below half the steps between a rollout's terminations.
+    A long one teaches a clumsy policy to terminate, and so escape its costs, and drowns an action's effect in noise.
     """
     left = max(0, 1 - max(step / args.gamma_warmup, progress / 0.75)) if args.gamma_warmup else 0
-    rising = 1 - (1 - args.gamma) ** (1 - left) / 10**left
-    return min(args.gamma, max(rising, 1 - 2 * terminated.float().mean().item()))
+    return min(args.gamma, 1 - (1 - args.gamma) ** (1 - left) / 10**left)
 
 
 def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, gamma: float, lam: float) -> Tensor:
@@ -179,7 +179,9 @@ def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, ga
     return Batch(rollout.obs, rollout.action, log_prob, advantage, value_target, rollout.mask)
 
 
-def ppo_loss(policy: Policy, critic: nn.Module, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
+def ppo_loss(
+    policy: Policy, critic: nn.Module, batch: Batch, args: Args, ent_scale: Tensor | float = 1.0
+) -> tuple[Tensor, dict[str, Tensor]]:
     """The negative of the paper's equation 9, and what to log of it."""
     features = policy.features(batch.obs)
     log_prob, entropy = policy.log_prob_and_entropy(features, batch.action, batch.mask)
@@ -188,7 +190,7 @@ def ppo_loss(policy: Policy, critic: nn.Module, batch: Batch, args: Args) -> tup
     clipped_ratio = ratio.clamp(1 - args.clip_coef, 1 + args.clip_coef)
     policy_loss = -torch.minimum(ratio * batch.advantage, clipped_ratio * batch.advantage).mean()
     value_loss = nn.functional.mse_loss(critic(features).squeeze(-1), batch.value_target)
-    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * entropy
+    loss = policy_loss + args.vf_coef * value_loss - args.ent_coef * ent_scale * entropy
     return loss, {
         "losses/policy_loss": policy_loss,
         "losses/value_loss": value_loss,
@@ -208,8 +210,8 @@ def train(args: Args) -> solorl.Result:
         run.keep(policy, critic=critic, reward_normalizer=reward_normalizer, optimizer=optimizer)
 
         @run.compile
-        def update(minibatch: Batch) -> dict[str, Tensor]:
-            loss, metrics = ppo_loss(policy, critic, minibatch, args)
+        def update(minibatch: Batch, ent_scale: Tensor) -> dict[str, Tensor]:
+            loss, metrics = ppo_loss(policy, critic, minibatch, args, ent_scale)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
             return metrics
 
@@ -218,13 +220,15 @@ def train(args: Args) -> solorl.Result:
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, 1 - run.progress)
             rollout, obs = collect(policy, envs, obs, args.num_steps)
-            gamma = reward_normalizer.gamma = discount(run.step, run.progress, rollout.terminated, args)
+            gamma = reward_normalizer.gamma = discount(run.step, run.progress, args)
             rollout.reward = reward_normalizer(rollout)
             batch = make_batch(policy, critic, rollout, gamma, args)
+            # A short horizon makes light of terminating, so the policy must not settle yet where that is a risk.
+            ent_scale = 1 + 200 * (2 * rollout.terminated.float().mean()).clamp(max=args.gamma - gamma)
 
             for _ in range(args.update_epochs):
                 for minibatch in solorl.minibatches(batch, args.num_minibatches):
-                    metrics = update(minibatch)
+                    metrics = update(minibatch, ent_scale)
                     run.log(metrics)
                 if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
                     break

@@ -9,7 +9,7 @@ As in Burda et al., 2019 (arXiv:1808.04355), the forward loss does not train the
 two losses share no weights, and need no beta. The features are normalised, so that their growth is no surprise, and the
 forward model predicts their change. The networks are small MLPs after any images' encoder. The module standardises its
 observations whatever --norm-obs says, and sees continuous actions as drawn, before they are clipped. The rest are those
-of ppo.py. The encoder's features are scaled by 0.25.
+of ppo.py, but the policy takes one-hot observations as they are. The encoder's features are scaled by 0.25.
 
     python algos/ppo_icm.py --env-id benchmarks.sparse_tasks:Lock-v0
 """
@@ -66,7 +66,7 @@ class Args(solorl.Args):
     norm_adv: bool = True
     """standardise each rollout's advantages"""
     norm_obs: bool = True
-    """standardise observations by running statistics"""
+    """standardise observations by running statistics, unless they are Discrete or MultiDiscrete"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
     hidden_size: Width = 64
@@ -248,7 +248,9 @@ def train(args: Args) -> solorl.Result:
                     run.log(update(minibatch))
 
             # Only now, so that the update saw each observation just as the acting policy did.
-            policy.normalizer.update(rollout.obs)
+            # Standardised, a rare one-hot entry is 10, and so the policy would be sure of itself in each new state.
+            if not envs.spaces.obs_layout.startswith(("Discrete", "MultiDiscrete")):
+                policy.normalizer.update(rollout.obs)
     return run.result
 
 

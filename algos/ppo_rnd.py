@@ -6,9 +6,9 @@ on a fixed random network's output. It has a value head of its own, and its retu
 Departures from the paper: the networks are small MLPs after any images' encoder, and the predictor has the target's
 design and sees every sample. Its observations are standardised and clipped to +-10, not 5, images are standardised by
 channel and not by pixel, and the statistics start with the first rollout. Rewards are normalised and not clipped. The
-rest are those of ppo.py. The defaults are retuned for small tasks; the paper has --num-envs 128 --num-steps 128
---update-epochs 4 --learning-rate 1e-4 --predictor-lr 1e-4 --clip-coef 0.1 --ent-coef 0.001 --gamma 0.999. The encoder's
-features are scaled by 0.25.
+rest are those of ppo.py, but the policy takes one-hot observations as they are. The defaults are retuned for small
+tasks; the paper has --num-envs 128 --num-steps 128 --update-epochs 4 --learning-rate 1e-4 --predictor-lr 1e-4
+--clip-coef 0.1 --ent-coef 0.001 --gamma 0.999. The encoder's features are scaled by 0.25.
 
     python algos/ppo_rnd.py --env-id benchmarks.sparse_tasks:Lock-v0
 """
@@ -71,7 +71,7 @@ class Args(solorl.Args):
     norm_adv: bool = True
     """standardise each rollout's advantages"""
     norm_obs: bool = True
-    """standardise observations by running statistics"""
+    """standardise observations by running statistics, unless they are Discrete or MultiDiscrete"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
     hidden_size: Width = 64
@@ -256,7 +256,9 @@ def train(args: Args) -> solorl.Result:
                     run.log(update(minibatch))
 
             # Only now, so that the update saw each observation just as the acting policy did.
-            policy.normalizer.update(rollout.obs)
+            # Standardised, a rare one-hot entry is 10, and so the policy would be sure of itself in each new state.
+            if not envs.spaces.obs_layout.startswith(("Discrete", "MultiDiscrete")):
+                policy.normalizer.update(rollout.obs)
     return run.result
 
 

@@ -178,6 +178,6 @@ def test_flash_sacs_losses_by_hand(ending, rewards, factor, next_obs):
     ends = {name: torch.tensor([[name == ending], [False]]) for name in ("terminated", "truncated")}
     obs, reached = torch.tensor([[1.0, 3], [3, 7]]).view(2, 2, 1, 1)
     window = solorl.Transition(obs, torch.zeros(2, 1, 1), torch.tensor([[5.0], [2]]), reached, **ends)
-    loss, _ = flash_sac.critic_loss(Actor(), twins(1.0, 0.0), twins(4.0, 2.0), window, torch.tensor(0.25), 0.5)
-    target = rewards + factor * (2 * next_obs + 2 + 0.5)
+    loss, _ = flash_sac.critic_loss(Actor(), twins(1.0, 0.0), twins(4.0, 2.0), window, 0.5)
+    target = rewards + factor * (2 * next_obs + 2)
     assert loss.item() == pytest.approx(((target - 2) ** 2 + (target - 1) ** 2) / 2)

@@ -72,11 +72,14 @@ def test_noise_is_correlated_early_if_asked(correlation, monkeypatch):
 
 
 @pytest.mark.parametrize("max_hold", [1, 16])
-def test_flash_sac_holds_its_noise(max_hold):
+def test_flash_sac_holds_random_actions_in_full_and_later_noise_for_less(max_hold):
     settings = on_probe(flash_sac, "Clock", length=50) | {"total_timesteps": 800, "learning_starts": 800}
     replay = load(train(flash_sac, **settings, max_hold=max_hold).run_dir / "checkpoint.pt")["parts"]["replay"]
     repeats = (torch.cat(replay["fields"]["action"]).diff(dim=0) == 0).float().mean()
-    assert 0.3 < repeats < 0.7 if max_hold > 1 else repeats == 0
+    assert repeats.item() == pytest.approx(1 - 1 / max_hold, abs=0.02)
+    held = flash_sac.HeldNoise(torch.empty(1))
+    repeats = (torch.cat([held(max_hold, in_full=False) for _ in range(2000)]).diff() == 0).float().mean()
+    assert 0.4 < repeats < 0.8 if max_hold > 1 else repeats == 0
 
 
 @pytest.mark.parametrize("how", ["--resume old", "--config old/config.json --run-dir new"])

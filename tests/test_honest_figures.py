@@ -17,7 +17,7 @@ from support import ASYNC, charts, command, flags, load, needs_envpool, on_probe
 
 import evals
 import solorl
-from algos import bc, dqn, ppo, ppo_continuous
+from algos import bc, dqn, flash_sac, ppo, ppo_continuous
 from solorl.envs.backend import Request, choose_backend
 from solorl.envs.make import EnvConfig
 from solorl.errors import rounded
@@ -209,7 +209,16 @@ def test_copied_adam_goes_on_as_torchs_does(duplicate):
     assert ours.weight.equal(before)
 
 
-@pytest.mark.parametrize("script", [ppo, ppo_continuous])
+@pytest.mark.parametrize("script", [ppo, flash_sac])
+def test_discount_rises_from_a_horizon_of_ten_steps(script):
+    args = script.Args(gamma=0.999, gamma_warmup=100)
+    found = [script.discount(*at, args) for at in ((0, 0), (50, 0.01), (100, 0.02), (1, 0.375), (2, 0.75))]
+    assert found == pytest.approx([0.9, 0.99, 0.999, 0.99, 0.999])
+    assert script.discount(0, 0, script.Args(gamma=0.5)) == 0.5
+    assert script.discount(0, 0, script.Args(gamma=0.999, gamma_warmup=0)) == pytest.approx(0.999)
+
+
+@pytest.mark.parametrize("script", [ppo_continuous])
 def test_discount_rises_from_a_horizon_of_ten_steps_while_episodes_terminate(script):
     args, always, rarely = script.Args(gamma=0.999, gamma_warmup=100), torch.ones(9), torch.arange(100) == 0
     found = [script.discount(*at, always, args) for at in ((0, 0), (50, 0.01), (100, 0.02), (1, 0.375), (2, 0.75))]

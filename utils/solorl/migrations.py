@@ -20,6 +20,7 @@ BY_SCRIPT: dict[tuple[str, ...], dict[str, Any]] = {
     ("policy_noise", "alpha"): {"beta": 0.0},
     ("q_lambda",): {"norm_reward": False},
     ("norm_value",): {"norm_reward": False},
+    ("flash_sac",): {"gamma_warmup": 0, "anneal_std": False},
     ("ppo",): {"gamma_warmup": 0},
     ("ppo_continuous",): {"gamma_warmup": 0},
 }

@@ -8,7 +8,19 @@ import torch
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, Tuple
 from own_probes import Cockpit, Drive, Shown
 from recipes import with_recipe
-from support import ASYNC, action_kind, has_flag, is_team, load, make_envs, sampled, takes_turns, train
+from support import (
+    ASYNC,
+    action_kind,
+    has_flag,
+    is_team,
+    load,
+    make_envs,
+    name_of,
+    quick_where,
+    sampled,
+    takes_turns,
+    train,
+)
 from test_probes import learn
 from vector_probes import vector_of
 
@@ -90,7 +102,10 @@ def test_trains_resumes_and_reloads_and_says_how_it_reads_each_part(script, caps
 
 
 @pytest.mark.thorough
-@with_images
+@quick_where(
+    lambda script: name_of(script) in ("ppo_continuous", "dqn", "sac", "flash_sac", "crossq", "ppo_lstm", "mappo"),
+    among=lambda script: script.SCRIPT.images,
+)
 def test_learns_what_needs_both_a_camera_and_a_dial(script):
     settings = {"learning_rate": 1e-3, "total_timesteps": 8000, "eval_episodes": 400}
     assert learn(script, **cockpit(script), **settings).evaluation.mean > 0.7  # either alone gives 0.5

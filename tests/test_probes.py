@@ -58,6 +58,7 @@ def learn(script, **settings):
         quick |= {"total_timesteps": 6400, "learning_rate": 0.02 if has_flag(script, "noise_std") else 2e-3}
     if has_flag(script, "updates_per_step"):
         quick |= {"population_size": 16, "total_timesteps": 800, "updates_per_step": 0.25, "tau": 0.3}
+        quick["init_variance"] = 1e-3  # the paper's, for so few generations
     if has_flag(script, "strategy"):
         quick |= {"population_size": 2, "num_envs": 16, "total_timesteps": 7680, "learning_rate_range": (1e-3, 3e-3)}
     return train(script, **quick | settings)

@@ -54,6 +54,7 @@ def without_lag(script):
 def test_killed_run_resumes_to_the_weights_of_an_unbroken_one(script, tripwire):
     script = without_lag(script) if script.SCRIPT.overlaps else script
     settings = on_probe(script, "Tripwire") | {"checkpoint_seconds": 0}
+    settings |= {"max_hold": 1} if script.SCRIPT.overlaps else {}  # its held noise ends with the episodes in flight
     train(script, **settings, run_dir="unbroken")
     tripwire(150, "SIGKILL")
     killed = python(script.__file__, *flags(script, **settings, run_dir="run"), succeeds=False)

@@ -15,9 +15,9 @@ from solorl.schema import schema_of
 pytestmark = [needs_envpool, pytest.mark.filterwarnings("ignore:.*(DISPLAY|swig|Swig)")]
 
 
-def ids(family, quick):
+def ids(family, quick, later=pytest.mark.thorough):
     return pytest.mark.parametrize(
-        "env_id", [pytest.param(i, marks=[] if re.search(quick, i) else [pytest.mark.thorough]) for i in family]
+        "env_id", [pytest.param(i, marks=[] if re.search(quick, i) else [later]) for i in family]
     )
 
 
@@ -181,7 +181,7 @@ def unlike_starts(env_id):
         )
 
 
-@ids(DM_CONTROL, quick="walker-walk")
+@ids(DM_CONTROL, quick="walker-walk", later=pytest.mark.slow)
 def test_dm_control_starts_agree(env_id):
     assert not unlike_starts(env_id)
 

@@ -4,6 +4,7 @@ python benchmarks/against_release.py --release d9ad8f7
 """
 
 import os
+import shutil
 import tarfile
 import tempfile
 from contextlib import ExitStack
@@ -25,6 +26,7 @@ def main(release: str, seconds: float = 12, works: tuple[str, ...] = tuple(WORKS
         tarfile.open(ROOT / f"tests/fixtures/releases/{release}.tar.gz") as tar,
     ):
         tar.extractall(source, filter="data")
+        shutil.copy(ROOT / "utils/solorl/tasks.py", Path(source, "utils/solorl"))  # both sides play the same tasks
         for work in (WORKS[name] if compiled else without_compiling(WORKS[name]) for name in works):
             for title in work.rows:
                 with ExitStack() as cleanup:

@@ -28,7 +28,10 @@ from solorl.system import usable_cores
 TURN_SECONDS = 0.25
 WINDOWS = 3
 # Slow steps need more marks than a run charts.
-CHART_OFTEN = "import solorl.run, algos.{} as s; solorl.run.STEPS_BETWEEN_POINTS = 100; solorl.main(s.train, s.Args)"
+CHART_OFTEN = (
+    "import solorl, sys, algos.{} as s; sys.modules[solorl.Run.__module__].STEPS_BETWEEN_POINTS = 100; "
+    "solorl.main(s.train, s.Args)"
+)
 BUDGET = 5_000_000  # never reached: every contender is stopped when its time is up
 
 

@@ -63,6 +63,12 @@ class Leaf:
             if not self.space.contains(value := self.of(whole)):
                 raise UserError(f"The observation {self.name} is {value!r}, which is outside {self.space}.")
             return np.asarray(gym.spaces.flatten(self.space, value), np.float32)
+        if (
+            isinstance(self.space, MultiBinary)
+            and not rows
+            and {*(bits := np.ravel(self.of(whole))).tolist()} <= {0, 1}
+        ):
+            return bits.astype(np.float32).reshape(len(self._choices[0]))  # several times quicker than what follows
         (index, is_valid), (counts, start, entry, choice) = self.indices(whole, rows, xp), self._choices
         columns = index if isinstance(self.space, MultiBinary) else index[..., entry] == choice
         if xp is not np:

@@ -204,3 +204,14 @@ def test_steps_outside_the_loop_are_saved_at_a_signal_and_at_the_end(capsys):
         own_loop(resume="run", total_timesteps=budget)
         assert load("run/checkpoint.pt")["step"] == load("run/model.pt")["step"] == budget
     assert not re.search("spent its budget|changed none", capsys.readouterr().err)
+
+
+def test_run_leaves_no_thread_behind():
+    """One that frees tensors while Python exits aborts the process."""
+    train(ppo)  # tqdm starts a monitor of its own, once
+    before = set(threading.enumerate())
+    with solorl.Run(args := ppo.Args(**small(ppo)), script=ppo.SCRIPT) as run:
+        run.keep(ppo.Policy(run.envs.spaces, args))
+        run.unfinished()
+        own = set(threading.enumerate()) - before
+    assert len(own) == 2 and not any(thread.is_alive() for thread in own)

@@ -178,12 +178,14 @@ class Watchdog:
         with told:
             told.setblocking(False)
             before = signal.set_wakeup_fd(told.fileno(), warn_on_full_buffer=False)
-            threading.Thread(target=self._watch, args=[heard, rescue], daemon=True).start()
+            (thread := threading.Thread(target=self._watch, args=[heard, rescue], daemon=True)).start()
             try:
                 yield
             finally:
                 self._closed.set()
                 signal.set_wakeup_fd(before)
+                told.shutdown(socket.SHUT_WR)  # closing would not do, as a forked child may hold it open
+                thread.join()  # or it might free the run's tensors while Python exits, which aborts the process
 
     def _watch(self, heard: socket.socket, rescue: Callable[[int], None]) -> None:
         with heard, suppress(ConnectionError):

@@ -39,7 +39,8 @@ def test_ranks_keep_equal_weights_and_share_one_folder_and_axis_through_a_resume
     assert model["step"] == 512 and load(run_dir / "checkpoint.pt")["parts"]["optimizer"]["count"] == 64
     assert steps_of(charts(run_dir)["charts/episodic_return"]) == list(range(1, 513))
     assert (
-        evals.evaluate(run_dir, eval_episodes=2).returns == json.loads((run_dir / "eval.json").read_text())["returns"]
+        evals.evaluate(run_dir, eval_episodes=2, env_id="pixel_probes:DrawnCue-v0").returns
+        == json.loads((run_dir / "eval.json").read_text())["returns"]
     )
 
 

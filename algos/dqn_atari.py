@@ -36,6 +36,8 @@ class Args(solorl.PixelArgs):
     """seconds between checkpoints, each of which writes the whole replay buffer"""
     buffer_size: Count = 1_000_000
     """transitions kept for replay, at 7 kB each for Atari"""
+    dataset: str | None = None
+    """a Minari id or folder, whose steps go into replay before the first step"""
     learning_starts: Whole = solorl.by_budget(50_000, under=500_000, towards=0)
     """steps of random play before the first update; goes linearly to 0 for budgets under 500,000"""
     train_frequency: Count = 4
@@ -164,7 +166,8 @@ def train(args: Args) -> solorl.Result:
         target = copy.deepcopy(policy)
         weights, target_weights = [*policy.parameters()], [*target.parameters()]
         optimizer = make_optimizer(policy, args)
-        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps)
+        data = run.read_dataset(args.dataset)
+        replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, start_with=data)
         run.keep(policy, target=target, optimizer=optimizer, replay=replay)
 
         @run.compile

@@ -138,9 +138,8 @@ class Policy(nn.Module):
     def act(
         self, obs: Tensor, state: Tensor | None = None, mask: Tensor | None = None, stochastic: bool = False
     ) -> tuple[Tensor, Tensor | None]:
-        return self.to_bounds(
-            self.sample(self.features(obs))[0] if stochastic else self(obs).chunk(2, -1)[0].tanh()
-        ), state
+        action = self.sample(self.features(obs))[0] if stochastic else self(obs).chunk(2, -1)[0].tanh()
+        return self.to_bounds(action), state
 
     def sample(self, features: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
         """An action between -1 and 1, and its log-probability."""
@@ -218,11 +217,8 @@ def n_step_return(window: solorl.Transition, gamma: float | Tensor) -> tuple[Ten
     discounts = gamma ** torch.arange(len(ended), device=ended.device)[:, None]
     last, rows = counts.sum(0) - 1, torch.arange(ended.shape[1], device=ended.device)
     factor = gamma ** (last + 1) * ~window.terminated[last, rows]
-    return (
-        (counts * discounts * window.reward).sum(0),
-        factor,
-        solorl.map_fields(itemgetter((last, rows)), window.next_obs),
-    )
+    next_obs = solorl.map_fields(itemgetter((last, rows)), window.next_obs)
+    return (counts * discounts * window.reward).sum(0), factor, next_obs
 
 
 def first_obs(window: solorl.Transition) -> Tensor:
@@ -264,19 +260,16 @@ def train(args: Args) -> solorl.Result:
         target = copy.deepcopy(critic)
         weights, target_weights = [*critic.parameters()], [*target.parameters()]
         temperature = Temperature(args.alpha).to(run.device)
-        gamma, target_std = (torch.tensor(float(x), device=run.device) for x in (args.gamma, args.target_std))
-        reward_normalizer = solorl.RewardNormalizer(gamma, enabled=args.norm_reward).to(run.device)
+        reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward).to(run.device)
         actor_optimizer = solorl.Adam(policy.actor, temperature, lr=args.learning_rate)
         critic_optimizer = solorl.Adam(critic, policy.encoder, lr=args.learning_rate)
         data = run.read_dataset(args.dataset)
         replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, start_with=data)
-        run.keep(policy, critic=critic, target=target, temperature=temperature, replay=replay)
-        run.keep(
-            actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer, reward_normalizer=reward_normalizer
-        )
+        run.keep(policy, critic=critic, target=target, temperature=temperature, reward_normalizer=reward_normalizer)
+        run.keep(actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer, replay=replay)
 
         @run.compile
-        def update_critic(window: solorl.Transition) -> dict[str, Tensor]:
+        def update_critic(window: solorl.Transition, gamma: Tensor) -> dict[str, Tensor]:
             policy.normalizer.update(first_obs(window))  # the scale follows what is learned from
             window.reward = reward_normalizer(window)
             loss, q_values = critic_loss(policy, critic, target, window, gamma)
@@ -285,7 +278,7 @@ def train(args: Args) -> solorl.Result:
             return {"losses/qf_loss": loss, "losses/q_values": reward_normalizer.denormalize(q_values.mean())}
 
         @run.compile
-        def update_actor(obs: Tensor) -> dict[str, Tensor]:
+        def update_actor(obs: Tensor, target_std: Tensor) -> dict[str, Tensor]:
             alpha = temperature()
             loss, entropy = actor_loss(policy, critic, obs, alpha)
             target_entropy = envs.spaces.action_size * (math.sqrt(2 * math.pi * math.e) * target_std).log()
@@ -293,32 +286,31 @@ def train(args: Args) -> solorl.Result:
             solorl.minimize(loss + alpha_loss, actor_optimizer)  # they share no weights, so this is a step on each
             return {"losses/actor_loss": loss, "losses/entropy": entropy, "losses/alpha": alpha}
 
-        @torch.inference_mode()
-        def explore(obs: Tensor) -> Tensor:
-            """Choose actions, and have the environments take them during the updates that follow."""
-            is_random = run.step < args.learning_starts  # erf makes the same noise uniform
-            noise = held_noise(args.max_hold, in_full=is_random)
-            action = torch.erf(noise / math.sqrt(2)) if is_random else policy.sample(policy.features(obs), noise)[0]
-            envs.send(policy.to_bounds(action))
-            return action
-
         held_noise = HeldNoise(torch.empty(envs.num_envs, envs.spaces.action_size, device=run.device))
-        action = explore(obs := envs.reset())
+        first_update = max(args.learning_starts, envs.num_envs)  # the replay is empty during the first step
+        obs = envs.reset()
         while run.unfinished():
+            with torch.inference_mode():
+                is_random = run.step < args.learning_starts  # erf makes the same noise uniform
+                noise = held_noise(args.max_hold, in_full=is_random)
+                action = torch.erf(noise / math.sqrt(2)) if is_random else policy.sample(policy.features(obs), noise)[0]
+                envs.send(policy.to_bounds(action))  # the environments step during the updates
+
+            left = 1 - 0.95 * run.progress
+            if args.anneal_lr:
+                solorl.scale_lr(actor_optimizer, left)
+                solorl.scale_lr(critic_optimizer, left)
+            target_std = torch.tensor(args.target_std * (left if args.anneal_std else 1.0), device=run.device)
+            gamma = reward_normalizer.gamma = target_std.new_tensor(discount(run.step, run.progress, args))
+            for n in run.new_updates(first_update, args.train_frequency, args.gradient_steps):
+                window = replay.sample_windows(args.batch_size, args.n_step)
+                run.log(update_critic(window, gamma))
+                if n % args.policy_frequency == 0:
+                    run.log(update_actor(first_obs(window), target_std))
+
             step = envs.receive()
             replay.add(step.transition(obs, action))
-            action = explore(obs := step.obs)
-
-            if args.anneal_lr:
-                solorl.scale_lr(actor_optimizer, 1 - 0.95 * run.progress)
-                solorl.scale_lr(critic_optimizer, 1 - 0.95 * run.progress)
-            target_std.fill_(args.target_std * (1 - 0.95 * run.progress * args.anneal_std))
-            gamma.fill_(discount(run.step, run.progress, args))
-            for n in run.new_updates(args.learning_starts, args.train_frequency, args.gradient_steps):
-                window = replay.sample_windows(args.batch_size, args.n_step)
-                run.log(update_critic(window))
-                if n % args.policy_frequency == 0:
-                    run.log(update_actor(first_obs(window)))
+            obs = step.obs
     return run.result
 
 

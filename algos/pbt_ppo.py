@@ -69,8 +69,8 @@ class Args(solorl.Args):
     """steps from each environment in a rollout"""
     num_minibatches: Count = 4
     """minibatches that each member's rollout is split into"""
-    update_epochs: Repeats = 4
-    """passes over each rollout"""
+    update_epochs: Repeats = solorl.by_budget(4, under=4_000_000, towards=12)
+    """passes over each rollout; goes linearly to 12 for budgets under 4,000,000"""
     max_grad_norm: NonNegative = 0.5
     """clip the norm of each member's gradient, of actor and critic together, to this; 0 turns clipping off"""
     target_kl: NonNegative | None = None

@@ -102,7 +102,7 @@ class Policy(nn.Module):
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
-        self.normalizer = solorl.ObsNormalizer(spaces, enabled=args.norm_obs)
+        self.normalizer = solorl.ObsNormalizer(spaces, enabled=args.norm_obs, one_hots=False)
         self.encoder = solorl.Encoder(spaces)
         self.distribution = solorl.ActionDistribution(spaces, args.init_log_std)
         self.actor = network(self.encoder.size, self.distribution.size, args, output_gain=0.01)
@@ -256,9 +256,7 @@ def train(args: Args) -> solorl.Result:
                     run.log(update(minibatch))
 
             # Only now, so that the update saw each observation just as the acting policy did.
-            # Standardised, a rare one-hot entry is 10, and so the policy would be sure of itself in each new state.
-            if not envs.spaces.obs_layout.startswith(("Discrete", "MultiDiscrete")):
-                policy.normalizer.update(rollout.obs)
+            policy.normalizer.update(rollout.obs)
     return run.result
 
 

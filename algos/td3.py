@@ -5,9 +5,10 @@ Fujimoto et al., 2018, "Addressing Function Approximation Error in Actor-Critic 
 Departures from the paper: both hidden layers are 256 wide, not 400 and 300, and every task gets the longer of its two
 warm-ups. A short budget gets a shorter one, and faster target networks. The critics see the action at their first layer
 only, and not at the second too. Observations are standardised by the statistics of the replay batches and clipped to
-+-10, which --no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. Actions and all noise are
-in units where each dimension's bounds are -1 and 1, so that the same flags suit any bounds. Any images go through one
-encoder, which the critics' loss alone trains, and which has no target copy. The encoder's features are scaled by 0.25.
++-10, which --no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. The critics have layer
+normalisation and the learning rate falls to zero; both have a flag. Actions and all noise are in units where each
+dimension's bounds are -1 and 1, so that the same flags suit any bounds. Any images go through one encoder, which the
+critics' loss alone trains, and which has no target copy. The encoder's features are scaled by 0.25.
 
     python algos/td3.py --env-id HalfCheetah-v5
 """
@@ -48,6 +49,8 @@ class Args(solorl.Args):
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
     """Adam's learning rate"""
+    anneal_lr: bool = True
+    """lower the learning rate linearly to zero"""
     gamma: Fraction = 0.99
     """the discount factor"""
     tau: Rate = solorl.by_budget(0.005, under=100_000, towards=0.03)
@@ -62,16 +65,19 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
+    layer_norm: bool = True
+    """normalise the critics' hidden layers, which bounds the value of actions that they have not seen"""
     hidden_size: Width = 256
     """the width of each hidden layer"""
     num_layers: Depth = 2
     """hidden layers in each network"""
 
 
-def network(inputs: int, outputs: int, args: Args) -> nn.Sequential:
+def network(inputs: int, outputs: int, args: Args, layer_norm: bool = False) -> nn.Sequential:
     layers: list[nn.Module] = []
     for _ in range(args.num_layers):
-        layers += [nn.Linear(inputs, args.hidden_size), nn.ReLU()]
+        norm = [nn.LayerNorm(args.hidden_size, elementwise_affine=False)] if layer_norm else []
+        layers += [nn.Linear(inputs, args.hidden_size), *norm, nn.ReLU()]
         inputs = args.hidden_size
     return nn.Sequential(*layers, nn.Linear(inputs, outputs))
 
@@ -112,7 +118,7 @@ class Critic(nn.Module):
 
     def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
-        self.layers = solorl.stacked([network(inputs, 1, args) for _ in range(2)])
+        self.layers = solorl.stacked([network(inputs, 1, args, args.layer_norm) for _ in range(2)])
 
     def forward(self, features: Tensor, action: Tensor, count: int = 2) -> Tensor:
         return self.layers(torch.cat([features, action], -1).expand(count, -1, -1)).squeeze(-1)
@@ -195,6 +201,9 @@ def train(args: Args) -> solorl.Result:
             replay.add(step.transition(obs, action))
             obs = step.obs
 
+            if args.anneal_lr:
+                solorl.scale_lr(actor_optimizer, 1 - run.progress)
+                solorl.scale_lr(critic_optimizer, 1 - run.progress)
             for n in run.new_updates(args.learning_starts, args.train_frequency, args.gradient_steps):
                 batch = replay.sample(args.batch_size)
                 run.log(update_critic(batch))

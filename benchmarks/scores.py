@@ -16,7 +16,6 @@ import time
 from concurrent.futures import ThreadPoolExecutor, as_completed
 from contextlib import closing
 from dataclasses import replace
-from operator import itemgetter
 from pathlib import Path
 from statistics import fmean
 from typing import Literal
@@ -133,7 +132,8 @@ def main(
 
     pool, has_failed = ThreadPoolExecutor(usable_cores()), False
     try:
-        due.sort(key=itemgetter(1))  # every task once, before any has a second seed
+        # What has never run comes first, and every task has one seed before any has two.
+        due.sort(key=lambda run: ((run[0].name, run[1]) in known, run[1]))
         runs = {pool.submit(run, task, seed): f"{task.name}, seed {seed}" for task, seed in due}
         for finished in as_completed(runs):
             if error := finished.exception():

@@ -27,7 +27,7 @@ PEER_DQN_ATARI = (
     "--buffer-size 1e5 --end-e 0.05 --exploration-fraction 1e-5 --no-norm-reward"
 )
 PEER_ACTOR_CRITIC = f"--learning-starts {PEER_LEARNING_STARTS} --batch-size 256 --learning-rate 3e-4 {UNSCALED}"
-PEER_TD3 = f"{PEER_ACTOR_CRITIC} --exploration-noise 0"
+PEER_TD3 = f"{PEER_ACTOR_CRITIC} --exploration-noise 0 --no-layer-norm --no-anneal-lr"
 # The defaults of ppo_continuous.py, in the peer's arguments.
 OUR_SIZES = {"n_envs": 32, "n_steps": 64, "batch_size": 256, "n_epochs": 4, "learning_rate": 1e-3, "gamma": 0.993}
 OUR_PPO = OUR_SIZES | {"gae_lambda": 0.98, "policy_kwargs": {"activation_fn": "ReLU", "log_std_init": -0.5}}

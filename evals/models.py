@@ -14,12 +14,13 @@ import torch
 
 from evals.scripts import import_script, shipped_script
 from solorl import evaluation
-from solorl.args import NO_ENV, ResetOptions, decoded, flag, from_stored, words_of
+from solorl.args import NO_ENV, ResetOptions, flag, words_of
 from solorl.envs.check import note_evaluation
 from solorl.envs.lookup import accepted_kwargs, name_of
 from solorl.envs.make import EnvConfig
 from solorl.errors import UserError, command_line, note
 from solorl.evaluation import remember_training
+from solorl.formats import decoded, from_stored
 from solorl.integrations.minari_recording import recording
 from solorl.integrations.video import prepare_to_film, require_frames
 from solorl.migrations import load_state

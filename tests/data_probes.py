@@ -1,7 +1,9 @@
 """Datasets with known answers, written as a user would write them."""
 
+import os
 import warnings
 from copy import deepcopy
+from pathlib import Path
 
 import gymnasium as gym
 import minari
@@ -55,3 +57,7 @@ def record(env_id, episodes=4, choose=None, name="test/data-v0", names_env=True,
         entry if isinstance(entry := env.unwrapped.spec.entry_point, str) else None
     )  # for JSON
     return write(name, played(env, episodes, choose), env, names_env, **options or {})
+
+
+def folder_of(name):
+    return Path(os.environ["MINARI_DATASETS_PATH"], name)

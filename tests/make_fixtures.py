@@ -12,11 +12,10 @@ from pathlib import Path
 from unittest import mock
 
 import torch
-from support import ALL_SCRIPTS, OFFLINE_SCRIPTS, command, name_of, sees_pixels, train
+from support import ALL_SCRIPTS, OFFLINE_SCRIPTS, name_of, sees_pixels, solorl_command, train
 
 import evals
 from solorl import formats
-from solorl.tools import cli
 
 FIXTURES = Path(__file__).resolve().parent / "fixtures"
 DATA = FIXTURES / "pendulum-data"
@@ -64,7 +63,7 @@ def save_run(script, folder):
 
 
 def save_study(_, folder):
-    assert command(cli.main, *TUNE.split(), "--trials", 2, *TUNED.split()) == 0
+    assert solorl_command(*TUNE.split(), "--trials", 2, *TUNED.split()) == 0
     folder.mkdir(parents=True)
     shutil.copy("out/study.db", folder)
 

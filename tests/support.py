@@ -6,6 +6,7 @@ import importlib
 import json
 import os
 import pkgutil
+import runpy
 import shlex
 import subprocess
 import sys
@@ -27,6 +28,7 @@ from evals.scripts import import_script
 from solorl.envs.backend import Request, SubEnv
 from solorl.envs.make import EnvConfig
 from solorl.integrations import envpool
+from solorl.schema import schema_of
 
 ROOT = Path(__file__).parent.parent
 ALL_SCRIPTS = [importlib.import_module(f"algos.{module.name}") for module in pkgutil.iter_modules(algos.__path__)]
@@ -34,6 +36,7 @@ OFFLINE_SCRIPTS = [script for script in ALL_SCRIPTS if issubclass(script.Args, s
 SCRIPTS = [script for script in ALL_SCRIPTS if script not in OFFLINE_SCRIPTS]
 
 ANY_SCRIPT = solorl.Script(globals(), "ppo", ["discrete", "continuous"], masks=True, scales_rewards=True)
+ONE_OF_EACH_KIND = ("ppo", "sac", "td3", "ars", "dqn_atari", "mappo", "ppo_selfplay")  # of Args and of evaluation
 DEVICE = os.environ.get("SOLORL_TEST_DEVICE", "cpu")
 # A script takes those of these that it has a flag for.
 SMALL = {
@@ -218,6 +221,25 @@ def command(main, *words):
         except SystemExit as stop:
             return stop.code
     return 0
+
+
+def solorl_command(*words):
+    return command(lambda: runpy.run_module("solorl"), *words)
+
+
+def evals_command(*words):
+    return command(lambda: runpy.run_module("evals"), *words)
+
+
+def spaces_of(env):
+    """As a run in `env` would see them."""
+    return schema_of(env).spaces
+
+
+def by_path(fields):
+    """From {"obs": {"speed": x}} to {"obs.speed": x}, as an exported model names its inputs."""
+    nested = {name: field if isinstance(field, dict) else {"": field} for name, field in fields.items()}
+    return {f"{name}.{key}".rstrip("."): x for name in nested for key, x in nested[name].items() if x is not None}
 
 
 def script_command(script, *words):

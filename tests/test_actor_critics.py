@@ -149,8 +149,10 @@ def test_updates_per_step_hold_for_any_number_of_environments(script, num_envs, 
 
 @scripts_where(lambda script: hasattr(script, "polyak_average") and has_flag(script, "policy_frequency"))
 def test_every_target_network_follows_its_own_online_one(script):
+    fixed = {"policy_frequency": 1, "tau": 0.25, "anneal_lr": False}
+
     def parts(**settings):
-        return load(train(script, policy_frequency=1, tau=0.25, **settings).run_dir / "checkpoint.pt")["parts"]
+        return load(train(script, **fixed, **settings).run_dir / "checkpoint.pt")["parts"]
 
     start, after_one_update = parts(total_timesteps=64), parts(total_timesteps=72)
     pairs = {"target": "critic", "target_policy": "policy"}

@@ -6,11 +6,11 @@ import torch
 from sb3_contrib import QRDQN, TQC, TRPO
 from stable_baselines3 import A2C, PPO
 from stable_baselines3.common.logger import Logger
+from support import spaces_of
 from torch import nn
 
 import solorl
 from algos import a2c, ppo_atari, qrdqn, tqc, trpo
-from solorl.schema import schema_of
 
 SIZES = {"hidden_size": 64, "norm_obs": False}
 
@@ -22,7 +22,7 @@ def peer_of(kind, env_id, steps, policy="MlpPolicy", **settings):
     peer.learn(steps)
     del peer.train
     peer.set_logger(Logger(None, []))
-    return peer, schema_of(peer.env.envs[0]).spaces
+    return peer, spaces_of(peer.env.envs[0])
 
 
 def linears(*modules):

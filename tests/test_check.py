@@ -8,11 +8,10 @@ import gymnasium as gym
 import numpy as np
 import probes
 import pytest
-from support import SCRIPTS, command, name_of, python, words_of
+from support import SCRIPTS, name_of, python, solorl_command, spaces_of, words_of
 
-from solorl.schema import schema_of
 from solorl.script import scripts_that_fit
-from solorl.tools import advice, cli
+from solorl.tools import advice
 
 
 class Faulty(gym.Env):
@@ -31,7 +30,7 @@ class Faulty(gym.Env):
         return {"x": x, "cell": 3 if self.fault == "cell" else 0}
 
     def reset(self, *, seed=None, options=None):
-        super().reset(seed=seed)
+        super().reset(seed=int.from_bytes(os.urandom(4)) if self.fault == "reseeds" and seed is None else seed)
         self.time, self.wear = 0, self.wear + 0.01
         return self.show(), {}
 
@@ -46,7 +45,7 @@ class Faulty(gym.Env):
 @pytest.fixture
 def run_check(monkeypatch, capsys):
     def run(env_id, **kwargs):
-        status = command(cli.main, "check", "--env-id", env_id, "--env-kwargs", json.dumps(kwargs))
+        status = solorl_command("check", "--env-id", env_id, "--env-kwargs", json.dumps(kwargs))
         out = capsys.readouterr().out.replace("\n  ", " ")
         return status, [line for line in out.splitlines() if line.startswith(("Problem", "Warning", "Harmless"))], out
 
@@ -69,6 +68,7 @@ def run_check(monkeypatch, capsys):
         ("unseeded", "Problem", "do not reproduce an episode"),
         ("global", "Warning", "draws from a global generator"),
         ("wear", "Warning", "outlasts reset()"),
+        ("reseeds", "Warning", "only the first episode"),
         ("endless", "Problem", "still going after 20,000 steps"),
         ("no_limit", "Warning", "No time limit"),
         ("limit_as_ending", "Warning", "set `terminated` at step 5"),
@@ -105,7 +105,7 @@ def test_sound_environment_has_no_findings(env_id, scripts, run_check):
 
 @pytest.mark.parametrize(("actions", "first"), [("continuous", "flash_sac"), ("half_open", "ppo_continuous")])
 def test_advice_leaves_out_scripts_that_would_refuse_open_actions(actions, first):
-    spaces = schema_of(probes.Probe(actions)).spaces
+    spaces = spaces_of(probes.Probe(actions))
     fitting = scripts_that_fit("Args", spaces, has_masks=False)
     refusing = {name_of(script) for script in SCRIPTS if "require_bounds=True" in Path(script.__file__).read_text()}
     refusing -= {name_of(script) for script in SCRIPTS if script.SCRIPT.goals}

@@ -2,6 +2,7 @@
 
 import json
 import shutil
+from itertools import pairwise
 from pathlib import Path
 
 import gymnasium as gym
@@ -9,10 +10,11 @@ import minari
 import numpy as np
 import pytest
 import torch
-from data_probes import played, record, write
+from data_probes import folder_of, played, record, write
 from probes import ACTIONS, OBSERVATIONS
 from support import (
-    command,
+    by_path,
+    evals_command,
     flags,
     has_flag,
     load,
@@ -27,10 +29,7 @@ from support import (
 
 import evals
 import solorl
-from algos import bc, dqn, flash_sac, ppo, sac, td3, td3_bc
-from evals import cli
-from solorl.integrations.minari import folder_of
-from solorl.records import by_path
+from algos import bc, dqn, dqn_atari, flash_sac, ppo, rainbow_atari, sac, td3, td3_bc
 from solorl.schema import schema_of
 
 QUICK = {"total_updates": 4, "hidden_size": 8, "batch_size": 8, "eval_episodes": 1}
@@ -212,7 +211,7 @@ def test_resume_refuses_data_that_has_changed():
 
 
 def save(run_dir, name="mine/played-v0", *more):
-    return command(cli.main, "--model-path", run_dir, "--eval-episodes", 3, "--save-dataset", name, *more)
+    return evals_command("--model-path", run_dir, "--eval-episodes", 3, "--save-dataset", name, *more)
 
 
 def test_recording_is_the_evaluation_and_replays_in_minari(capsys):
@@ -309,6 +308,48 @@ def test_other_wrappers_give_no_normalised_score(capsys):
     name = record("CartPole-v1", options={"ref_min_score": 0, "ref_max_score": 9})
     result = cloned(name, env_wrapper=('gymnasium.wrappers:ClipReward{"max_reward": 0.5}',))
     assert result.evaluation.normalized_score is None and "other wrappers" in capsys.readouterr().err
+
+
+@pytest.mark.parametrize("script", [dqn_atari, rainbow_atari], ids=name_of)
+@pytest.mark.parametrize("is_stacked", [False, True])
+def test_replay_of_frames_starts_with_images_or_their_stacks(script, is_stacked, monkeypatch):
+    """The data is dealt to 4 environments, so stretches begin within episodes."""
+    env_id, replays, new_replay = standard_env(script), [], solorl.Replay
+    if is_stacked:
+        evals.evaluate(
+            train(script, total_timesteps=4).run_dir, save_dataset=(name := "test/stacks-v0"), eval_episodes=3
+        )
+    else:
+        env = gym.make(env_id, max_episode_steps=11)
+        name = write("test/images-v0", played(env, 3), env, names_env=False)
+    monkeypatch.setattr(solorl, "Replay", lambda *a, **k: replays.append(new_replay(*a, **k)) or replays[-1])
+    run_dir = train(script, dataset=name, total_timesteps=72).run_dir
+    script.train(script.Args(resume=str(run_dir), total_timesteps=80))
+
+    expected = []
+    for episode in minari.load_dataset(name):
+        stacks = episode.observations
+        if not is_stacked:
+            frames = torch.from_numpy(stacks).reshape(*stacks.shape[:3], -1).permute(0, 3, 1, 2)
+            frames = torch.nn.functional.interpolate(frames, 36, mode="bilinear", antialias=True).numpy()
+            stacks = [np.concatenate([frames[max(0, t - age)] for age in (3, 2, 1, 0)]) for t in range(len(frames))]
+        expected += pairwise(stacks)
+    stretch = -(-len(expected) // 4)
+    places = torch.arange(4 * stretch).view(stretch, 4).T.flatten()[: len(expected)]
+    for replay in replays:
+        held = replay.at(places)
+        np.testing.assert_array_equal(torch.stack([held.obs, held.next_obs], 1), expected)
+
+
+def test_recorded_rewards_are_clipped_as_the_environments_are():
+    env = gym.make(standard_env(dqn_atari), max_episode_steps=5)
+    episodes = [episode | {"rewards": 7 * episode["rewards"]} for episode in played(env, 1)]
+    name = write("test/loud-v0", episodes, env, names_env=False)
+    for norm_reward, expected in ((True, 7), (False, 1)):
+        run_dir = train(dqn_atari, dataset=name, norm_reward=norm_reward, num_envs=1, total_timesteps=4).run_dir
+        assert (
+            load(run_dir / "checkpoint.pt")["parts"]["replay"]["fields"]["reward"][0][:5].tolist() == [[expected]] * 5
+        )
 
 
 @scripts_where(lambda script: has_flag(script, "buffer_size") and sees_rows(script))

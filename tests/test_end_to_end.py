@@ -1,14 +1,18 @@
-"""The commands that people type, each in a process of its own."""
+"""The commands that people type."""
 
 import json
 import os
 import re
+import runpy
 import shlex
+import warnings
 from pathlib import Path
 
 import pytest
 from support import (
+    ONE_OF_EACH_KIND,
     charts,
+    command,
     every_script,
     every_script_in_slow_runs,
     flags,
@@ -37,9 +41,8 @@ def without_training_libraries(tmp_path):
     return os.environ | {"PYTHONPATH": os.pathsep.join([str(blocked), os.environ["PYTHONPATH"]])}
 
 
-@every_script
-def test_train_save_and_reload_without_envpool(script, without_training_libraries):
-    trained = python(script.__file__, *flags(script, env_backend="auto"))
+def check_training(script, out, err):
+    """Gives the words of the command that it printed, and its evaluation."""
     (run_dir,) = Path("runs").iterdir()
     assert re.fullmatch(
         rf"{standard_env(script).replace(':', '-')}__{name_of(script)}__1__\d{{8}}-\d{{6}}", run_dir.name
@@ -48,14 +51,32 @@ def test_train_save_and_reload_without_envpool(script, without_training_librarie
     assert (run_dir / "script.py").read_bytes() == Path(script.__file__).read_bytes()
     step = load(run_dir / "checkpoint.pt")["step"]
     assert 256 <= step < 256 + (80 if plays_episodes(script) else 1)
-    assert "\r" not in trained.stderr and f"step {step}/256, return" in trained.stderr
+    assert "\r" not in err and f"step {step}/256, return" in err
 
     module = f"evals.{script.SCRIPT.family}_eval"
     own = ["--env-id", standard_env(script)] * (":" in standard_env(script))
     words = ["-m", module, "--model-path", str(run_dir / "model.pt"), *own]
-    assert trained.stdout.splitlines()[-1].split() == ["python", *words]
+    assert out.splitlines()[-1].split() == ["python", *words]
+    return words, json.loads((run_dir / "eval.json").read_text())
+
+
+@quick_where(lambda script: name_of(script) in ONE_OF_EACH_KIND)
+def test_train_save_and_reload_without_envpool(script, without_training_libraries):
+    trained = python(script.__file__, *flags(script, env_backend="auto"))
+    words, evaluation = check_training(script, trained.stdout, trained.stderr)
     rerun = python(*words, "--eval-episodes", 2, "--json", env=without_training_libraries)
-    assert json.loads(rerun.stdout) == json.loads((run_dir / "eval.json").read_text())
+    assert json.loads(rerun.stdout) == evaluation
+
+
+@every_script
+def test_printed_command_repeats_the_evaluation(script, capsys):
+    assert script_command(script, *flags(script, env_backend="auto")) == 0
+    (_, module, *words), evaluation = check_training(script, *capsys.readouterr())
+    with warnings.catch_warnings(action="ignore"):  # that the module has been imported before
+        assert (
+            command(lambda: runpy.run_module(module, run_name="__main__"), *words, "--eval-episodes", 2, "--json") == 0
+        )
+    assert json.loads(capsys.readouterr().out) == evaluation
 
 
 @pytest.mark.thorough

@@ -4,7 +4,7 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import command, edited, load, on_probe, sampled, train
+from support import command, edited, evals_command, load, on_probe, sampled, train
 
 import evals
 import solorl
@@ -67,7 +67,7 @@ def test_stored_environment_flags_apply_until_overridden(capsys):
     assert evals.evaluate(run_dir, eval_episodes=1).lengths == [3]
     assert evals.evaluate(run_dir, eval_episodes=1, max_episode_steps=2).lengths == [2]
     kwargs = '{"actions": "discrete", "length": 5}'
-    assert command(cli.main, "--model-path", run_dir, "--eval-episodes", 1, "--env-kwargs", kwargs) == 0
+    assert evals_command("--model-path", run_dir, "--eval-episodes", 1, "--env-kwargs", kwargs) == 0
     assert capsys.readouterr().out.endswith("in 1 episode: 50.00\n")
 
 
@@ -143,7 +143,7 @@ def test_bad_model_file(case, capsys):
     write, message = BAD_MODELS[case]
     train(ppo, run_dir="run", total_timesteps=1, eval_episodes=0)
     write(Path("bad.pt"))
-    assert command(cli.main, "--model-path", "bad.pt") == 2
+    assert evals_command("--model-path", "bad.pt") == 2
     assert re.search(message, capsys.readouterr().err)
     assert not Path("code-ran").exists()
 

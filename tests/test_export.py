@@ -11,6 +11,7 @@ import pytest
 import torch
 from support import (
     SCRIPTS,
+    by_path,
     command,
     edited,
     every_script,
@@ -29,7 +30,6 @@ import solorl
 from algos import c51, dqn, mappo, pbt_ppo, ppo, ppo_continuous, ppo_lstm, td3
 from evals import export, onnx_files
 from solorl import evaluator
-from solorl.records import by_path
 from solorl.schema import Reader, schema_of
 from solorl.seeding import Stream
 

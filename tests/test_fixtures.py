@@ -8,14 +8,13 @@ import optuna
 import pytest
 import torch
 from make_fixtures import DATA, FIXTURES, TUNE, TUNED, actions_of
-from support import ALL_SCRIPTS, command, load, name_of, script_command, train
+from support import ALL_SCRIPTS, load, name_of, script_command, solorl_command, train
 
 import evals
 import solorl
 from evals.scripts import import_script
 from solorl import formats
 from solorl.migrations import implied_flags
-from solorl.tools import cli
 
 BY_NAME = {name_of(script): script for script in ALL_SCRIPTS}
 
@@ -126,5 +125,5 @@ def test_study_opens_and_goes_on(folder):
 
     shutil.copytree(folder, "out")
     before = results()
-    assert command(cli.main, *TUNE.split(), "--trials", 3, *TUNED.split()) == 0
+    assert solorl_command(*TUNE.split(), "--trials", 3, *TUNED.split()) == 0
     assert len(before) == 2 and results()[:-1] == before

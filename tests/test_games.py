@@ -6,14 +6,12 @@ from pathlib import Path
 
 import pytest
 import torch
-from support import ASYNC, charts, command, flags, load, script_command, train
+from support import ASYNC, charts, evals_command, flags, load, script_command, solorl_command, train
 from test_probes import learn
 
 import evals
 import solorl
 from algos import mappo, ppo, ppo_selfplay
-from evals import cli
-from solorl.tools import cli as tools
 
 TIC_TAC_TOE = {"env_id": "tictactoe_v3", "max_episode_steps": None, "log_info": ("win", "draw", "loss")}
 
@@ -111,7 +109,7 @@ def test_another_model_can_be_the_opponent(capfd):
     itself, by_path = (evals.evaluate(rival.run_dir, opponent=whom) for whom in ("self", "rival/model.pt"))
     assert itself == by_path
     capfd.readouterr()
-    assert command(cli.main, "--model-path", "rival", "--opponent", "self") == 0
+    assert evals_command("--model-path", "rival", "--opponent", "self") == 0
     assert str(itself) in capfd.readouterr().out
 
 
@@ -149,6 +147,16 @@ def test_opponent_must_fit():
     assert not Path("refused").exists()
 
 
+def test_opponent_from_other_code_is_refused_before_training():
+    train(ppo_selfplay, **TIC_TAC_TOE, run_dir="rival")
+    model = load("rival/model.pt")
+    model["fingerprint"]["outputs"] += 1
+    torch.save(model, "rival/model.pt")
+    with pytest.raises(solorl.UserError, match="comes from other code"):
+        train(ppo_selfplay, **TIC_TAC_TOE, opponent="rival", run_dir="refused")
+    assert not Path("refused").exists()
+
+
 def test_first_opponent_is_the_model_that_the_run_starts_from():
     start = train(ppo_selfplay, **TIC_TAC_TOE, run_dir="old").policy
     train(ppo_selfplay, **TIC_TAC_TOE, init_from="old", seed=2, run_dir="new")
@@ -158,5 +166,5 @@ def test_first_opponent_is_the_model_that_the_run_starts_from():
 
 @pytest.mark.thorough
 def test_check_recommends_it(capsys):
-    assert command(tools.main, "check", "--env-id", "tictactoe_v3") == 0
+    assert solorl_command("check", "--env-id", "tictactoe_v3") == 0
     assert "python -m algos.ppo_selfplay" in capsys.readouterr().out

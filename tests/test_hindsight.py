@@ -10,14 +10,23 @@ import pytest
 import torch
 from goal_probes import Trail
 from probes import Fork
-from support import ASYNC, action_kind, charts, command, flags, script_command, scripts_where, small, train
+from support import (
+    ASYNC,
+    action_kind,
+    charts,
+    flags,
+    script_command,
+    scripts_where,
+    small,
+    solorl_command,
+    train,
+)
 from test_probes import learn
 
 import evals
 import solorl
 from algos import dqn_her
 from solorl.tasks import BitFlip
-from solorl.tools import cli
 
 with_goals = scripts_where(lambda script: script.SCRIPT.goals)
 ACHIEVED, DESIRED = slice(0, 2), slice(2, 4)
@@ -178,7 +187,7 @@ def test_run_with_goals_resumes(script):
 
 @pytest.mark.thorough
 def test_check_recommends_hindsight_for_goals(capsys):
-    command(cli.main, "check", "--env-id", "goal_probes:GoalNeedle-v0", "--env-kwargs", '{"actions": "discrete"}')
+    solorl_command("check", "--env-id", "goal_probes:GoalNeedle-v0", "--env-kwargs", '{"actions": "discrete"}')
     assert "python -m algos.dqn_her" in capsys.readouterr().out
 
 

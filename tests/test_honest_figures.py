@@ -13,7 +13,18 @@ import pytest
 import torch
 from data_probes import played, write
 from minari.data_collector import EpisodeBuffer
-from support import ASYNC, charts, command, flags, load, needs_envpool, on_probe, script_command, scripts_where, train
+from support import (
+    ASYNC,
+    charts,
+    flags,
+    load,
+    needs_envpool,
+    on_probe,
+    script_command,
+    scripts_where,
+    solorl_command,
+    train,
+)
 
 import evals
 import solorl
@@ -22,7 +33,6 @@ from solorl.envs.backend import Request, choose_backend
 from solorl.envs.make import EnvConfig
 from solorl.errors import rounded
 from solorl.seeding import Stream, derive_seed
-from solorl.tools import cli
 
 
 def test_clone_is_not_evaluated_on_its_recording():
@@ -168,14 +178,14 @@ class Weighed(gym.RewardWrapper):
 
 def test_vector_reward_is_refused_until_it_is_weighed(capsys):
     task = {"env_id": f"{__name__}:TwoAims", "env_kwargs": {"actions": "discrete", "length": 2}}
-    assert command(cli.main, "check", *flags(ppo, **task)) == 1 and script_command(ppo, *flags(ppo, **task)) == 2
+    assert solorl_command("check", *flags(ppo, **task)) == 1 and script_command(ppo, *flags(ppo, **task)) == 2
     out, err = capsys.readouterr()
     assert "weighted" in out and "weighted" in err and "Nothing found" not in out
     assert train(ppo, **task, env_wrapper=(f"{__name__}:Weighed",)).evaluation.mean == 16
 
 
 def test_check_does_not_blame_a_game_for_the_change_of_seats(capsys):
-    assert command(cli.main, "check", "--env-id", "game_probes:Bluff", "--max-episode-steps", 9) == 0
+    assert solorl_command("check", "--env-id", "game_probes:Bluff", "--max-episode-steps", 9) == 0
     assert "outlasts reset" not in " ".join(capsys.readouterr().out.split())
 
 

@@ -3,6 +3,7 @@
 import io
 import json
 import re
+import shutil
 import threading
 import zipfile
 from pathlib import Path
@@ -11,7 +12,7 @@ from unittest import mock
 import gymnasium as gym
 import pytest
 import torch
-from data_probes import record
+from data_probes import folder_of, record
 from hub_stand_in import Hub
 from support import (
     UNDER_WINE,
@@ -29,8 +30,7 @@ from support import (
 
 import evals
 import solorl
-from algos import bc, mappo, ppo
-from solorl.integrations.minari import folder_of
+from algos import bc, dqn, mappo, ppo
 from solorl.privacy import without_folders
 
 
@@ -83,6 +83,18 @@ def test_cards_commands_replay_and_retrain(hub):
     assert json.loads(python(*words_of(replay), "--json").stdout)["returns"] == result.evaluation.returns
     python(*words_of(retrain), "--run-dir", "again")
     assert same_weights(result.run_dir, "again") and len(hub.repos) == 1
+
+
+def test_retrain_command_keeps_a_flag_whose_default_follows_the_budget(hub):
+    train(dqn, upload_model=True, learning_starts=(usual := int(dqn.Args.learning_starts)))
+    assert f"--learning-starts={usual}" in only(hub)[1]["README.md"].decode()
+
+
+def test_first_model_is_named_without_its_folders_even_once_it_is_gone(hub):
+    train(ppo, init_from=str(train(ppo, run_dir="acme/first").run_dir), run_dir="second")
+    shutil.rmtree("acme")
+    ppo.train(ppo.Args(resume="second", upload_model=True))
+    assert b"acme" not in everything_in(only(hub)[1])
 
 
 def test_no_local_path_goes_up(hub, tmp_path):

@@ -7,14 +7,24 @@ import gymnasium as gym
 import pytest
 import torch
 from gymnasium.vector import AutoresetMode
-from support import charts, command, flags, make_envs, needs_envpool, on_probe, python, script_command, train, words_of
+from support import (
+    charts,
+    evals_command,
+    flags,
+    make_envs,
+    needs_envpool,
+    on_probe,
+    python,
+    script_command,
+    train,
+    words_of,
+)
 from test_envs import choose_backend, push
 from test_probes import check_ending, learn
 
 import evals
 import solorl
 from algos import dqn, ppo, ppo_continuous
-from evals import cli
 from solorl.envs.make import EnvConfig
 
 MODES = [mode.value for mode in AutoresetMode]
@@ -147,11 +157,11 @@ def test_wrappers_apply_in_order_everywhere_and_run_on_reload_only_when_named(ca
     printed = words_of(capsys.readouterr().out.splitlines()[-1])
     assert {value for _, value in charts("run")["charts/episodic_return"]} == {21}
 
-    assert command(cli.main, "--model-path", "run") == 2
+    assert evals_command("--model-path", "run") == 2
     assert words_of(capsys.readouterr().err.split("add: ")[1]) == printed[5:]
-    assert command(cli.main, *printed[3:]) == 0
+    assert evals_command(*printed[3:]) == 0
     assert "21.00" in capsys.readouterr().out
-    assert command(cli.main, "--model-path", "run", "--env-wrapper") == 0
+    assert evals_command("--model-path", "run", "--env-wrapper") == 0
     assert "30.00" in (said := capsys.readouterr()).out and "trained with other wrappers" in said.err
 
 

@@ -13,8 +13,8 @@ from support import (
     SCRIPTS,
     action_kind,
     assert_shows_motion,
+    by_path,
     charts,
-    command,
     is_sample,
     make_envs,
     name_of,
@@ -24,6 +24,7 @@ from support import (
     same_weights,
     scripts_where,
     sees_pixels,
+    solorl_command,
     takes_pettingzoo,
     train,
 )
@@ -33,10 +34,8 @@ import evals
 import solorl
 from algos import ars, cem_rl, dqn, flash_sac, openes, pbt_ppo, ppo
 from solorl.envs.make import EnvConfig
-from solorl.records import by_path
 from solorl.schema import schema_of
 from solorl.seeding import Stream, derive_seed
-from solorl.tools import cli
 
 gymnax = pytest.importorskip("gymnax")
 pytest.importorskip("mujoco_playground")
@@ -327,7 +326,7 @@ def test_refusals(settings, message):
 
 
 def test_check_times_the_backend(capsys):
-    assert not command(cli.main, "check", "--env-id", "gymnax/CartPole-v1")
+    assert not solorl_command("check", "--env-id", "gymnax/CartPole-v1")
     assert re.search(r"jax +\d", capsys.readouterr().out)
 
 

@@ -79,7 +79,7 @@ def test_every_odd_value_trains_or_is_refused(script, capsys):
     ],
 )
 def test_refusals(script, words, message, capsys, monkeypatch):
-    monkeypatch.setattr("solorl.limits.memory_bytes", lambda: 1e9)
+    monkeypatch.setattr("solorl.args.memory_bytes", lambda: 1e9)
     assert script_command(script, *flags(script), *words.split()) == 2
     assert message in capsys.readouterr().err and not list(Path().iterdir())
 
@@ -93,10 +93,27 @@ def test_failed_allocation_is_a_message(monkeypatch):
 
 def test_stored_run_resumes_with_what_a_new_one_may_not_have(monkeypatch):
     with monkeypatch.context() as patch:
-        for check in ("check_limits", "check_replay_size"):
-            patch.setattr(f"solorl.run.{check}", lambda _: None)
+        patch.setattr("solorl.run.check_limits", lambda _: None)
         train(sac, tau=0, buffer_size=8, total_timesteps=72, run_dir="run")
     assert sac.train(sac.Args(resume="run", total_timesteps=80)).evaluation
+
+
+def test_optional_flag_keeps_its_limit():
+    mine = dataclasses.make_dataclass("Args", [("extra", solorl.Width | None, None)], bases=(ppo.Args,), kw_only=True)
+    assert ppo.train(mine(**small(ppo))).evaluation
+    with pytest.raises(solorl.UserError, match="--extra can be 16,384 at most"):
+        ppo.train(mine(**small(ppo), extra=10**9))
+
+
+@pytest.mark.parametrize("name", ["env_kwargs", "eval_env_kwargs", "reset_options"])
+def test_json_text_is_no_dict_in_python(name):
+    with pytest.raises(solorl.UserError, match="takes a dict in Python"):
+        ppo.Args(**{name: '{"size": 8}'})
+
+
+def test_stored_config_without_flags_is_refused(capsys):
+    Path("config.json").write_text('{"format_version": 3, "args": null}')
+    assert script_command(ppo, "--config", "config.json") == 2 and "no flag" in capsys.readouterr().err
 
 
 def test_copy_may_mean_something_larger_by_a_name():

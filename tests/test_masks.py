@@ -5,15 +5,19 @@ import pytest
 import torch
 from gymnasium.spaces import Discrete, MultiDiscrete
 from support import (
+    ONE_OF_EACH_KIND,
+    SCRIPTS,
     charts,
     edited,
     flags,
     load,
+    name_of,
     on_probe,
     plays_episodes,
     script_command,
     scripts_where,
     sees_pixels,
+    slow_unless,
     train,
 )
 from test_probes import learn
@@ -28,8 +32,17 @@ with_masks = scripts_where(lambda script: script.SCRIPT.masks)
 
 
 @pytest.mark.thorough
-@with_masks
-@pytest.mark.parametrize("where", ["info", "obs", "method"])
+@pytest.mark.parametrize(
+    ("script", "where"),
+    [  # shared code finds the mask, so its other places matter for one script of each kind
+        pytest.param(
+            s, where, marks=slow_unless(where == "info" or name_of(s) in ONE_OF_EACH_KIND), id=f"{name_of(s)}-{where}"
+        )
+        for s in SCRIPTS
+        if s.SCRIPT.masks
+        for where in ("info", "obs", "method")
+    ],
+)
 def test_learns_the_best_allowed_action_and_sends_no_other(script, where):
     """Locks raises on a forbidden action, in warm-up, training and evaluation alike."""
     if where == "method" and issubclass(script.Args, solorl.TeamArgs):

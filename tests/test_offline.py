@@ -16,13 +16,14 @@ from support import (
     OFFLINE_SCRIPTS,
     ROOT,
     charts,
-    command,
     edited,
     flags,
     load,
     name_of,
     same_weights,
     script_command,
+    solorl_command,
+    spaces_of,
     steps_of,
 )
 from support import train as train_online
@@ -31,8 +32,6 @@ import evals
 import solorl
 from algos import bc, iql, ppo, ppo_continuous, td3_bc
 from evals import onnx_files
-from solorl.schema import schema_of
-from solorl.tools import cli
 
 every_script = pytest.mark.parametrize("script", OFFLINE_SCRIPTS, ids=name_of)
 SMALL = {"total_updates": 40, "hidden_size": 16, "batch_size": 32, "eval_episodes": 1, "device": DEVICE}
@@ -91,14 +90,14 @@ def test_export_needs_no_environment(script):
 def test_sweep_report_and_tune(pendulum):
     passed_on = ["--", "--dataset", pendulum, "--total-updates", 20, "--hidden-size", 8, "--eval-episodes", 1]
     sweep = ["sweep", "--algos", "bc", "iql", "--env-ids", "dataset", "--seeds", 1, "--out", "swept", *passed_on]
-    assert command(cli.main, *sweep) == 0 and command(cli.main, *sweep[:-6], "--total-updates", 40, *sweep[-4:]) == 0
-    assert command(cli.main, "report", "swept", "--out", "report") == 0
+    assert solorl_command(*sweep) == 0 and solorl_command(*sweep[:-6], "--total-updates", 40, *sweep[-4:]) == 0
+    assert solorl_command("report", "swept", "--out", "report") == 0
     report = Path("report/report.md").read_text("utf-8")
     assert "| Pendulum-v1 | iql | 1 | 40 |" in report and "are updates, and the curves are evaluations" in report
     tune = (
         "tune --algo bc --env-ids dataset --seeds 1 --search learning-rate=1e-4:1e-2:log --confirm-seeds 0 --trials 2"
     )
-    assert command(cli.main, *tune.split(), "--out", "tuned", *passed_on) == 0
+    assert solorl_command(*tune.split(), "--out", "tuned", *passed_on) == 0
     assert len([json.loads(path.read_bytes())["mean"] for path in Path("tuned").rglob("eval.json")]) >= 2
 
 
@@ -153,7 +152,7 @@ def test_expectile_loss_is_least_at_the_expectile(expectile):
 
 
 def test_iql_losses_by_hand():
-    spaces, args = schema_of(gym.make("CartPole-v1")).spaces, iql.Args(gamma=0.5, beta=2, norm_obs=False)
+    spaces, args = spaces_of(gym.make("CartPole-v1")), iql.Args(gamma=0.5, beta=2, norm_obs=False)
     torch.nn.init.zeros_((policy := iql.Policy(spaces, args)).actor[-1].weight)
     torch.nn.init.zeros_(policy.actor[-1].bias)
     obs, ended = torch.tensor([[1.0], [0.0], [4.0]]).expand(3, 4), torch.tensor([False, True, False])
@@ -168,7 +167,7 @@ def test_iql_losses_by_hand():
 
 @pytest.mark.parametrize("unit", [1e-3, 1e3])
 def test_td3_bcs_actor_balances_value_and_distance_in_any_units(unit):
-    policy = td3_bc.Policy(schema_of(gym.make("Pendulum-v1")).spaces, td3_bc.Args())
+    policy = td3_bc.Policy(spaces_of(gym.make("Pendulum-v1")), td3_bc.Args())
     torch.nn.init.zeros_(policy.actor[-1].weight)
     torch.nn.init.zeros_(bias := policy.actor[-1].bias)
     batch = solorl.Transition(torch.zeros(2, 3), torch.tensor([[0.5], [0.1]]), *[None] * 4)

@@ -5,7 +5,7 @@ import multiprocessing
 
 import pytest
 import torch
-from support import ASYNC, make_envs, needs_envpool, on_probe, same_weights, tensors_of, train
+from support import ANY_SCRIPT, ASYNC, make_envs, needs_envpool, on_probe, same_weights, tensors_of, train
 
 import solorl
 from algos import flash_sac, mappo, sac
@@ -80,3 +80,17 @@ def test_torch_leaves_cores_to_environments_that_work_meanwhile(script, backend,
     with solorl.device.torch_threads(4):
         run_dir = train(script, **settings, hidden_size=256, critic_hidden_size=256).run_dir
     assert json.loads((run_dir / "config.json").read_bytes())["torch_threads"] == threads
+
+
+def test_updates_are_due_from_when_their_step_is_sent():
+    due = []
+    with solorl.Run(
+        solorl.Args(num_envs=3, total_timesteps=9, eval_episodes=0, save_model=False), script=ANY_SCRIPT
+    ) as run:
+        run.keep(torch.nn.Identity())
+        run.envs.reset()
+        while run.unfinished():
+            run.envs.send(PUSH)
+            due.append(list(run.new_updates(2, 2)))
+            run.envs.receive()
+    assert due == [[], [1, 2], [3]]

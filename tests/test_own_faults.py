@@ -16,8 +16,10 @@ from support import (
     action_kind,
     charts,
     flags,
+    is_sample,
     load,
     make_envs,
+    quick_where,
     same_weights,
     sampled,
     script_command,
@@ -43,7 +45,7 @@ def habit(script=ppo, name="", **kwargs):
     return {"env_id": "own_probes:Habit-v0", "env_kwargs": kwargs, "max_episode_steps": None}
 
 
-@one_agent
+@quick_where(is_sample, among=lambda script: sees_rows(script) and not takes_pettingzoo(script))
 @pytest.mark.parametrize("name", ["learns", "reseeds"])
 def test_neither_gradient_mode_nor_global_generators_leak(script, name):
     plain, odd = (train(script, **habit(script, own), run_dir=own or "plain") for own in ("", name))

@@ -11,6 +11,7 @@ from recipes import with_recipe
 from support import (
     ASYNC,
     action_kind,
+    by_path,
     has_flag,
     is_team,
     load,
@@ -18,6 +19,7 @@ from support import (
     name_of,
     quick_where,
     sampled,
+    spaces_of,
     takes_turns,
     train,
 )
@@ -28,7 +30,6 @@ import evals
 import solorl
 from algos import ars, ppo, ppo_lstm, sac
 from evals import onnx_files
-from solorl.records import by_path
 from solorl.schema import Reader, Schema, schema_of
 
 with_images = sampled(lambda script: script.SCRIPT.images)
@@ -172,7 +173,7 @@ def test_learns_mixed_actions(script):
 
 def test_mixed_distribution_is_the_product_of_its_parts():
     torch.manual_seed(0)
-    ours, outputs = solorl.ActionDistribution(schema_of(Drive()).spaces, -0.5), torch.randn(50, 9)
+    ours, outputs = solorl.ActionDistribution(spaces_of(Drive()), -0.5), torch.randn(50, 9)
     action, parts = ours.draw(outputs, stochastic=True), outputs.split([3, 2, 2, 2], 1)
     oracles = [torch.distributions.Categorical(logits=part) for part in parts[:3]]
     gaussian = torch.distributions.Independent(torch.distributions.Normal(parts[3], ours.log_std.exp()), 1)

@@ -8,13 +8,12 @@ import numpy as np
 import probes
 import pytest
 from gymnasium.utils.env_checker import check_env
-from support import make_envs, needs_envpool, pool_of, same_weights, train
+from support import by_path, make_envs, needs_envpool, pool_of, same_weights, train
 
 import evals
 import solorl
 from algos import ppo, ppo_continuous
 from solorl.envs.make import EnvConfig
-from solorl.records import by_path
 from solorl.schema import Reader, schema_of
 
 pytestmark = needs_envpool

@@ -12,11 +12,12 @@ import pytest
 from support import (
     ASYNC,
     charts,
-    command,
+    evals_command,
     load,
     on_probe,
     same_weights,
     script_command,
+    solorl_command,
     steps_of,
     train,
     words_of,
@@ -26,9 +27,8 @@ from test_flags import parsed
 import evals
 import solorl
 from algos import dqn, mappo, pbt_ppo, ppo
-from evals import cli as evals_cli
 from solorl import evaluator
-from solorl.tools import advice, cli
+from solorl.tools import advice
 from solorl.tools.records import load_records
 
 UNNAMED = {"env_id": None, "max_episode_steps": None}
@@ -45,7 +45,7 @@ def test_function_over_local_data_trains_resumes_and_replays(backend, capsys):
     result = train(ppo, **UNNAMED, env=make, env_backend=backend, env_workers=2, run_dir="run")
     assert same_weights("run", "by_id") and "evals.evaluate(" in capsys.readouterr().out
     assert evals.evaluate("run", env=make, eval_episodes=2) == result.evaluation and result.evaluation.env_id == "make"
-    assert command(evals_cli.main, "--model-path", "run") == 2 and "env=..." in capsys.readouterr().err
+    assert evals_command("--model-path", "run") == 2 and "env=..." in capsys.readouterr().err
     assert script_command(ppo, "--resume", "run") == 2 and "env=..." in capsys.readouterr().err
     ppo.train(ppo.Args(resume="run", env=make, total_timesteps=320, env_backend="sync"))
     assert load("run/model.pt")["step"] == 320
@@ -230,7 +230,7 @@ def test_bad_config_names_its_cause(name, text, message, capsys):
 def test_check_takes_a_scripts_flags_and_its_command_trains(line, status, said, capsys, monkeypatch):
     Path("a.toml").write_text('env-id = "own_probes:Cockpit-v0"')
     monkeypatch.setattr(advice, "_speed", lambda name, *_: 100 if name == "sync" else 1)
-    assert command(cli.main, "check", *line.split()) == status
+    assert solorl_command("check", *line.split()) == status
     out, err = capsys.readouterr()
     assert said in " ".join((out + err).split())
     if not status:

@@ -16,7 +16,7 @@ from test_probes import learn
 
 import evals
 import solorl
-from algos import dqn, ppo, ppo_continuous, ppo_lstm, sac, td3
+from algos import dqn, ppo, ppo_continuous, ppo_lstm, sac
 from solorl.tools.records import load_records
 
 OPTIMISER, PRETRAINING, MEMORY = (
@@ -160,9 +160,8 @@ def test_two_layers_of_memory_recall_a_cue(layer):
     assert min(result.evaluation.returns) > 0.8
 
 
-@pytest.mark.parametrize("script", [sac, td3])
-def test_each_twin_has_orthogonal_weights_and_its_own_layer_norm(script):
-    copy = with_recipe(script, "Twin critics with other layers and weights")
+def test_each_twin_has_orthogonal_weights_and_its_own_layer_norm():
+    copy = with_recipe(sac, "Twin critics with other layers and weights")
     critic = copy.Critic(4, copy.Args(hidden_size=64))
     for weights in critic.layers[3].weight.detach():
         torch.testing.assert_close(weights @ weights.T, torch.eye(64), atol=1e-5, rtol=0)

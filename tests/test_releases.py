@@ -11,14 +11,13 @@ import numpy as np
 import pytest
 import releases
 import torch
-from data_probes import record
+from data_probes import folder_of, record
 from filelock import FileLock
 from support import ROOT, charts, load, python, small
 
 import evals
 import solorl
 from evals.scripts import import_script
-from solorl.integrations.minari import folder_of
 
 CASES = [(release, name) for release in releases.RELEASES for name in releases.scripts_of(release)]
 every_released_script = pytest.mark.parametrize(("release", "name"), CASES)

@@ -13,14 +13,14 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy import stats
-from support import charts, command, on_probe, train
+from support import charts, on_probe, solorl_command, train
 from torch.utils.tensorboard import SummaryWriter
 
 import solorl
 from algos import ppo
 from solorl import formats
 from solorl.logger import EventWriter
-from solorl.tools import cli, estimates, figures
+from solorl.tools import estimates, figures
 from solorl.tools.events import EVALUATION, RETURN, read_events
 from solorl.tools.records import load_records
 
@@ -45,7 +45,7 @@ def fake_run(score, seed, env_id="A-v0", algorithm="ppo", sha256="a" * 64, steps
 
 
 def report(*words):
-    return command(cli.main, "report", "runs", "--out", "out", *words)
+    return solorl_command("report", "runs", "--out", "out", *words)
 
 
 def table(name):

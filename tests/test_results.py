@@ -11,12 +11,22 @@ import probes
 import pytest
 import torch
 from data_probes import record
-from support import charts, command, edited, flags, load, on_probe, posix_only, same_weights, script_command, train
+from support import (
+    charts,
+    edited,
+    evals_command,
+    flags,
+    load,
+    on_probe,
+    posix_only,
+    same_weights,
+    script_command,
+    train,
+)
 
 import evals
 import solorl
 from algos import bc, dqn, ppo, ppo_continuous
-from evals import cli
 from solorl import evaluator
 from solorl.integrations.minari import folder_of, open_dataset
 from solorl.seeding import Stream
@@ -105,7 +115,7 @@ def test_model_that_fits_is_saved_where_the_checkpoint_does_not(capsys):
 def test_recording_on_a_full_disk_gets_a_message(size, capsys):
     run_dir = train(ppo).run_dir
     with room_for(size):
-        status = command(cli.main, "--model-path", run_dir, "--eval-episodes", 50, "--save-dataset", "mine/full-v0")
+        status = evals_command("--model-path", run_dir, "--eval-episodes", 50, "--save-dataset", "mine/full-v0")
     assert status == 1 and "Error: Cannot write" in capsys.readouterr().err and not list(folder_of("").iterdir())
 
 

@@ -41,18 +41,10 @@ def assert_whole_chart(run_dir, total):
         assert steps_of(series) == sorted(set(steps_of(series))), tag
 
 
-def without_lag(script):
-    """The action in flight is chosen again on a resume, by a policy that has had one more round of updates."""
-    script = edited(script, "action = explore(obs := envs.reset())", "obs = envs.reset()", "no_lag.py")
-    script = edited(script, "action = explore(obs := step.obs)", "obs = step.obs", "no_lag.py")
-    return edited(script, "step = envs.receive()", "action, step = explore(obs), envs.receive()", "no_lag.py")
-
-
 @pytest.mark.thorough
 @every_script
 @posix_only
 def test_killed_run_resumes_to_the_weights_of_an_unbroken_one(script, tripwire):
-    script = without_lag(script) if script.SCRIPT.overlaps else script
     settings = on_probe(script, "Tripwire") | {"checkpoint_seconds": 0}
     settings |= {"max_hold": 1} if script.SCRIPT.overlaps else {}  # its held noise ends with the episodes in flight
     train(script, **settings, run_dir="unbroken")

@@ -42,7 +42,7 @@ def test_clock_counts_seconds_from_its_mark(monkeypatch):
 def test_environments_need_no_run():
     args = solorl.Args(num_envs=2, max_episode_steps=3)
     request = Request(args, config := EnvConfig.of(args), config.example())
-    with closing(start_envs(request, ppo.SCRIPT, config, range(2), Clock(100), Signals()).envs) as envs:
+    with closing(start_envs(request, ppo.SCRIPT, config, range(2), Clock(100), Signals())[0]) as envs:
         envs.reset()
         for _ in range(3):
             envs.step(torch.zeros(2, 1, dtype=torch.int64))

@@ -11,36 +11,9 @@ from algos import ppo
 from solorl.script import catalog
 
 PACKAGE = ROOT / "utils/solorl"
-# Each may import those before it.
-LAYERS = [
-    *(
-        "errors",
-        "system",
-        "integrations",
-        "seeding",
-        "device",
-        "budget",
-        "args",
-        "migrations",
-        "cli",
-        "privacy",
-        "formats",
-    ),
-    *("records", "spaces", "masks", "schema", "provenance", "script", "nn", "replay", "envs", "population", "model"),
-    *(
-        "evaluation",
-        "logger",
-        "checkpoint",
-        "folder",
-        "evaluator",
-        "loop",
-        "limits",
-        "resume",
-        "run",
-        "offline",
-        "tasks",
-    ),
-]
+# Each may import those before it. They stand in the first column of the architecture page's table.
+TABLE = (ROOT / "docs/architecture.md").read_text().partition("| Modules | Job |")[2].partition("| `integrations/`")[0]
+LAYERS = ["integrations", *re.findall(r"`(\w+)/?`", " ".join(re.findall(r"^\|[^|]*", TABLE, re.MULTILINE)))]
 MODULES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
 

@@ -8,13 +8,12 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import charts, command, load, needs_ray, processes_marked, steps_of, wait_for
+from support import charts, load, needs_ray, processes_marked, solorl_command, steps_of, wait_for
 
 from algos import ppo
-from solorl import system
+from solorl import UserError, system
 from solorl.envs.backend import Request
-from solorl.errors import UserError
-from solorl.tools import cli, runner, sweep
+from solorl.tools import runner, sweep
 
 TINY = ["--num-envs", "2", "--num-steps", "8", "--total-timesteps", "64", "--eval-episodes", "1"]
 SIMULATOR = """
@@ -58,7 +57,7 @@ if case != "idle":
 
 
 def run_sweep(*words):
-    return command(cli.main, "sweep", "--out", "out", *words)
+    return solorl_command("sweep", "--out", "out", *words)
 
 
 def calls(case):

@@ -8,13 +8,13 @@ from pathlib import Path
 
 import optuna
 import pytest
-from support import command, python, words_of
+from support import python, solorl_command, words_of
 from test_sweep import TINY
 
 from solorl import formats
 from solorl.errors import Interrupted
 from solorl.logger import EventWriter
-from solorl.tools import cli, runner
+from solorl.tools import runner
 from solorl.tools.jobs import Algo, flags_of
 from solorl.tools.study import parse_space
 
@@ -58,7 +58,7 @@ def launched(monkeypatch):
 
 def tune(*words, env_ids=("Small",), search="x=0.0:8", passed_on=("--total-timesteps", "1e2")):
     shared = ["--algo", "ppo", "--env-ids", *env_ids, "--search", search, "--out", "out", "--jobs", 1]
-    return command(cli.main, "tune", *shared, *words, "--", *passed_on)
+    return solorl_command("tune", *shared, *words, "--", *passed_on)
 
 
 def trials(storage="sqlite:///out/study.db"):

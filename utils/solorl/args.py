@@ -1,11 +1,10 @@
-"""The flags that every script takes, the ranges that their types carry, and their form in a stored run."""
+"""The flags that every script takes, and the ranges and limits that their types carry."""
 
 import dataclasses
 import math
 import sys
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from enum import Enum
 from pathlib import Path
 from types import NoneType, UnionType
 from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin, get_type_hints
@@ -14,11 +13,13 @@ from tyro.conf import Suppress
 
 from solorl.budget import ByBudget
 from solorl.errors import UserError, near_match
+from solorl.system import memory_bytes
 
 GIVEN = "given in Python"  # stands for an environment in a stored run
 NO_ENV = "none"  # the id where a run on recorded data has no environment
 EVALUATIONS = 20  # in a run that needs some, and is given no interval
 FLOAT32_MAX = 3e38
+BYTES_PER_WEIGHT = 8  # itself, and its gradient or its noise
 BUDGET_FLAGS = {"step": "--total-timesteps", "update": "--total-updates"}
 ResetOptions = dict[str, Any] | list[dict[str, Any]]
 ITS_OWN = "dataset"
@@ -32,7 +33,6 @@ ADJUSTABLE = {
     *("checkpoint_seconds", "save_model", "keep_models", "eval_episodes", "eval_interval", "capture_video", "log_info"),
     *("track", "wandb_project_name", "wandb_entity", "hf_entity", *CONSENT),
 }
-TAGS: dict[str, Any] = {"__tuple__": tuple, "__items__": dict, "__path__": Path}
 
 
 @dataclass(frozen=True)
@@ -53,11 +53,8 @@ class Limit:
 
 
 Count = Annotated[int, Range(1)]
-
 Whole = Annotated[int, Range(0)]
-
 Fraction = Annotated[float, Range(0, 1)]
-
 NonNegative = Annotated[float, Range(0)]
 Depth = Annotated[Count, Limit(256)]
 Repeats = Annotated[Count, Limit(10_000)]
@@ -74,15 +71,21 @@ def words_of(given: str | Sequence[str]) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given)
 
 
+def kinds_in(hint: Any) -> list[Any]:
+    """The members of a union but None, or else the type itself."""
+    is_union = get_origin(hint) in (Union, UnionType)
+    return [kind for kind in get_args(hint) if kind is not NoneType] if is_union else [hint]
+
+
 def check_ranges(args: Any) -> None:
     """Hold each field of a dataclass to the range or the choices in its type, and turn 1e6 into an integer."""
     for name, hint in get_type_hints(type(args), include_extras=True).items():
         value = vars(args)[name] = plain_number(getattr(args, name))
-        if get_origin(hint) in (Union, UnionType):
-            kinds = [kind for kind in get_args(hint) if kind is not NoneType]
-            if value is None or len(kinds) > 1:
-                continue
-            hint = kinds[0]
+        if isinstance(value, str) and all(get_origin(kind) in (dict, list) for kind in kinds_in(hint)):
+            raise UserError(f"{flag(name)} takes a dict in Python, not the text {value!r}.")
+        if len(kinds_in(hint)) > 1 or (value is None and NoneType in get_args(hint)):
+            continue
+        (hint,) = kinds_in(hint)
         if get_origin(hint) is Literal and value not in get_args(hint):
             raise UserError(f"{flag(name)} must be one of {', '.join(map(str, get_args(hint)))}, not {value!r}.")
         kind, *marks = get_args(hint) if get_origin(hint) is Annotated else (hint,)
@@ -105,14 +108,39 @@ def check_limits(args: Any) -> None:
     """Hold a new run to each `Limit` in its flags' types, and in those that they redeclare."""
     for base in type(args).__mro__:
         for name, hint in get_type_hints(base, include_extras=True).items():
-            for limit in (mark for mark in get_args(hint) if isinstance(mark, Limit)):
-                if (value := getattr(args, name)) > limit.most:
+            marks = () if (value := getattr(args, name)) is None else get_args(kinds_in(hint)[0])
+            for limit in (mark for mark in marks if isinstance(mark, Limit)):
+                if value > limit.most:
                     raise UserError(f"{flag(name)} can be {limit.most:,} at most.")
                 if value <= limit.above:
                     raise UserError(f"{flag(name)} must be above {limit.above}, or nothing would be learned.")
     for name in vars(args).keys() - Args.__dataclass_fields__.keys():
         if isinstance(value := getattr(args, name), int | float) and FLOAT32_MAX < abs(value) < math.inf:
             raise UserError(f"{flag(name)} is too large for the 32-bit numbers that networks use.")
+    if getattr(args, "buffer_size", math.inf) < getattr(args, "batch_size", 0):
+        raise UserError("--buffer-size must be at least --batch-size, or a batch would only repeat its rows.")
+
+
+def check_memory(args: Any, obs_bytes: float) -> None:
+    """The system would promise too much memory, and kill the run once it is used. These are lower bounds.
+
+    No flag's type can hold a product, so this goes by the flags' usual names.
+    """
+    given = {name: value for name, value in vars(args).items() if isinstance(value, int)}
+    needs: dict[tuple[str, ...], float] = {
+        names: 2 * obs_bytes * math.prod(given.get(name, 1) for name in names)
+        for names in (("num_envs", "num_steps"), ("batch_size", "n_step"))
+    }
+    copies = given.get("population_size", 1) * given.get("num_directions", 1)
+    for width in ("hidden_size", "critic_hidden_size"):
+        weights = given.get(width, 0) ** 2 * (given.get("num_layers", 1) - 1) * copies
+        needs[width, "num_layers", "population_size", "num_directions"] = BYTES_PER_WEIGHT * weights
+    for names, needed in needs.items():
+        if needed > (memory := memory_bytes()):
+            raise UserError(
+                f"This run needs over {needed / 1e9:,.0f} GB of memory, and may use {memory / 1e9:,.1f}. "
+                f"Lower {' or '.join(flag(name) for name in names if name in given)}."
+            )
 
 
 @dataclass(kw_only=True)
@@ -256,12 +284,6 @@ def evaluation_interval(args: Args) -> int:
     return args.eval_interval or (max(1, args.total_timesteps // EVALUATIONS) if needs_some else 0)
 
 
-def to_stored(args: Args) -> dict[str, Any]:
-    """Every flag, as JSON values."""
-    given = {name: GIVEN for name in ("env", "eval_env") if getattr(args, name) is not None}
-    return {f.name: encoded(given.get(f.name) or getattr(args, f.name), f.name) for f in dataclasses.fields(args)}
-
-
 @dataclass(kw_only=True)
 class OfflineArgs(Args):
     """The flags of a script that learns from recorded data."""
@@ -296,56 +318,11 @@ class OfflineArgs(Args):
 DERIVED = [name for name, field in OfflineArgs.__dataclass_fields__.items() if not field.init]
 
 
-def from_stored(args_type: type[AnyArgs], stored: dict[str, Any]) -> AnyArgs:
-    """Undo `to_stored`. A flag that the script has gained since takes its default; one it has lost is dropped."""
-    hints = get_type_hints(args_type)
-    names = [f.name for f in dataclasses.fields(args_type) if f.init and stored.get(f.name, GIVEN) != GIVEN]
-    values = {name: decoded(stored[name]) for name in names}
-    for name, value in values.items():
-        hint = hints[name]
-        for kind in get_args(hint) if get_origin(hint) in (Union, UnionType) else (hint,):
-            kind = get_origin(kind) or kind
-            if value is not None and isinstance(kind, type) and issubclass(kind, tuple | Path | Enum):
-                values[name] = kind(value)
-    return args_type(**values)
-
-
 def given_names(args: Args) -> set[str]:
     """The flags that were typed, passed to the constructor or set afterwards."""
     defaults = type(args)()
     changed = {f.name for f in dataclasses.fields(args) if getattr(args, f.name) != getattr(defaults, f.name)}
     return {name for name in changed | args._given if not isinstance(getattr(args, name), ByBudget)}
-
-
-def encoded(value: Any, name: str, is_whole_flag: bool = True) -> Any:
-    """A whole flag needs no tag, as its type says what it is."""
-    if is_whole_flag and isinstance(value, Enum | Path | tuple):
-        value = value.value if isinstance(value, Enum) else str(value) if isinstance(value, Path) else list(value)
-    if (value := plain_number(value)) is None or type(value) in (bool, int, float, str):
-        return value
-    if isinstance(value, int | float) and not isinstance(value, Enum):
-        return value + 0  # as the plain type
-    if isinstance(value, Path):
-        return {"__path__": str(value)}
-    if type(value) in (list, tuple):
-        entries = [encoded(entry, name, False) for entry in value]
-        return entries if isinstance(value, list) else {"__tuple__": entries}
-    if isinstance(value, dict) and not hasattr(value, "__missing__"):
-        pairs = [[encoded(part, name, False) for part in pair] for pair in value.items()]
-        return dict(pairs) if all(type(key) is str and key not in TAGS for key, _ in pairs) else {"__items__": pairs}
-    raise UserError(
-        f"A run stores its arguments as JSON, which cannot hold the {type(value).__name__} in {name}. Give it as text "
-        "or numbers, or from Python build the environment yourself: Args(env=lambda: ...)."
-    )
-
-
-def decoded(value: Any) -> Any:
-    if isinstance(value, list):
-        return list(map(decoded, value))
-    if not isinstance(value, dict):
-        return value
-    entries = {key: decoded(entry) for key, entry in value.items()}
-    return next((kind(entries[tag]) for tag, kind in TAGS.items() if entries.keys() == {tag}), entries)
 
 
 def plain_number(value: Any) -> Any:

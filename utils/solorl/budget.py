@@ -15,6 +15,8 @@ class Clock:
     def __init__(self, total: int, now: int = 0) -> None:
         self.total = total
         self.first = self.before = self.now = now
+        self.sent = 0
+        """The steps that are under way."""
         self.time_fraction, self.seconds_left = 0.0, math.inf
         """The share of --max-seconds that is spent, and the seconds that are not."""
         self._marked_at = time.monotonic()
@@ -34,9 +36,13 @@ class Clock:
         """Whether this pass reached a multiple of `interval`, unless that is 0."""
         return bool(interval) and self.now // interval > self.before // interval
 
-    def due(self, after: int = 0, every: int = 1, times: int = 1) -> range:
-        """The numbers, counted from 1, of this pass's share of `times` events at each `every`th count past `after`."""
-        done, due = (times * max(0, count // every - after // every) for count in (self.before, self.now))
+    def due(self, after: int, every: int, times: int) -> range:
+        """The numbers, counted from 1, of this pass's share of `times` events at each `every`th count past `after`.
+
+        A pass that has only sent its step so far has that step's share.
+        """
+        until = self.now if self.now > self.before else self.now + self.sent
+        done, due = (times * max(0, count // every - after // every) for count in (self.before, until))
         return range(done + 1, due + 1)
 
     def mark_saved(self) -> None:

@@ -1,11 +1,9 @@
-"""What a checkpoint holds: the parts that a script keeps, which are all that its training changes.
-
-loop.py decides when to save, and folder.py writes the file.
-"""
+"""Checkpoints: writing and restoring the parts that a script keeps, which are all that its training changes."""
 
 import io
 import pickle
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
+from functools import partial
 from pathlib import Path
 from types import ModuleType
 from typing import Any
@@ -15,10 +13,13 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 from torch.optim.lr_scheduler import LRScheduler
 
-from solorl.errors import NonFiniteError, UserError, command_line, is_out_of_memory
+from solorl.errors import CannotWrite, NonFiniteError, UserError, command_line, is_out_of_memory
+from solorl.folder import RunFolder
+from solorl.formats import save
 from solorl.migrations import load_state
 from solorl.nn.normalize import Normalizer
 from solorl.nn.rewards import RewardNormalizer, RewardScaler
+from solorl.system import write_bytes
 
 
 def check_storable(parts: dict[str, Any]) -> None:
@@ -72,7 +73,43 @@ def _within(value: Any, depth: int = 2, into_modules: bool = True) -> Iterator[A
             yield from _within(part, depth - 1, into_modules)
 
 
-def states_of(parts: dict[str, Any], step: int) -> dict[str, Any]:
+def save_checkpoint(
+    folder: RunFolder,
+    header: dict[str, Any],
+    parts: dict[str, Any],
+    model: Callable[[], dict],
+    flush: Callable[[], None],
+) -> None:
+    """Each file is tried, as a model may fit where a checkpoint does not. A part's `files()` are written too.
+
+    `header` is all that the checkpoint holds beside the `parts`. `flush` puts the metrics on the disk.
+    """
+    path, step = folder.path, header["step"]
+    checkpoint = header | {"parts": _states_of(parts, step)}
+    writes: list[tuple[str, Callable[[], None]]]
+    writes = [("", flush), ("checkpoint.pt", partial(save, path / "checkpoint.pt", "checkpoint", checkpoint))]
+    writes += [("model.pt", lambda: save(path / "model.pt", "model", model()))] * folder.saves_model
+    for part in parts.values():
+        files = part.files() if callable(getattr(part, "files", None)) else {}
+        writes += [("", partial(write_bytes, path / name, contents)) for name, contents in files.items()]
+    failures: dict[str, CannotWrite] = {}
+    for name, write in writes:
+        try:
+            write()
+        except CannotWrite as error:
+            failures.setdefault(name, error)
+    for failure in failures.values():
+        failure.outcome = " ".join(_outcome(folder, name, name in failures, step) for name, _ in writes if name)
+        raise failure
+
+
+def _outcome(folder: RunFolder, name: str, has_failed: bool, step: int) -> str:
+    if not has_failed:
+        return f"{name} is saved, at {folder.unit} {step:,}."
+    return f"{name} is from an earlier save." if (folder.path / name).exists() else f"There is no {name}."
+
+
+def _states_of(parts: dict[str, Any], step: int) -> dict[str, Any]:
     for name, part in parts.items():
         # A finite loss can still have an infinite gradient, and the last good checkpoint must outlive that.
         if isinstance(part, nn.Module) and not all(weights.isfinite().all() for weights in part.parameters()):

@@ -11,8 +11,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from contextlib import contextmanager, suppress
 from decimal import Decimal, InvalidOperation
 from pathlib import Path
-from types import UnionType
-from typing import Any, Literal, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import tyro
 from ruamel.yaml import YAML, YAMLError
@@ -20,20 +19,9 @@ from ruamel.yaml.constructor import DuplicateKeyError, SafeConstructor
 from ruamel.yaml.reader import ReaderError
 from tyro.constructors import ConstructorRegistry, PrimitiveConstructorSpec, PrimitiveTypeInfo
 
-from solorl.args import (
-    CONSENT,
-    DERIVED,
-    GIVEN,
-    LOCATION,
-    AnyArgs,
-    Args,
-    ResetOptions,
-    check_limits,
-    decoded,
-    encoded,
-    flag,
-)
+from solorl.args import CONSENT, DERIVED, GIVEN, LOCATION, AnyArgs, Args, ResetOptions, check_limits, flag, kinds_in
 from solorl.errors import CannotWrite, Interrupted, NonFiniteError, UserError, WorkerDied, command_line, near_match
+from solorl.formats import decoded, encoded
 from solorl.migrations import implied_flags
 
 Flags = TypeVar("Flags")
@@ -61,7 +49,7 @@ def _describe(args_type: type[Args], words: list[str]) -> dict[str, Any]:
     """For the tools: a script's flags with the kind of number that each takes, and any mistake in `words`."""
     hints, kinds = get_type_hints(args_type), {}
     for name in (field.name for field in dataclasses.fields(args_type) if field.init):
-        own = {hints[name], *(get_args(hints[name]) if get_origin(hints[name]) in (Union, UnionType) else ())}
+        own = kinds_in(hints[name])
         kinds[flag(name)] = "FLOAT" if float in own else "INT" if int in own else ""
     return {"kinds": kinds, "mistake": _mistake_in(args_type, words)}
 
@@ -208,7 +196,7 @@ def with_configs(words: list[str], known: Mapping[str, Any] | None, without: Col
 
 def _flags_in(path: Path, known: Mapping[str, Any] | None) -> dict[str, list[str]]:
     values, flags = _read(path), {}
-    if {"format_version", "args"} <= values.keys():
+    if "format_version" in values and isinstance(values.get("args"), dict):
         if GIVEN in values["args"].values():
             raise UserError(f"The run of {path} was given its environment in Python, so no command can repeat it.")
         implied = {name: value for name, value in implied_flags(values).items() if not known or name in known}

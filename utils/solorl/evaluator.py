@@ -94,7 +94,7 @@ def prepare_evaluation(args: Args, trained_in: EnvConfig) -> EnvConfig:
     eval_config = evaluation_config(trained_in, args)
     if args.capture_video:
         integration("video").require_frames(eval_config)
-    eval_config.prepare_evaluation()
+    eval_config.require_playable()
     return eval_config
 
 

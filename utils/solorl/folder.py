@@ -1,4 +1,4 @@
-"""A run's folder: claiming it, recording what is run, and writing checkpoints and models so that no work is lost."""
+"""A run's folder: claiming it, recording what is run, and keeping models so that no result is lost."""
 
 import itertools
 import platform
@@ -6,9 +6,9 @@ import re
 import shutil
 import sys
 import time
-from collections.abc import Callable, Iterator
+from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import partial
+from functools import cache
 from importlib import metadata
 from pathlib import Path
 from typing import Any
@@ -16,8 +16,7 @@ from typing import Any
 from filelock import FileLock, Timeout
 
 from solorl.args import BUDGET_FLAGS, CONSENT, GIVEN, Args, flag
-from solorl.checkpoint import states_of
-from solorl.errors import CannotWrite, UserError, command_line, note
+from solorl.errors import UserError, command_line, note
 from solorl.evaluation import Evaluation
 from solorl.formats import load, save
 from solorl.provenance import Code, sha256
@@ -35,21 +34,18 @@ class RunFolder:
     """The files of a run that is training in `path`. `config` is the contents of its config.json."""
 
     def __init__(self, path: Path, code: Code, config: dict[str, Any], step: int, has_ended_early: bool) -> None:
-        self.path, self.code, self._unit = path, code, config.get("budget_unit", "step")
-        doing = f"Resuming at {self._unit} {step:,}" if "resumes" in config else "Training"
+        self.path, self.code, self.unit = path, code, config.get("budget_unit", "step")
+        doing = f"Resuming at {self.unit} {step:,}" if "resumes" in config else "Training"
         note(f"{doing} on {config['device']}: {path}")
         self.config = self._record(config | {"ended_early": ""}, step)
         if step < config["args"]["total_timesteps"] and not has_ended_early:
             self._set_result_aside(step, bool(config.get("ended_early")))
         elif not has_ended_early:
-            note(f"Note: this run has spent its budget. A larger {BUDGET_FLAGS[self._unit]} trains it further.")
+            note(f"Note: this run has spent its budget. A larger {BUDGET_FLAGS[self.unit]} trains it further.")
 
     def _record(self, config: dict[str, Any], step: int) -> dict[str, Any]:
         """Write config.json and the code. A resume adds to the record, and keeps earlier code under its hash."""
-        code, versions = self.code, {"python": platform.python_version()}
-        for package in PACKAGES:
-            with suppress(metadata.PackageNotFoundError):
-                versions[package] = metadata.version(package)
+        code, versions = self.code, _versions()
         provenance: dict[str, Any]
         provenance = {"command": command_line(*sys.orig_argv), "versions": versions, "git_commit": code.git_commit()}
         config = config | {"script_package": (code.module or "").rpartition(".")[0]}
@@ -93,36 +89,6 @@ class RunFolder:
     def has_result(self) -> bool:
         return (self.path / "eval.json").exists() and ((self.path / "model.pt").exists() or not self.saves_model)
 
-    def save_checkpoint(
-        self, header: dict[str, Any], parts: dict[str, Any], model: Callable[[], dict], flush: Callable[[], None]
-    ) -> None:
-        """Each file is tried, as a model may fit where a checkpoint does not. A part's `files()` are written too.
-
-        `header` is all that the checkpoint holds beside the `parts`. `flush` puts the metrics on the disk.
-        """
-        checkpoint = header | {"parts": states_of(parts, header["step"])}
-        writes: list[tuple[str, Callable[[], None]]]
-        writes = [("", flush), ("checkpoint.pt", partial(save, self.path / "checkpoint.pt", "checkpoint", checkpoint))]
-        writes += [("model.pt", lambda: save(self.path / "model.pt", "model", model()))] * self.saves_model
-        for part in parts.values():
-            files = part.files() if callable(getattr(part, "files", None)) else {}
-            writes += [("", partial(write_bytes, self.path / name, contents)) for name, contents in files.items()]
-        failures: dict[str, CannotWrite] = {}
-        for name, write in writes:
-            try:
-                write()
-            except CannotWrite as error:
-                failures.setdefault(name, error)
-        for failure in failures.values():
-            states = (self._state_of(name, name in failures, header["step"]) for name, _ in writes if name)
-            failure.outcome = " ".join(states)
-            raise failure
-
-    def _state_of(self, name: str, has_failed: bool, step: int) -> str:
-        if not has_failed:
-            return f"{name} is saved, at {self._unit} {step:,}."
-        return f"{name} is from an earlier save." if (self.path / name).exists() else f"There is no {name}."
-
     def keep_model(self, model: dict[str, Any], result: Evaluation) -> None:
         """Keep an evaluated model as the best if it is, and under its step with --keep-models."""
         model, path = model | {"score": result.mean, "cut_off_at": result.cut_off_at}, self.path / BEST
@@ -140,6 +106,15 @@ class RunFolder:
         launcher = ["solorl", "torchrun", "--nproc-per-node", processes] if processes > 1 else ["python"]
         program = ["-m", code.module] if code.module else [code.shown_path()]
         return command_line(*launcher, *program, "--resume", self.path, *map(flag, consent))
+
+
+@cache
+def _versions() -> dict[str, str]:
+    versions = {"python": platform.python_version()}
+    for package in PACKAGES:
+        with suppress(metadata.PackageNotFoundError):
+            versions[package] = metadata.version(package)
+    return versions
 
 
 def refuse_used(folder: Path) -> None:

@@ -1,12 +1,15 @@
-"""Writing and reading config.json, model.pt and checkpoint.pt, whichever release wrote them."""
+"""Writing and reading config.json, model.pt and checkpoint.pt, whichever release wrote them, and flags as JSON."""
 
+import dataclasses
 import json
 import os
 import warnings
 import zipfile
+from enum import Enum
 from pathlib import Path
-from typing import Any
+from typing import Any, get_origin, get_type_hints
 
+from solorl.args import GIVEN, AnyArgs, Args, kinds_in, plain_number
 from solorl.errors import UserError, is_out_of_memory
 from solorl.migrations import migrated
 from solorl.system import memory_bytes, replacing
@@ -17,6 +20,7 @@ KEYS = {
     "model": {"algorithm", "family", "is_copy", "args", "env", "spaces", "has_masks", "step", "policy", "fingerprint"},
     "checkpoint": {"step", "spaces", "random", "parts"},
 }
+TAGS: dict[str, Any] = {"__tuple__": tuple, "__items__": dict, "__path__": Path}
 
 
 def save(path: Path, kind: str, contents: dict[str, Any]) -> None:
@@ -75,3 +79,53 @@ def _current(path: Path, kind: str, contents: Any) -> dict[str, Any]:
         return migrated(kind, contents)
     except (AttributeError, KeyError, TypeError) as error:
         raise UserError(f"{path} is not a solorl {kind} file: its parts are not in their form.") from error
+
+
+def to_stored(args: Args) -> dict[str, Any]:
+    """Every flag, as JSON values."""
+    given = {name: GIVEN for name in ("env", "eval_env") if getattr(args, name) is not None}
+    return {f.name: encoded(given.get(f.name) or getattr(args, f.name), f.name) for f in dataclasses.fields(args)}
+
+
+def from_stored(args_type: type[AnyArgs], stored: dict[str, Any]) -> AnyArgs:
+    """Undo `to_stored`. A flag that the script has gained since takes its default; one it has lost is dropped."""
+    hints = get_type_hints(args_type)
+    names = [f.name for f in dataclasses.fields(args_type) if f.init and stored.get(f.name, GIVEN) != GIVEN]
+    values = {name: decoded(stored[name]) for name in names}
+    for name, value in values.items():
+        for kind in kinds_in(hints[name]):
+            kind = get_origin(kind) or kind
+            if value is not None and isinstance(kind, type) and issubclass(kind, tuple | Path | Enum):
+                values[name] = kind(value)
+    return args_type(**values)
+
+
+def encoded(value: Any, name: str, is_whole_flag: bool = True) -> Any:
+    """A whole flag needs no tag, as its type says what it is."""
+    if is_whole_flag and isinstance(value, Enum | Path | tuple):
+        value = value.value if isinstance(value, Enum) else str(value) if isinstance(value, Path) else list(value)
+    if (value := plain_number(value)) is None or type(value) in (bool, int, float, str):
+        return value
+    if isinstance(value, int | float) and not isinstance(value, Enum):
+        return value + 0  # as the plain type
+    if isinstance(value, Path):
+        return {"__path__": str(value)}
+    if type(value) in (list, tuple):
+        entries = [encoded(entry, name, False) for entry in value]
+        return entries if isinstance(value, list) else {"__tuple__": entries}
+    if isinstance(value, dict) and not hasattr(value, "__missing__"):
+        pairs = [[encoded(part, name, False) for part in pair] for pair in value.items()]
+        return dict(pairs) if all(type(key) is str and key not in TAGS for key, _ in pairs) else {"__items__": pairs}
+    raise UserError(
+        f"A run stores its arguments as JSON, which cannot hold the {type(value).__name__} in {name}. Give it as text "
+        "or numbers, or from Python build the environment yourself: Args(env=lambda: ...)."
+    )
+
+
+def decoded(value: Any) -> Any:
+    if isinstance(value, list):
+        return list(map(decoded, value))
+    if not isinstance(value, dict):
+        return value
+    entries = {key: decoded(entry) for key, entry in value.items()}
+    return next((kind(entries[tag]) for tag, kind in TAGS.items() if entries.keys() == {tag}), entries)

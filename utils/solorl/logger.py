@@ -32,15 +32,12 @@ class PendingMetrics:
     """What `run.log` has had since the last point. A GPU's tensors stay on it till then, so logging never waits."""
 
     def __init__(self, clock: Clock) -> None:
-        self._clock = clock
+        self.clock = clock
         self.histograms: dict[str, Tensor] = {}
         self._pending: dict[tuple[str, ...], list[tuple[int, Any]]] = defaultdict(list)
 
-    def follow(self, clock: Clock) -> None:
-        self._clock = clock
-
     def add(self, values: Mapping[str, Tensor | float]) -> None:
-        step, tensors = self._clock.now, {}
+        step, tensors = self.clock.now, {}
         for tag, value in values.items():
             if isinstance(value, float) or not isinstance(value, Tensor):  # the first test is much the quicker
                 self._pending[tag,].append((step, (value,)))

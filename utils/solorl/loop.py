@@ -6,17 +6,18 @@ import time
 from collections.abc import Iterator
 from contextlib import ExitStack, suppress
 from copy import deepcopy
-from dataclasses import asdict
+from dataclasses import InitVar, asdict, dataclass
 from functools import partial
 from pathlib import Path
 from signal import SIGINT
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
 from torch import nn
 
 from solorl.args import EVALUATIONS, Args
 from solorl.budget import OVER, Clock, end_warm_ups
+from solorl.checkpoint import save_checkpoint
 from solorl.device import SingleProcess
 from solorl.envs.make import EnvConfig
 from solorl.envs.stats import mean_metrics
@@ -37,8 +38,13 @@ ADAPTIVE_FROM_SECONDS = 60  # a shorter interval between checkpoints is asked fo
 UNCHANGED = "Note: training changed none of the policy's weights. Is the learning rate 0, or the budget too short?"
 
 
-class Setup(NamedTuple):
-    """What `Run` has set up by the time that the loop starts."""
+@dataclass(eq=False)
+class Loop:
+    """Logs, evaluates, checkpoints and stops. It follows one clock at a time: the run's `steps`, or a phase's updates.
+
+    Under torchrun every process has one, and they make the same calls in the same order. Only rank 0 has a real
+    folder, logger and evaluator.
+    """
 
     args: Args
     path: Path
@@ -53,21 +59,13 @@ class Setup(NamedTuple):
     eval_config: EnvConfig
     signals: Signals
     ranks: SingleProcess
+    saved: InitVar[dict[str, Any]]
+    """The checkpoint, or empty for a new run."""
+    cleanup: InitVar[ExitStack]
 
-
-class Loop:
-    """Logs, evaluates, checkpoints and stops. It follows one clock at a time: the run's `steps`, or a phase's updates.
-
-    Under torchrun every process has one, and they make the same calls in the same order. Only rank 0 has a real
-    folder, logger and evaluator.
-    """
-
-    def __init__(self, setup: Setup, saved: dict[str, Any], cleanup: ExitStack) -> None:
-        """Begin to write in the folder. `saved` is the checkpoint, or empty for a new run."""
-        args, steps, path, config = setup.args, setup.steps, setup.path, setup.config
-        self.args, self.steps, self.parts, self.pending = args, steps, setup.parts, setup.pending
-        self.experience, self.envs, self.eval_config = setup.experience, setup.envs, setup.eval_config
-        self.signals, self.ranks, self._path = setup.signals, setup.ranks, path
+    def __post_init__(self, saved: dict[str, Any], cleanup: ExitStack) -> None:
+        """Begin to write in the folder."""
+        args, steps, path, config = self.args, self.steps, self.path, self.config
         self.result: Result | None = None
         self._clock, self._phase = steps, ""
         self._phases: dict[str, int] = saved.get("phases", {})  # the updates that each has made
@@ -81,7 +79,7 @@ class Loop:
         if args.track and not self.ranks.rank:
             tracker = cleanup.enter_context(integration("tracking").tracking(path, config))
         has_ended_early = bool(saved and self._stopping.reason())
-        self._folder: RunFolder = on_rank_0(RunFolder, path, setup.code, config, steps.first, has_ended_early)
+        self._folder: RunFolder = on_rank_0(RunFolder, path, self.code, config, steps.first, has_ended_early)
         returns = self.envs.stats.recent_returns if self.envs else ()
         self._logger: Logger = on_rank_0(Logger, path, steps, args.budget_unit, returns, tracker)
         cleanup.callback(self._logger.close)
@@ -117,10 +115,6 @@ class Loop:
         clock.begin_pass()
         return True
 
-    def _stop_if_asked(self) -> None:
-        if self.ranks.count == 1:  # several stop together, and so only between passes
-            self.signals.check()
-
     def _log(self) -> None:
         """Write a point with the means of all that is pending, after any episodes that came before it."""
         if self.envs:
@@ -155,7 +149,7 @@ class Loop:
         if self.envs:
             self.envs.stats.flush()  # a fault in a step must stop the run before a model is kept
         policy, failure = self._frozen_policy(), None
-        setting = (policy, self.steps.now, self._has_changed(policy), self._stop_if_asked)
+        setting = (policy, self.steps.now, self._has_changed(policy), self.signals.check)
         job = partial(self._evaluator.evaluate_along_the_way, *setting)
         try:
             with self.signals.may_rescue:
@@ -187,7 +181,7 @@ class Loop:
             "episodes_per_point": self.envs.stats.episodes_per_point if self.envs else 1,
             "random": self.ranks.gather(random_state()),
         }
-        self._folder.save_checkpoint(header, self.parts, self._model, self._logger.flush_to_disk)
+        self.ranks.on_rank_0(save_checkpoint, self._folder, header, self.parts, self._model, self._logger.flush_to_disk)
         if (asked := self.args.checkpoint_seconds) >= ADAPTIVE_FROM_SECONDS:
             self._seconds_between_saves = max(asked, TRAIN_TO_SAVE_RATIO * (time.monotonic() - started))
         self._clock.mark_saved()
@@ -222,7 +216,7 @@ class Loop:
     def _switch_clock(self, clock: Clock, phase: str) -> None:
         self._log()
         self._clock, self._phase = clock, phase
-        self.pending.follow(clock)
+        self.pending.clock = clock
         self._logger.follow(clock, phase)
 
     def rescue(self, signal: int) -> None:
@@ -257,7 +251,7 @@ class Loop:
             return
         if not self.ranks.gather(self._folder.has_result())[0]:  # a finished run that was opened again stays as it is
             self._save()
-        self.result = Result(self._path, self._frozen_policy(), None)
+        self.result = Result(self.path, self._frozen_policy(), None)
         if error:
             self._say_how_to_resume()
         else:

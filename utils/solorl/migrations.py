@@ -17,6 +17,7 @@ BY_SCRIPT: dict[tuple[str, ...], dict[str, Any]] = {
     ("tau",): {"norm_reward": False},
     ("target_std",): {"norm_reward": True},
     ("ddpg",): {"layer_norm": False, "anneal_lr": False},
+    ("td3",): {"layer_norm": False, "anneal_lr": False},
     ("policy_noise", "alpha"): {"beta": 0.0},
     ("q_lambda",): {"norm_reward": False},
     ("norm_value",): {"norm_reward": False},

@@ -7,8 +7,9 @@ from collections.abc import Iterator, Mapping, Sequence
 from pathlib import PureWindowsPath
 from typing import Any
 
-from solorl.args import CONSENT, LOCATION, decoded, flag
+from solorl.args import CONSENT, LOCATION, flag
 from solorl.errors import UserError, command_line, note
+from solorl.formats import decoded
 
 WITHHELD = "<withheld>"
 ARGUMENTS = ("env_kwargs", "eval_env_kwargs", "reset_options")
@@ -21,10 +22,10 @@ def shareable(flags: dict[str, Any], shares_text: bool) -> dict[str, Any]:
     """Stored flags as the Hub and Weights & Biases get them."""
     flags = flags if shares_text else _without_text(flags)
     whole = ("env_id", "eval_env_id", "env_wrapper", *ARGUMENTS)
-    return {name: value if name in whole else without_folders(value) for name, value in flags.items()}
+    return {name: x if name in whole else without_folders(x, name == "init_from") for name, x in flags.items()}
 
 
-def without_folders(value: Any) -> Any:
+def without_folders(value: Any, is_path: bool = False) -> Any:
     """Of any local path in a flag, such as --dataset, only the last name is left."""
     if isinstance(value, dict):
         return {without_folders(key): without_folders(part) for key, part in value.items()}
@@ -32,7 +33,7 @@ def without_folders(value: Any) -> Any:
         return type(value)(map(without_folders, value))
     if not isinstance(value, str) or re.match("(hf|https?)://", value):
         return value
-    is_path = FOLDERS.search(value) or os.path.exists(value)  # noqa: PTH110 (Path's raises on long text)
+    is_path = is_path or bool(FOLDERS.search(value)) or os.path.exists(value)  # noqa: PTH110 (Path raises if long)
     if not is_path or (name := PureWindowsPath(value).name) in ("", value):
         return value
     note(f"Note: {value} is shared as {name}.")

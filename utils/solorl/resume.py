@@ -9,24 +9,12 @@ from typing import Any, cast
 import torch
 from torch import nn
 
-from solorl.args import (
-    ADJUSTABLE,
-    BUDGET_FLAGS,
-    CONSENT,
-    GIVEN,
-    LOCATION,
-    AnyArgs,
-    Args,
-    flag,
-    from_stored,
-    given_names,
-    to_stored,
-)
+from solorl.args import ADJUSTABLE, BUDGET_FLAGS, CONSENT, GIVEN, LOCATION, AnyArgs, Args, flag, given_names
 from solorl.budget import OVER
 from solorl.envs.make import settle_env_id
 from solorl.errors import UserError, command_line, note
 from solorl.evaluator import EarlyStopping
-from solorl.formats import load
+from solorl.formats import from_stored, load, to_stored
 from solorl.migrations import gives_values, is_stored_as, load_state
 from solorl.model import matches_fingerprint, read_model
 from solorl.nn.normalize import Normalizer

@@ -11,7 +11,7 @@ from typing import Any, Self, TypeVar, cast
 import torch
 from torch import Tensor, nn
 
-from solorl.args import Args, check_limits, evaluation_interval, to_stored
+from solorl.args import Args, check_limits, check_memory, evaluation_interval
 from solorl.budget import Clock, fit_to_budget
 from solorl.checkpoint import check_storable, restore, unkept_among
 from solorl.device import keep_freed_memory, pick_device, processes, threads_that_fit, torch_threads
@@ -23,10 +23,10 @@ from solorl.errors import Interrupted, UserError, WorkerDied, is_out_of_memory, 
 from solorl.evaluation import Result
 from solorl.evaluator import prepare_evaluation
 from solorl.folder import claim, lock, refuse_used
+from solorl.formats import to_stored
 from solorl.integrations import integration
-from solorl.limits import check_memory, check_replay_size
 from solorl.logger import PendingMetrics
-from solorl.loop import Loop, Setup
+from solorl.loop import Loop
 from solorl.masks import WAY_OUT
 from solorl.model import Experience
 from solorl.nn.compile import compile_update, has_fast_bfloat16, lowered_forwards, with_forwards
@@ -72,7 +72,7 @@ class Run:
         self._parts: dict[str, Any] = {}
         self._envs: Envs | None = None  # `envs`, which a run on a dataset lacks
         self._loop: Loop | None = None
-        self._signals, self._warnings, self._uses_compile = Signals(), set[str](), False
+        self._signals, self._warnings, self._uses_compile = Signals(is_alone=self._ranks.count == 1), set[str](), False
         self._thread_limit = min(torch.get_num_threads(), usable_cores())  # torch's follows OMP_NUM_THREADS
 
     def __enter__(self) -> Self:
@@ -97,7 +97,7 @@ class Run:
             self._pending = PendingMetrics(self._steps)
             self._experience, self._evaluated_in = self._open_experience(cleanup)
             self._eval_interval = evaluation_interval(args)
-            check_memory(args, self._experience.spaces, self._ranks.count)
+            check_memory(args, self._experience.spaces.obs_bytes / self._ranks.count)
             if self._checkpoint:
                 require_same_task(self._checkpoint, self._experience.spaces)
             cleanup.enter_context(self._ranks.joined(self.device))
@@ -120,7 +120,6 @@ class Run:
             fit_to_budget(args)
             args.__post_init__()  # and the budget has changed some
             check_limits(args)
-            check_replay_size(args)
         if args.env is not None:
             fit_args_to_env(args)
         if args.init_from and not self._checkpoint:
@@ -134,13 +133,13 @@ class Run:
             example = (env_config := env_config.reading_also(words)).example()
         eval_config = prepare_evaluation(args, env_config)
         request = Request(args, env_config, example, script.calls_envs, script.overlaps, self.device)
-        signals = self._signals if self._ranks.count == 1 else Signals()  # several stop only between passes
-        started = start_envs(request, script, eval_config, self._ranks.share(args.num_envs), self._steps, signals)
-        self.envs = self._envs = cleanup.enter_context(closing(started.envs))
+        share = self._ranks.share(args.num_envs)
+        envs, backend, busy_cores = start_envs(request, script, eval_config, share, self._steps, self._signals)
+        self.envs = self._envs = cleanup.enter_context(closing(envs))
         self.envs.stats.resume(self._checkpoint)
         self._schema = example.schema
-        self._thread_limit = min(self._thread_limit, usable_cores() - started.busy_cores)
-        self._config["env_backend"] = started.backend_name
+        self._thread_limit = min(self._thread_limit, usable_cores() - busy_cores)
+        self._config["env_backend"] = backend
         self._config["args"] |= env_config.settled_flags()
         return self.envs, eval_config
 
@@ -157,7 +156,7 @@ class Run:
         integration("dataset_tasks").warn_of_other_task(recorded, EnvConfig.of(self._args))
         if self.envs.has_masks and not data.has_masks:
             raise UserError(f"The environment gives action masks, but the dataset {name} has none. {WAY_OUT}")
-        return data
+        return data.with_clipped_rewards() if self.envs.clips_rewards else data
 
     def _load_dataset(self, recorded: Any, name: str, schema: Schema, takes_masks: bool) -> Dataset:
         data, checksum = integration("datasets").load_dataset(recorded, name, schema, takes_masks, self.device)
@@ -211,7 +210,7 @@ class Run:
             raise RuntimeError("Call run.keep before the loop, or a resumed run could not restore what it names.")
         check_storable(parts := others if policy is None else {"policy": policy, **others})
         if "policy" in parts and "policy" not in self._parts:  # from here on there is something to save
-            self._cleanup.enter_context(closing(self._signals)).listen(self._rescue if self._ranks.count == 1 else None)
+            self._cleanup.enter_context(closing(self._signals)).listen(self._rescue)
         self._parts |= parts
         self._scripts_frame = getattr(inspect.currentframe(), "f_back", None)  # for `_require_all_kept`
         args, ranks = self._args, self._ranks
@@ -266,8 +265,7 @@ class Run:
 
     def stop_if_asked(self) -> None:
         """Let a signal save and stop the run here. `envs.step` does so too."""
-        if self._ranks.count == 1:  # several stop together, and so only between passes
-            self._signals.check()
+        self._signals.check()
 
     def _rescue(self, signal: int) -> None:
         (self._loop or self._start_loop()).rescue(signal)
@@ -277,11 +275,13 @@ class Run:
         if "policy" not in self._parts:
             raise RuntimeError("Call run.keep(policy, ...) before the loop.")
         self._require_all_kept()
+        self._evaluated_in.require_playable(self._parts["policy"])
         if self._args.compile and not self._uses_compile:
             self.warn("--compile does nothing in this script.")
         if self._args.precision == "bf16" and self._config["precision"] == "fp32":
             self.warn("--precision bf16 does nothing here: no update goes through a wide layer in an nn.Sequential.")
-        setup = Setup(
+        saved, self._checkpoint = self._checkpoint, {}  # it may be large, and has been restored
+        self._loop = Loop(
             args=self._args,
             path=self.dir,
             code=self._script.code,
@@ -294,9 +294,9 @@ class Run:
             eval_config=self._evaluated_in,
             signals=self._signals,
             ranks=self._ranks,
+            saved=saved,
+            cleanup=self._cleanup,
         )
-        saved, self._checkpoint = self._checkpoint, {}  # it may be large, and has been restored
-        self._loop = Loop(setup, saved, self._cleanup)
         return self._loop
 
     def _require_all_kept(self) -> None:

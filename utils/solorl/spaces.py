@@ -169,6 +169,11 @@ class Spaces:
         return self.obs.shape
 
     @property
+    def obs_bytes(self) -> int:
+        forms = (self.obs_fields or {"": self.obs}).values()
+        return sum(math.prod(form.shape) * np.dtype(form.dtype).itemsize for form in forms)
+
+    @property
     def images(self) -> dict[str, Field]:
         return {name: form for name, form in self.obs_fields.items() if form.axes}
 

@@ -125,9 +125,13 @@ def is_under_nohup(number: int) -> bool:
 
 
 class Signals:
-    """Once it listens, the first signal is kept for `check` to raise. A second Ctrl-C stops at once."""
+    """Once it listens, the first signal is kept for `check` to raise. A second Ctrl-C stops at once.
 
-    def __init__(self) -> None:
+    A process that is not alone must stop together with the others, so only `received` tells of its signal.
+    """
+
+    def __init__(self, is_alone: bool = True) -> None:
+        self._is_alone = is_alone
         self.received: int | None = None
         self.may_rescue = Watchdog()  # a `with` block in which another thread may checkpoint the run
         self._cleanup = ExitStack()
@@ -138,7 +142,7 @@ class Signals:
             if not is_under_nohup(number):
                 before = signal.signal(number, self._receive)
                 self._cleanup.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
-        if rescue and _is_main_thread():
+        if rescue and self._is_alone and _is_main_thread():
             self._cleanup.enter_context(self.may_rescue.watching(rescue))
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
@@ -149,7 +153,7 @@ class Signals:
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
     def check(self) -> None:
-        if self.received:
+        if self.received and self._is_alone:
             raise Interrupted(self.received)
 
     def close(self) -> None:

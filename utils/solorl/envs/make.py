@@ -11,7 +11,7 @@ from typing import Any, ClassVar, NamedTuple, Self
 import gymnasium as gym
 from gymnasium.envs.registration import EnvSpec
 
-from solorl.args import GIVEN, NO_ENV, Args, ResetOptions, decoded, encoded, given_names, to_stored, words_of
+from solorl.args import GIVEN, NO_ENV, Args, ResetOptions, given_names, words_of
 from solorl.envs.infos import Info
 from solorl.envs.lookup import (
     BATCHED_BACKENDS,
@@ -27,6 +27,7 @@ from solorl.envs.lookup import (
 )
 from solorl.envs.wrappers import Guard, KeptOpen, load_wrappers, own_time_limit, refuse_misleading, wrapped
 from solorl.errors import UserError, WrongScript, note
+from solorl.formats import decoded, encoded, to_stored
 from solorl.integrations import integration
 from solorl.masks import MaskRule
 from solorl.privacy import require_values
@@ -142,8 +143,8 @@ class EnvConfig:
         """In the episode so far, if there are several agents."""
         return {}
 
-    def prepare_evaluation(self) -> None:
-        """Before training, refuse an evaluation that could only fail once the budget is spent."""
+    def require_playable(self, policy: Any = None) -> None:
+        """Before training, refuse an evaluation, of `policy` if there is one yet, that could only fail at the end."""
 
     def for_evaluation(self, env: gym.Env, policy: Any) -> gym.Env:
         """An environment from `make`, with anyone else who plays in it."""

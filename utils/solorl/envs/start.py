@@ -1,7 +1,6 @@
 """Starting a run's environments: choosing the backend, saying what was chosen, and putting `Envs` around it."""
 
 from functools import partial
-from typing import NamedTuple
 
 from solorl.args import evaluation_interval
 from solorl.budget import Clock
@@ -25,17 +24,13 @@ from solorl.seeding import Stream, derive_seed, seed_globals
 from solorl.system import Signals
 
 
-class Started(NamedTuple):
-    envs: Envs
-    backend_name: str
-    busy_cores: int
-    """Those that the environments use while the script updates."""
-
-
 def start_envs(
     request: Request, script: Script, eval_config: EnvConfig, share: range, clock: Clock, signals: Signals
-) -> Started:
-    """`share` are the numbers of the sub-environments that this process steps: all, except under torchrun."""
+) -> tuple[Envs, str, int]:
+    """The environments, their backend's name, and the cores that they use while the script updates.
+
+    `share` are the numbers of the sub-environments that this process steps: all, except under torchrun.
+    """
     args, config, example = request.args, request.config, request.example
     args_base = {"teams": "TeamArgs", "games": "GameArgs"}.get(config.adapter, "Args")
     require_fit(script, args.env_id, example.spaces, example.masks == "given", args_base)
@@ -59,7 +54,7 @@ def start_envs(
     kind: type[Envs] = integration(adapter).ENVS if adapter else Envs
     stats = kind.stats_type(request, share, clock, _reward_check(request, script) if 0 in share else None)
     envs = kind(request, ExclusiveBackend(start) if is_exclusive else start(), stats, signals)
-    return Started(envs, name, request.workers(len(share)) if script.overlaps and hasattr(module, "HAS_WORKERS") else 0)
+    return envs, name, request.workers(len(share)) if script.overlaps and hasattr(module, "HAS_WORKERS") else 0
 
 
 def _introduce(request: Request, backend: str, eval_config: EnvConfig) -> None:

@@ -53,8 +53,12 @@ class EpisodeStatistics:
 
     def advance_clock(self, steps: int) -> int:
         """Put one vector step on the clock. Returns the count before it, which is its `start`."""
-        start, self.clock.now = self.clock.now, self.clock.now + steps + self._envs_on_other_ranks
+        start, self.clock.sent = self.clock.now, 0
+        self.clock.now += steps + self._envs_on_other_ranks
         return start
+
+    def mark_sent(self) -> None:
+        self.clock.sent = len(self.share) + self._envs_on_other_ranks
 
     def step_number(self, start: int, place: int) -> int:
         """Each sub-environment's step has a number of its own, by its `place` among those that were stepped."""

@@ -57,6 +57,7 @@ class Envs:
 
     reset_info: Sequence[Info] = ()
     """What the latest call of `reset` said."""
+    clips_rewards = False
     stats_type: Any = EpisodeStatistics
 
     def __init__(self, request: Request, backend: Backend, stats: EpisodeStatistics, signals: Signals) -> None:
@@ -98,6 +99,7 @@ class Envs:
     def send(self, action: Tensor) -> None:
         """Begin a step, which `receive` ends. Environments outside this thread take it while the script goes on."""
         self._sent = self._backend.send(self._decoded(None, to_array(action)))
+        self.stats.mark_sent()
 
     def receive(self) -> Step:
         """The step that `send` began. It counts from now."""
@@ -157,20 +159,24 @@ class Envs:
         return self._schema.decode(actions)
 
     def _run_step(self, finish: Callable[[], StepResult], rows: np.ndarray | None) -> StepResult:
-        """Take or finish the backend's step, check it and count it. A signal may stop the run here."""
-        self._signals.check()
-        try:
-            with self._signals.may_rescue:
-                outcome = finish()
-        except Exception as error:
-            self.failure = error
-            raise
+        """Take or finish the backend's step, check it and count it."""
+        outcome: StepResult = self._wait_for(finish)
         self._require_finite({**outcome.final_fields, "reward": outcome.reward}, "the {} from", rows)
         if len(ended := (outcome.terminated | outcome.truncated).nonzero()[0]):
             self._require_finite(outcome.fields, "the first {} from", rows)
         start = self.stats.advance_clock(len(outcome.reward))
         self.stats.add(start, rows, outcome.reward, ended, outcome.info)
         return outcome
+
+    def _wait_for(self, finish: Callable[[], Any]) -> Any:
+        """The script's state is consistent meanwhile, so a signal or a failure may save and stop the run here."""
+        self._signals.check()
+        try:
+            with self._signals.may_rescue:
+                return finish()
+        except Exception as error:
+            self.failure = error
+            raise
 
     def _as_step(self, outcome: StepResult) -> Step:
         self.latest, before, to_tensor = outcome.fields, self.fields, self._to_tensor

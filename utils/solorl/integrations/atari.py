@@ -11,7 +11,7 @@ from gymnasium.envs.registration import EnvSpec
 
 from solorl.args import Args, Count, Depth, Fraction, Limit, Range, Width
 from solorl.envs.backend import Request, StepResult
-from solorl.envs.frames import Frames
+from solorl.envs.frames import Frames, FrameSchema
 from solorl.envs.make import EnvConfig
 from solorl.envs.vector import Envs
 from solorl.errors import UserError, WrongScript, import_extra, note
@@ -87,8 +87,8 @@ class PixelConfig(EnvConfig):
         return spec
 
     def adapt(self, env: Any, spec: EnvSpec, wrap: Callable[[Any], Any] | None) -> gym.Env:
-        settings = (self.frame_size, self.frame_stack, self.read_as, self.obs_form == RAW)
-        return Frames(super().adapt(env, spec, wrap), *settings)
+        env = super().adapt(env, spec, wrap)
+        return Frames(env, FrameSchema(env, self.frame_size, self.frame_stack, self.read_as, self.obs_form == RAW))
 
     def schema_for(self, env: gym.Env) -> Schema:
         return Schema(gym.spaces.Discrete(1), env.action_space)  # `Frames` reads the observations
@@ -101,11 +101,11 @@ class PixelEnvs(Envs):
         super().__init__(request, *rest)
         args = cast(PixelArgs, request.args)
         self._clipping_is_news = is_other = not is_game(request.config.spec())
-        self._clip_reward = args.clip_reward and not (is_other and getattr(args, "norm_reward", False))
+        self.clips_rewards = args.clip_reward and not (is_other and getattr(args, "norm_reward", False))
         self._episodic_life = args.episodic_life
 
     def _reward_and_done(self, outcome: StepResult) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        reward, terminated = self._clipped(outcome.reward) if self._clip_reward else outcome.reward, outcome.terminated
+        reward, terminated = self._clipped(outcome.reward) if self.clips_rewards else outcome.reward, outcome.terminated
         if self._episodic_life:
             terminated = terminated | np.array([info.get("life_lost", False) for info in outcome.info], bool)
         return reward, terminated, outcome.truncated

@@ -14,7 +14,7 @@ import torch
 from gymnasium.envs.registration import EnvSpec
 from torch import Tensor
 
-from solorl.args import Args, Whole, from_stored
+from solorl.args import Args, Whole
 from solorl.device import to_array
 from solorl.envs.backend import Backend, Request, ResetResult, StepResult
 from solorl.envs.infos import Info
@@ -23,12 +23,14 @@ from solorl.envs.vector import Envs
 from solorl.envs.wrappers import require_one_reward
 from solorl.errors import UserError
 from solorl.evaluation import Player
+from solorl.formats import from_stored
 from solorl.integrations.pettingzoo import agents_mask_method, takes_turns
 from solorl.masks import MASK_KEY
 from solorl.migrations import load_state
 from solorl.model import matches_fingerprint, read_model
 from solorl.records import Fields, map_fields, put_rows
 from solorl.schema import schema_of
+from solorl.seeding import generators_kept
 from solorl.spaces import Spaces
 
 OWN_TURN = "is_own_turn"
@@ -118,9 +120,11 @@ class GameConfig(EnvConfig):
             raise wrong_kind(self.env_id, env)
         return super().adapt(Game(wrap(env) if wrap else env, spec.max_episode_steps), spec, None)
 
-    def prepare_evaluation(self) -> None:
+    @generators_kept()
+    def require_playable(self, policy: Any = None) -> None:
         if self.opponent not in ("random", "self"):
-            read_opponent(self.opponent, self.example().spaces)
+            spaces = self.example().spaces
+            read_opponent(self.opponent, spaces) if policy is None else _policy_at(self.opponent, type(policy), spaces)
 
     def for_evaluation(self, env: gym.Env, policy: Any) -> gym.Env:
         """Opponents draw their moves, or every game from one seat would be the same."""
@@ -207,7 +211,7 @@ def _policy_at(path: str, kind: Any, spaces: Spaces) -> Any:
     try:
         policy = kind(spaces, from_stored(sys.modules[kind.__module__].Args, model["args"])).eval()
         load_state(policy, model["policy"])
-    except RuntimeError as error:
+    except (RuntimeError, IndexError) as error:
         raise other_code from error
     if not matches_fingerprint(policy, model["fingerprint"]):
         raise other_code

@@ -9,11 +9,12 @@ from typing import Any
 
 import torch
 
-from solorl.args import CONSENT, DERIVED, GIVEN, NO_ENV, Args, flag, to_stored
+from solorl.args import CONSENT, DERIVED, GIVEN, NO_ENV, Args, flag
+from solorl.budget import fit_to_budget
 from solorl.cli import words_for
 from solorl.errors import UserError, command_line, import_extra
 from solorl.evaluation import Evaluation
-from solorl.formats import load
+from solorl.formats import load, to_stored
 from solorl.model import fingerprint
 from solorl.privacy import PRIVATE, WITHHELD, shareable
 from solorl.spaces import Spaces
@@ -58,7 +59,7 @@ def publish(
     run_dir: Path, args: Args, run_id: str, policy: Any, evaluation: Evaluation | None, video: Path | None
 ) -> str:
     """In one commit, to a repository that is this run's alone. Gives its address, pinned to that commit."""
-    hub, model, defaults = hub_for("--upload-model"), load(run_dir / "model.pt", "model"), to_stored(type(args)())
+    hub, model, defaults = hub_for("--upload-model"), load(run_dir / "model.pt", "model"), _defaults_for(args)
     model["args"] |= {name: defaults[name] for name in PRIVATE}
     model |= {part: shareable(model[part], args.share_env_kwargs) for part in ("args", "env")}
     model["fingerprint"] = fingerprint(policy, Spaces.from_stored(model["spaces"]).blank_obs(1))
@@ -114,6 +115,14 @@ def _replay(repo_id: str, model: dict[str, Any], episodes: int) -> str:
         words += words_for(name, env[name]) if WITHHELD in repr(env[name]) else ()
     words += ["--env-id", "ID" if env["given"] or env["env_id"] == NO_ENV else env["env_id"]]
     return command_line(*words, *words_for("env_wrapper", env["env_wrapper"] or None))
+
+
+def _defaults_for(args: Args) -> dict[str, Any]:
+    """What each flag would be if it were left out of this run's command."""
+    budget = (defaults := type(args)()).total_timesteps
+    defaults.total_timesteps = args.total_timesteps
+    fit_to_budget(defaults)
+    return to_stored(defaults) | {"total_timesteps": budget}
 
 
 def _retrain(model: dict[str, Any], defaults: dict[str, Any]) -> str:

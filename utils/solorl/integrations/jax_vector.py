@@ -198,14 +198,13 @@ class JaxEnvs(Envs):
     def send(self, action: Tensor) -> None:
         self._require_idle()
         self._sent = self._backend.send(action)
+        self.stats.mark_sent()
 
     def receive(self) -> Step:
         return self._finish(self._take_sent(), None)
 
     def _finish(self, finish: Callable[[], Stepped], rows: np.ndarray | None) -> Step:
-        self._signals.check()
-        with self._signals.may_rescue:
-            stepped = finish()
+        stepped = self._wait_for(finish)
         self.latest = stepped.fields
         self.stats.defer(stepped, rows)
         return Step(stepped.fields["obs"], stepped.final_fields["obs"], *stepped[2:7])

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
-from typing import Any
+from typing import Any, cast
 from unittest.mock import patch
 
 import numpy as np
@@ -17,6 +17,7 @@ import torch
 from filelock import FileLock
 from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete
 
+from solorl.envs.frames import FrameSchema
 from solorl.errors import UserError, import_extra, is_out_of_memory, note, rounded
 from solorl.masks import MASK_KEY
 from solorl.nn.distributions import ActionScaler
@@ -112,16 +113,18 @@ class Flaw(Exception):
 class EpisodeReader:
     """Gives a recorded episode the fields that training would have given each of its steps."""
 
-    def __init__(self, schema: Schema) -> None:
+    def __init__(self, schema: Schema, recorded_space: Any) -> None:
         self.spaces, self._schema, space = schema.spaces, schema, schema.observation_space
         self._actions = action_leaves(schema.action_space)
+        has_images = isinstance(schema, FrameSchema) and recorded_space == schema.image_space
+        self._stack = cast(FrameSchema, schema).stacks_of if has_images else None  # else it has the stacks themselves
         self._mask_is_observed = isinstance(space, Dict) and MASK_KEY in space.spaces
 
     def require_parts(self, recorded: Any, name: str) -> None:
         """Parts are matched by name. The data may have more of an observation, and may lack what is left out."""
         seen, acted = self._schema.parts, list(leaves(recorded.action_space))
         observed = {leaf.keys: _form_of(leaf.space) for leaf in leaves(recorded.observation_space)}
-        fits = all(observed.get(leaf.keys) == _form_of(leaf.space) for leaf in seen)
+        fits = self._stack or all(observed.get(leaf.keys) == _form_of(leaf.space) for leaf in seen)
         if not fits or _bounded_forms(acted) != _bounded_forms(self._actions):
             raise UserError(
                 f"The dataset {name} does not match the environment. It has observations in "
@@ -130,6 +133,7 @@ class EpisodeReader:
             )
 
     def obs(self, observations: Any, count: int) -> Any:
+        observations = self._stack(observations) if self._stack else observations
         images = [leaf for leaf, field in self._schema.own.values() if field.dtype == "uint8"]
         for leaf in self._schema.parts:  # so that a flaw is named by its step
             (_values if leaf in images or self.spaces.frame_stack else _checked)(
@@ -161,7 +165,7 @@ def load_dataset(
     recorded: Any, name: str, schema: Schema, takes_masks: bool, device: torch.device
 ) -> tuple[Dataset, int]:
     """A `MinariDataset` as a policy sees it, and a checksum of that."""
-    reader = EpisodeReader(schema)
+    reader = EpisodeReader(schema, recorded.observation_space)
     reader.require_parts(recorded, name)
     with damage_named(name):
         if not recorded.total_steps:

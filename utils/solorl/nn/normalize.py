@@ -114,10 +114,15 @@ class ImageNormalizer(Normalizer):
 
 
 class ObsNormalizer(Normalizer):
-    """A `Normalizer` for observations. It keeps fields' names, and gives images as [..., channel, height, width]."""
+    """A `Normalizer` for observations. It keeps fields' names, and gives images as [..., channel, height, width].
 
-    def __init__(self, spaces: Spaces, enabled: bool = True) -> None:
+    Without `one_hots` it leaves Discrete and MultiDiscrete observations as they are. Standardised, a rare entry is 10,
+    which makes a new network sure of itself in each new state.
+    """
+
+    def __init__(self, spaces: Spaces, enabled: bool = True, one_hots: bool = True) -> None:
         super().__init__(spaces.obs_size, enabled=enabled)
+        self._scales_vector = one_hots or not spaces.obs_layout.startswith(("Discrete", "MultiDiscrete"))
         self._names, self.images = list(spaces.images), nn.ModuleList()
         for field in spaces.images.values():
             self.images.append(ImageNormalizer(field, enabled))
@@ -137,7 +142,7 @@ class ObsNormalizer(Normalizer):
 
     def update(self, x: Any) -> None:
         fields = x if isinstance(x, dict) else {"" if self._names else VECTOR: x}
-        if VECTOR in fields:
+        if VECTOR in fields and self._scales_vector:
             super().update(fields[VECTOR])
         for name, own in zip(self._names, self.images, strict=True):
             cast(Normalizer, own).update(fields[name])

@@ -1,6 +1,5 @@
 """Replay, which stores whatever record it is given."""
 
-import math
 from typing import Any, Protocol
 
 import numpy as np
@@ -14,8 +13,6 @@ from solorl.replay.dataset import Dataset
 from solorl.replay.frames import SharedFrames
 from solorl.replay.storage import Part, allocating, chunks_of, refill
 from solorl.spaces import Spaces
-
-NO_DATASET = "A replay of frame stacks cannot start with a dataset, as it must see every episode from its start."
 
 
 class Vector(Protocol):
@@ -61,16 +58,17 @@ class Replay:
             self._home = CPU
             self.parts.append(SharedFrames(self.rows, self.num_envs, spaces.frame_stack, spaces.frame_shape))
         else:  # the observations are most of it, so a size that cannot fit is refused before the run starts
-            row_bytes = sum(math.prod(field.shape) * self._dtypes[name].itemsize for name, field in observed.items())
-            with allocating(capacity, capacity * row_bytes, self._home):
-                torch.empty(capacity * row_bytes, dtype=torch.uint8, device=self._home)
+            with allocating(capacity, needed := 2 * capacity * spaces.obs_bytes, self._home):
+                torch.empty(needed, dtype=torch.uint8, device=self._home)
         for rollout in start_with.rollouts(self.num_envs) if start_with else ():
             self._add_recorded(by_path(vars(rollout)))
         self._recorded = self._added
 
     def _add_recorded(self, fields: Fields) -> None:
-        if self.parts:
-            raise UserError(NO_DATASET)
+        if self.parts:  # they take one step at a time
+            for t in range(len(fields["reward"])):
+                self._add_step({name: field[t] for name, field in fields.items()})
+            return
         self._prepare_for({name: field[0] for name, field in fields.items()}, self.num_envs)
         for name, field in fields.items():
             self._rings[name][self._added : self._added + len(field)] = field

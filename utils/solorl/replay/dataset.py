@@ -67,6 +67,9 @@ class Dataset:
         is_held = torch.randperm(count, generator=torch.Generator().manual_seed(seed % 2**63)) < held
         return self._only(~is_held), self._only(is_held)
 
+    def with_clipped_rewards(self) -> Self:
+        return replace(self, _rows=self._rows | {"reward": self._rows["reward"].clamp(-1, 1)})
+
     def _only(self, episodes: Tensor) -> Self:
         steps = self._steps[episodes.repeat_interleave(self.lengths).to(self._steps.device)]
         return replace(self, returns=self.returns[episodes], lengths=self.lengths[episodes], _steps=steps)

@@ -57,6 +57,9 @@ class SharedFrames(Part):
         channels, before = self._channels, (t - 1) % self._rows
         obs, next_obs = to_array(fields.pop("obs")), to_array(fields.pop("next_obs"))
         goes_on = np.zeros(len(obs), bool) if self._latest is None else (obs == self._latest).all((1, 2, 3))
+        if not t:  # recorded steps may begin within an episode, so the very first stacks are kept whole
+            self._frames[-self._stack :] = obs.reshape(len(obs), self._stack, *self._frames.shape[2:]).swapaxes(0, 1)
+            goes_on[:], self._ages[before] = True, self._stack
         firsts = {i: obs[i, -channels:] for i in (~goes_on).nonzero()[0].tolist()}
         starts_fit = all(np.array_equal(obs[i], np.tile(first, (self._stack, 1, 1))) for i, first in firsts.items())
         if not (starts_fit and np.array_equal(obs[:, channels:], next_obs[:, :-channels])):

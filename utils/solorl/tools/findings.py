@@ -159,15 +159,13 @@ def _examine_rewards(rewards: np.ndarray, findings: Findings) -> None:
 
 
 def _examine_seeding(config: EnvConfig, seed: int, findings: Findings) -> None:
-    def replay(env: gym.Env, global_seed: int) -> list[Any]:
+    def replay(env: gym.Env, global_seed: int, reset_seed: int | None = seed) -> list[Any]:
         seed_globals(global_seed)
-        with np.errstate(all="ignore"):
-            return [repr(moment.frozen()) if _has_nan(moment) else moment.frozen() for moment in start_of(env)]
-
-    def start_of(env: gym.Env) -> Iterator[Moment]:
         if isinstance(game := env.unwrapped, Game):
             game.games = 0  # it is solorl that changes seats from one game to the next
-        return islice(play(env, config, 0, seed), REPLAYED_STEPS)
+        with np.errstate(all="ignore"):
+            moments = islice(play(env, config, 0, reset_seed), REPLAYED_STEPS)
+            return [repr(moment.frozen()) if _has_nan(moment) else moment.frozen() for moment in moments]
 
     def on_a_new_copy(global_seed: int) -> list[Any]:
         seed_globals(global_seed)
@@ -176,7 +174,7 @@ def _examine_seeding(config: EnvConfig, seed: int, findings: Findings) -> None:
 
     seed_globals(0)
     with closing(config.make()) as used:
-        first, again = replay(used, 0), replay(used, 0)
+        (first, following), (again, following_again) = ((replay(used, 0), replay(used, 0, None)) for _ in range(2))
     advice = "Draw every random number from a generator that reset(seed=...) seeds, such as self.np_random."
     if not data_equivalence(first, on_a_new_copy(0), exact=True):
         findings.add("Problem", "seed", f"The same seed and actions do not reproduce an episode. {advice}")
@@ -188,6 +186,9 @@ def _examine_seeding(config: EnvConfig, seed: int, findings: Findings) -> None:
     elif not data_equivalence(first, again, exact=True):
         text = "The same seed and actions do not reproduce an episode after another: something outlasts reset()."
         findings.add("Warning", "seed", f"{text} Scores will depend on the episodes before. {advice}")
+    elif not data_equivalence(following, following_again, exact=True):
+        text = "A seed reproduces only the first episode, so no --seed will repeat a training run."
+        findings.add("Warning", "seed", f"{text} When reset gets no seed, keep the generator that it has.")
 
 
 def _has_nan(moment: Moment) -> bool:

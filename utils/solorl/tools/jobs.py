@@ -21,7 +21,7 @@ from solorl.formats import load
 from solorl.provenance import Code, shipped_scripts, version_of
 from solorl.system import write_bytes
 
-SET_BY_THE_TOOL = ("--env-id", "--seed", "--run-dir", "--resume", "--auto-resume", "--help", "-h")
+SET_BY_THE_TOOL = ("--env-id", "--seed", "--run-dir", "--resume", "--auto-resume", "--help", "--h")  # the last is -h
 LONGEST_NAME = 60
 SHARED = set(map(flag, Args.__dataclass_fields__))
 

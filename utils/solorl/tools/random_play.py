@@ -49,10 +49,10 @@ def random_actions(spaces: Spaces, count: int, mask: np.ndarray | None, generato
     return np.concatenate(columns, 1)
 
 
-def play(env: gym.Env, config: EnvConfig, episode: int, seed: int) -> Iterator[Moment]:
+def play(env: gym.Env, config: EnvConfig, episode: int, seed: int | None) -> Iterator[Moment]:
     """Each moment comes before solorl converts its observation, so a caller sees one that would be refused."""
     schema = schema_of(env)
-    read, generator = Reader(schema, None if config.action_mask else "ignored", env), np.random.default_rng(seed)
+    read, generator = Reader(schema, None if config.action_mask else "ignored", env), np.random.default_rng(seed or 0)
     obs, info = env.reset(seed=seed, options=config.options_of(episode))
     moment = Moment(0, {}, np.zeros(0))
     while True:

@@ -27,7 +27,7 @@ def parse_space(settings: Sequence[str], passed_on: Sequence[str], kinds: dict[s
         name, values = split_setting(setting, EXAMPLE)
         if name in space or name in flag_names(passed_on):
             raise UserError(f"{name} is given twice. Keep it in --search alone, once.")
-        if not re.match(r"[-+.\deE]+:", values):
+        if not re.match(r"[-+.]*\d[-+.\deE]*:", values):
             space[name] = CategoricalDistribution(listed_values(values))
             continue
         low, high, *scale = values.split(":")

@@ -287,7 +287,6 @@ def train(args: Args) -> solorl.Result:
             return {"losses/actor_loss": loss, "losses/entropy": entropy, "losses/alpha": alpha}
 
         held_noise = HeldNoise(torch.empty(envs.num_envs, envs.spaces.action_size, device=run.device))
-        first_update = max(args.learning_starts, envs.num_envs)  # the replay is empty during the first step
         obs = envs.reset()
         while run.unfinished():
             with torch.inference_mode():
@@ -302,7 +301,8 @@ def train(args: Args) -> solorl.Result:
                 solorl.scale_lr(critic_optimizer, left)
             target_std = torch.tensor(args.target_std * (left if args.anneal_std else 1.0), device=run.device)
             gamma = reward_normalizer.gamma = target_std.new_tensor(discount(run.step, run.progress, args))
-            for n in run.new_updates(first_update, args.train_frequency, args.gradient_steps):
+            warm_up = max(args.learning_starts, envs.num_envs)  # the replay is empty during the first step
+            for n in run.new_updates(warm_up, args.train_frequency, args.gradient_steps):
                 window = replay.sample_windows(args.batch_size, args.n_step)
                 run.log(update_critic(window, gamma))
                 if n % args.policy_frequency == 0:

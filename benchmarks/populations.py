@@ -19,7 +19,7 @@ import numpy as np
 import tyro
 
 import solorl
-from solorl.envs.backend import Request, SubEnv
+from solorl.envs.backend import BackendRequest, SubEnv
 from solorl.envs.make import EnvConfig
 from solorl.integrations import integration
 
@@ -64,7 +64,7 @@ def ray(copies: int = 16, seconds: float = 0.4) -> None:
     source, names = EnvConfig("populations:Busy"), ("sync", "async", "ray")
     print("| One step, ms | A vector step, ms: sync | async | ray | Ray's speed to sync's |\n|--:|--:|--:|--:|--:|")
     with ExitStack() as cleanup:
-        setting = (Request(solorl.Args(), source, source.example()), list(map(SubEnv, range(copies))))
+        setting = (BackendRequest(solorl.Args(), source, source.example()), list(map(SubEnv, range(copies))))
         backends = [cleanup.enter_context(closing(integration(name).start(*setting))) for name in names]
         for envs in backends:
             envs.reset()

@@ -19,7 +19,7 @@ from solorl.envs.check import note_evaluation
 from solorl.envs.lookup import accepted_kwargs, name_of
 from solorl.envs.make import EnvConfig
 from solorl.errors import UserError, command_line, note
-from solorl.evaluation import remember_training
+from solorl.evaluation import with_env_metadata
 from solorl.formats import decoded, from_stored
 from solorl.integrations.minari_recording import recording
 from solorl.integrations.video import prepare_to_film, require_frames
@@ -55,7 +55,7 @@ def _build_policy(model: dict[str, Any], path: Path, script: str | Path | None) 
             raise UserError(f"{mismatch}: it gives other outputs for the same observations. {advice}")
     if model["is_copy"] and not script:
         note(f"Note: an edited copy trained {path}. solorl's script gives the same outputs, but may sample otherwise.")
-    return remember_training(policy, Spaces.from_stored(model["spaces"]), EnvConfig.from_stored(model["env"]))
+    return with_env_metadata(policy, Spaces.from_stored(model["spaces"]), EnvConfig.from_stored(model["env"]))
 
 
 @generators_kept()

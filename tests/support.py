@@ -25,7 +25,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 import algos
 import solorl
 from evals.scripts import import_script
-from solorl.envs.backend import Request, SubEnv
+from solorl.envs.backend import BackendRequest, SubEnv
 from solorl.envs.make import EnvConfig
 from solorl.integrations import envpool
 from solorl.schema import schema_of
@@ -188,7 +188,7 @@ def make_envs(args_type=solorl.Args, **settings):
 def pool_of(env_id, copies=1, **flags):
     """The envpool backend, whether or not the id is a checked twin."""
     source = EnvConfig(env_id, obs_form="images", **flags)
-    order = Request(solorl.Args(env_workers=1), source, source.example())
+    order = BackendRequest(solorl.Args(env_workers=1), source, source.example())
     return closing(envpool.start(order, list(map(SubEnv, range(copies)))))
 
 

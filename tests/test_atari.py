@@ -29,7 +29,7 @@ from test_envs import choose_backend
 import evals
 import solorl
 from algos import dqn_atari, ppo_atari
-from solorl.envs.backend import Request, SubEnv
+from solorl.envs.backend import BackendRequest, SubEnv
 from solorl.envs.make import EnvConfig
 from solorl.evaluation import evaluate
 from solorl.integrations import envpool, integration
@@ -48,7 +48,8 @@ def compare_backends(game, steps, time_limit=None):
     source = source_of(f"{game}-v5", noop_max=1, max_episode_steps=time_limit)
     example, generator, lives, games = source.example(), np.random.default_rng(0), 0, 0
     ours, pool = (
-        integration(name).start(Request(solorl.Args(), source, example), [SubEnv(1)]) for name in ("sync", "envpool")
+        integration(name).start(BackendRequest(solorl.Args(), source, example), [SubEnv(1)])
+        for name in ("sync", "envpool")
     )
     with closing(ours), closing(pool):
         assert np.array_equal(ours.reset().fields["obs"], pool.reset().fields["obs"]), "frames differ"

@@ -274,7 +274,7 @@ def test_replay_starts_with_the_data_once(script, monkeypatch):
     settings, replays = on_probe(script, "Clock", length=5), []
     name = record("probes:Clock-v0", 3, **settings["env_kwargs"])
     unfinished = solorl.Run.unfinished
-    monkeypatch.setattr(solorl.Run, "unfinished", lambda run: replays.append(run._parts["replay"]) or unfinished(run))
+    monkeypatch.setattr(solorl.Run, "unfinished", lambda run: replays.append(run._kept["replay"]) or unfinished(run))
     run_dir = train(script, **settings, dataset=name, total_timesteps=80).run_dir
     script.train(script.Args(resume=str(run_dir), total_timesteps=120))
     replay = replays[-1]
@@ -339,6 +339,17 @@ def test_replay_of_frames_starts_with_images_or_their_stacks(script, is_stacked,
     for replay in replays:
         held = replay.at(places)
         np.testing.assert_array_equal(torch.stack([held.obs, held.next_obs], 1), expected)
+
+
+def test_grey_images_need_no_last_axis_and_stacks_must_start_as_ours_do():
+    grey = gym.wrappers.ReshapeObservation(gym.make(standard_env(dqn_atari), max_episode_steps=5), (36, 36))
+    assert train(dqn_atari, dataset=write("test/grey-v0", played(grey, 1), grey, names_env=False)).evaluation
+    padded = gym.wrappers.FrameStackObservation(grey, 4, padding_type="zero")
+    name = write("test/padded-v0", played(padded, 1), padded, names_env=False)
+    with pytest.raises(solorl.UserError, match=r"Episode 0 .* first frame repeated"):
+        train(dqn_atari, dataset=name)
+    with pytest.raises(solorl.UserError, match="--frame-stack"):
+        train(dqn_atari, dataset=name, frame_stack=3)
 
 
 def test_recorded_rewards_are_clipped_as_the_environments_are():

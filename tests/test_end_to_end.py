@@ -71,12 +71,10 @@ def test_train_save_and_reload_without_envpool(script, without_training_librarie
 @every_script
 def test_printed_command_repeats_the_evaluation(script, capsys):
     assert script_command(script, *flags(script, env_backend="auto")) == 0
-    (_, module, *words), evaluation = check_training(script, *capsys.readouterr())
+    (_, module, *words), _ = check_training(script, *(trained := capsys.readouterr()))
     with warnings.catch_warnings(action="ignore"):  # that the module has been imported before
-        assert (
-            command(lambda: runpy.run_module(module, run_name="__main__"), *words, "--eval-episodes", 2, "--json") == 0
-        )
-    assert json.loads(capsys.readouterr().out) == evaluation
+        assert command(lambda: runpy.run_module(module, run_name="__main__"), *words, "--eval-episodes", 2) == 0
+    assert (printed := capsys.readouterr().out).startswith("Mean return") and trained.out.startswith(printed)
 
 
 @pytest.mark.thorough

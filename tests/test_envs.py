@@ -20,7 +20,7 @@ from solorl.seeding import Stream, derive_seed
 
 
 def choose_backend(args):
-    return backend.choose_backend(backend.Request(args, source := EnvConfig.of(args), source.example()))
+    return backend.choose_backend(backend.BackendRequest(args, source := EnvConfig.of(args), source.example()))
 
 
 def push(envs):

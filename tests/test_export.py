@@ -113,7 +113,7 @@ def test_new_run_starts_from_a_trained_policy(script, monkeypatch):
     trained, at_start, unfinished = train(script, keep_models=True, run_dir="old").policy, [], solorl.Run.unfinished
 
     def noting(run):
-        at_start.append(deepcopy(run._parts["policy"].state_dict()))
+        at_start.append(deepcopy(run._kept["policy"].state_dict()))
         return unfinished(run)
 
     monkeypatch.setattr(solorl.Run, "unfinished", noting)

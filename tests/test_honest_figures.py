@@ -17,6 +17,7 @@ from support import (
     ASYNC,
     charts,
     flags,
+    has_flag,
     load,
     needs_envpool,
     on_probe,
@@ -29,7 +30,7 @@ from support import (
 import evals
 import solorl
 from algos import bc, dqn, flash_sac, ppo, ppo_continuous
-from solorl.envs.backend import Request, choose_backend
+from solorl.envs.backend import BackendRequest, choose_backend
 from solorl.envs.make import EnvConfig
 from solorl.errors import rounded
 from solorl.seeding import Stream, derive_seed
@@ -120,6 +121,13 @@ def test_default_warm_up_takes_a_tenth_of_the_seconds(a_second_a_step):
     assert load(run_dir / "checkpoint.pt")["parts"]["optimizer"]["count"] == (400 - 40) // 8
 
 
+@scripts_where(lambda script: has_flag(script, "learning_starts"))
+def test_updates_begin_when_the_seconds_end_the_warm_up(script, a_second_a_step):
+    settings = on_probe(script, "Clock", length=9) | {"total_timesteps": 10**6, "buffer_size": 1000, "eval_episodes": 0}
+    run_dir = train(script, **settings, learning_starts=None, max_seconds=120).run_dir
+    assert any(tag.startswith("losses/") for tag in charts(run_dir))
+
+
 def test_seconds_give_the_run_that_as_many_steps_would(a_second_a_step, capsys):
     settings = on_probe(ppo, "Clock", length=9, bonus=1) | {"stop_at_return": 1e9, "gamma_warmup": 0}
     by_seconds = train(ppo, **settings, total_timesteps=10**9, max_seconds=1280)
@@ -194,7 +202,7 @@ def test_check_does_not_blame_a_game_for_the_change_of_seats(capsys):
 def test_auto_leaves_envpool_where_it_would_hide_a_termination(name, backend):
     pytest.importorskip("minigrid")
     source = EnvConfig(f"MiniGrid-{name}-v0", obs_form="images")
-    assert choose_backend(Request(solorl.Args(num_envs=4), source, source.example()))[0] == backend
+    assert choose_backend(BackendRequest(solorl.Args(num_envs=4), source, source.example()))[0] == backend
 
 
 @pytest.mark.parametrize("duplicate", [copy.deepcopy, lambda pair: pickle.loads(pickle.dumps(pair))])

@@ -93,4 +93,5 @@ def test_updates_are_due_from_when_their_step_is_sent():
             run.envs.send(PUSH)
             due.append(list(run.new_updates(2, 2)))
             run.envs.receive()
+            assert list(run.new_steps) == [run.step - 2, run.step - 1, run.step]
     assert due == [[], [1, 2], [3]]

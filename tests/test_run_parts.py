@@ -12,7 +12,7 @@ from support import ANY_SCRIPT, charts, load, make_envs, needs_envpool
 import solorl
 from algos import ppo
 from solorl.budget import Clock
-from solorl.envs.backend import Request
+from solorl.envs.backend import BackendRequest
 from solorl.envs.make import EnvConfig
 from solorl.envs.start import start_envs
 from solorl.envs.stats import EpisodeStatistics
@@ -41,7 +41,7 @@ def test_clock_counts_seconds_from_its_mark(monkeypatch):
 
 def test_environments_need_no_run():
     args = solorl.Args(num_envs=2, max_episode_steps=3)
-    request = Request(args, config := EnvConfig.of(args), config.example())
+    request = BackendRequest(args, config := EnvConfig.of(args), config.example())
     with closing(start_envs(request, ppo.SCRIPT, config, range(2), Clock(100), Signals())[0]) as envs:
         envs.reset()
         for _ in range(3):
@@ -64,7 +64,7 @@ def test_files_of_a_kept_part_are_saved_with_it():
 def test_past_a_rate_of_episodes_each_point_is_the_mean_of_a_hundred(copies, single_points, capsys):
     returns = np.random.default_rng(0).normal(size=(150, copies))
     args = solorl.Args(num_envs=copies, log_info=("twice",))
-    stats = EpisodeStatistics(Request(args, EnvConfig.of(args), None), range(copies), Clock(10_000))
+    stats = EpisodeStatistics(BackendRequest(args, EnvConfig.of(args), None), range(copies), Clock(10_000))
     for reward in returns:
         stats.add(stats.advance_clock(copies), None, reward, np.arange(copies), [{"twice": 2 * r} for r in reward])
     points = [(episode.step, episode.metrics) for episode in stats.take_episodes()]

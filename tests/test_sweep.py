@@ -12,7 +12,7 @@ from support import charts, load, needs_ray, processes_marked, solorl_command, s
 
 from algos import ppo
 from solorl import UserError, system
-from solorl.envs.backend import Request
+from solorl.envs.backend import BackendRequest
 from solorl.tools import runner, sweep
 
 TINY = ["--num-envs", "2", "--num-steps", "8", "--total-timesteps", "64", "--eval-episodes", "1"]
@@ -169,7 +169,7 @@ def test_run_keeps_to_its_share_of_the_cores(overlaps, workers, monkeypatch):
     monkeypatch.setattr("os.cpu_count", lambda: 16)
     monkeypatch.setattr(system, "MEMBERSHIPS", Path("none"))
     monkeypatch.setenv(system.SHARE, "4")
-    assert Request(ppo.Args(), None, None, overlaps=overlaps).workers(32) == workers
+    assert BackendRequest(ppo.Args(), None, None, overlaps=overlaps).workers(32) == workers
 
 
 @pytest.fixture

@@ -14,7 +14,7 @@ class Clock:
 
     def __init__(self, total: int, now: int = 0) -> None:
         self.total = total
-        self.first = self.before = self.now = now
+        self.at_start = self.at_pass_start = self.now = now
         self.sent = 0
         """The steps that are under way."""
         self.time_fraction, self.seconds_left = 0.0, math.inf
@@ -30,19 +30,19 @@ class Clock:
         return self.now >= self.total
 
     def begin_pass(self) -> None:
-        self.before = self.now
+        self.at_pass_start = self.now
 
     def has_passed(self, interval: int) -> bool:
         """Whether this pass reached a multiple of `interval`, unless that is 0."""
-        return bool(interval) and self.now // interval > self.before // interval
+        return bool(interval) and self.now // interval > self.at_pass_start // interval
 
     def due(self, after: int, every: int, times: int) -> range:
         """The numbers, counted from 1, of this pass's share of `times` events at each `every`th count past `after`.
 
         A pass that has only sent its step so far has that step's share.
         """
-        until = self.now if self.now > self.before else self.now + self.sent
-        done, due = (times * max(0, count // every - after // every) for count in (self.before, until))
+        until = self.now if self.now > self.at_pass_start else self.now + self.sent
+        done, due = (times * max(0, count // every - after // every) for count in (self.at_pass_start, until))
         return range(done + 1, due + 1)
 
     def mark_saved(self) -> None:
@@ -50,7 +50,7 @@ class Clock:
 
     def has_run_for(self, seconds: float) -> bool:
         """Since the last `mark_saved`, and with something to show for this pass."""
-        return self.now > self.before and time.monotonic() - self._marked_at >= seconds
+        return self.now > self.at_pass_start and time.monotonic() - self._marked_at >= seconds
 
 
 class ByBudget:

@@ -86,9 +86,10 @@ def save_checkpoint(
     """
     path, step = folder.path, header["step"]
     checkpoint = header | {"parts": _states_of(parts, step)}
-    writes: list[tuple[str, Callable[[], None]]]
+    writes: list[tuple[str, Callable[[], None]]]  # only those with a name are listed in a failure's message
     writes = [("", flush), ("checkpoint.pt", partial(save, path / "checkpoint.pt", "checkpoint", checkpoint))]
-    writes += [("model.pt", lambda: save(path / "model.pt", "model", model()))] * folder.saves_model
+    if folder.saves_model:
+        writes.append(("model.pt", lambda: save(path / "model.pt", "model", model())))
     for part in parts.values():
         files = part.files() if callable(getattr(part, "files", None)) else {}
         writes += [("", partial(write_bytes, path / name, contents)) for name, contents in files.items()]
@@ -98,7 +99,7 @@ def save_checkpoint(
             write()
         except CannotWrite as error:
             failures.setdefault(name, error)
-    for failure in failures.values():
+    if failure := next(iter(failures.values()), None):
         failure.outcome = " ".join(_outcome(folder, name, name in failures, step) for name, _ in writes if name)
         raise failure
 

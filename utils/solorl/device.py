@@ -82,8 +82,8 @@ def threads_that_fit(parts: Iterable[object], limit: int, num_envs: int = 1) -> 
     return max(1, min(limit, max(largest // WEIGHTS_PER_THREAD, bool(largest) * num_envs // ENVS_PER_THREAD)))
 
 
-class SingleProcess:
-    """What `integrations.torchrun.Ranks` does for several processes, for a run that has only one."""
+class ProcessGroup:
+    """The processes that share a run. This is the usual group of one, and `integrations.torchrun.Ranks` a larger."""
 
     rank, count = 0, 1
 
@@ -109,7 +109,7 @@ class SingleProcess:
     def require_equal(self, policy: nn.Module) -> None: ...
 
 
-def processes() -> Any:
+def processes() -> ProcessGroup:
     if "TORCHELASTIC_RUN_ID" not in os.environ or os.environ["WORLD_SIZE"] == "1":
-        return SingleProcess()
+        return ProcessGroup()
     return integration("distributed").Ranks()

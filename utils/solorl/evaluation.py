@@ -28,7 +28,7 @@ from solorl.spaces import Spaces
 FORMAT_VERSION = 1
 
 
-def remember_training(policy: Any, spaces: Spaces, config: EnvConfig) -> Any:
+def with_env_metadata(policy: Any, spaces: Spaces, config: EnvConfig) -> Any:
     """So that a `Player` reads any environment as training did, and can refuse one that differs."""
     vars(policy)["solorl_trained_on"] = spaces, config.obs_form, config.read_as
     return policy

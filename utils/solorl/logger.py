@@ -87,7 +87,7 @@ class Logger:
 
     def __init__(self, folder: Path, steps: Clock, unit: str, returns: Collection[float], tracker: Any) -> None:
         self._folder, self._unit, self._returns, self._tracker = folder, unit, returns, tracker
-        self._steps_writer, self._following = EventWriter(folder, steps.first), ExitStack()
+        self._steps_writer, self._following = EventWriter(folder, steps.at_start), ExitStack()
         self.follow(steps, "")
 
     def follow(self, clock: Clock, phase: str) -> None:

@@ -18,12 +18,12 @@ from torch import nn
 from solorl.args import EVALUATIONS, Args
 from solorl.budget import OVER, Clock, end_warm_ups
 from solorl.checkpoint import save_checkpoint
-from solorl.device import SingleProcess
+from solorl.device import ProcessGroup
 from solorl.envs.make import EnvConfig
 from solorl.envs.stats import mean_metrics
 from solorl.envs.vector import Envs
 from solorl.errors import CannotWrite, Interrupted, NonFiniteError, UserError, WorkerDied, note
-from solorl.evaluation import Result, remember_training
+from solorl.evaluation import Result, with_env_metadata
 from solorl.evaluator import EarlyStopping, Evaluator
 from solorl.folder import RunFolder
 from solorl.integrations import integration
@@ -51,14 +51,15 @@ class Loop:
     code: Code
     config: dict[str, Any]
     steps: Clock
-    parts: dict[str, Any]
+    kept: dict[str, Any]
     pending: PendingMetrics
     experience: Experience
+    """The environments, or an offline dataset."""
     envs: Envs | None
     """The same as `experience`, unless that is a dataset."""
     eval_config: EnvConfig
     signals: Signals
-    ranks: SingleProcess
+    ranks: ProcessGroup
     saved: InitVar[dict[str, Any]]
     """The checkpoint, or empty for a new run."""
     cleanup: InitVar[ExitStack]
@@ -70,7 +71,9 @@ class Loop:
         self._clock, self._phase = steps, ""
         self._phases: dict[str, int] = saved.get("phases", {})  # the updates that each has made
         self._phases_begun: set[str] = set()
-        self._first_policy = self._frozen_policy() if steps.now == steps.first else None  # else it may have changed
+        self._first_policy = (
+            self._cpu_copy_of_policy() if steps.now == steps.at_start else None
+        )  # else it may have changed
         self._stopping, self._why_it_ended = EarlyStopping(args, saved.get("ending", {})), ""
         self._failure: Exception | None = None  # an evaluation's
         self._seconds_between_saves = args.checkpoint_seconds
@@ -79,7 +82,7 @@ class Loop:
         if args.track and not self.ranks.rank:
             tracker = cleanup.enter_context(integration("tracking").tracking(path, config))
         has_ended_early = bool(saved and self._stopping.reason())
-        self._folder: RunFolder = on_rank_0(RunFolder, path, self.code, config, steps.first, has_ended_early)
+        self._folder: RunFolder = on_rank_0(RunFolder, path, self.code, config, steps.at_start, has_ended_early)
         returns = self.envs.stats.recent_returns if self.envs else ()
         self._logger: Logger = on_rank_0(Logger, path, steps, args.budget_unit, returns, tracker)
         cleanup.callback(self._logger.close)
@@ -89,10 +92,14 @@ class Loop:
         steps.mark_saved()
 
     def between_passes(self, log_interval: int, eval_interval: int) -> bool:
-        """Log, evaluate and save if each is due, and say whether to make another pass. A signal raises here."""
+        """Log, evaluate and save if each is due, and say whether to make another pass. A signal raises here.
+
+        A pass is one iteration of the script's `while` loop.
+        """
         clock, stopping = self._clock, self._stopping
         episodes = self.envs.stats.take_episodes() if self.envs else []
         save_is_due = clock.has_run_for(self._seconds_between_saves)
+        # Under torchrun, all ranks must stop or save in the same pass.
         episodes, signal, save_is_due = self.ranks.agree(episodes, self.signals.received, save_is_due)
         if episodes:
             self._logger.add_episodes(episodes)
@@ -122,7 +129,7 @@ class Loop:
         episodes = self.ranks.gather(self.envs.stats.take_episodes() if self.envs else [])
         means = mean_metrics(self.ranks.gather(self.pending.take_means()))
         self._logger.add_episodes(heapq.merge(*episodes))
-        if means and (optimizer := next((x for x in self.parts.values() if hasattr(x, "param_groups")), None)):
+        if means and (optimizer := next((x for x in self.kept.values() if hasattr(x, "param_groups")), None)):
             rate = float(optimizer.param_groups[0]["lr"])  # 0 where each member of a population has its own
             means = ({"charts/learning_rate": rate} if rate else {}) | means
         self._logger.add_point(self._clock.now, means | self.pending.take_histograms())
@@ -131,13 +138,18 @@ class Loop:
         steps = self.steps
         steps.time_fraction = self.ranks.gather(self._stopping.time_fraction)[0]
         steps.seconds_left = self._stopping.seconds_left
+        # This lowers a flag such as args.learning_starts in place, so a script must read it in each pass.
         if (ended := end_warm_ups(self.args, steps.now, steps.time_fraction)) and not self.ranks.rank:
             self._folder.change_config(args=self._folder.config["args"] | ended)
 
     def _evaluation_is_due(self, interval: int, time_before: float) -> bool:
         """The default interval is a share of whichever budget is further spent."""
         clock = self.steps
-        if not self.args.eval_interval and clock.now > clock.before and clock.time_fraction > clock.now / clock.total:
+        if (
+            not self.args.eval_interval
+            and clock.now > clock.at_pass_start
+            and clock.time_fraction > clock.now / clock.total
+        ):
             return int(EVALUATIONS * clock.time_fraction) > int(EVALUATIONS * time_before)
         return clock.has_passed(interval) or bool(self.args.init_from and not clock.now)
 
@@ -148,11 +160,11 @@ class Loop:
         """
         if self.envs:
             self.envs.stats.flush()  # a fault in a step must stop the run before a model is kept
-        policy, failure = self._frozen_policy(), None
+        policy, failure = self._cpu_copy_of_policy(), None
         setting = (policy, self.steps.now, self._has_changed(policy), self.signals.check)
         job = partial(self._evaluator.evaluate_along_the_way, *setting)
         try:
-            with self.signals.may_rescue:
+            with self.signals.saves_if_hung:
                 self.envs.when_free(job) if self.envs else job()
         except Exception as error:
             failure = error
@@ -160,8 +172,8 @@ class Loop:
             self._failure = failure or RuntimeError("The evaluation failed in process 0.")
             raise self._failure
 
-    def _frozen_policy(self) -> nn.Module:
-        return remember_training(deepcopy(self.parts["policy"]).cpu().eval(), self.experience.spaces, self.eval_config)
+    def _cpu_copy_of_policy(self) -> nn.Module:
+        return with_env_metadata(deepcopy(self.kept["policy"]).cpu().eval(), self.experience.spaces, self.eval_config)
 
     def _has_changed(self, policy: nn.Module) -> bool:
         first = self._first_policy
@@ -171,28 +183,28 @@ class Loop:
         started, step = time.monotonic(), self.steps.now
         with suppress(CannotWrite):  # saving reports it, after trying the other files
             self._log()
-        self.ranks.require_equal(self.parts["policy"])
+        self.ranks.require_equal(self.kept["policy"])
         header = {
             "step": step,
             "phases": self._phases | ({self._phase: self._clock.now} if self._phase else {}),
             "spaces": asdict(self.experience.spaces),
-            "ending": self._stopping.state(),
+            "ending": self._stopping.state(),  # early stopping's
             "longest_episode": max(self.ranks.gather(self.experience.longest_episode)),
             "episodes_per_point": self.envs.stats.episodes_per_point if self.envs else 1,
             "random": self.ranks.gather(random_state()),
         }
-        self.ranks.on_rank_0(save_checkpoint, self._folder, header, self.parts, self._model, self._logger.flush_to_disk)
+        self.ranks.on_rank_0(save_checkpoint, self._folder, header, self.kept, self._model, self._logger.flush_to_disk)
         if (asked := self.args.checkpoint_seconds) >= ADAPTIVE_FROM_SECONDS:
             self._seconds_between_saves = max(asked, TRAIN_TO_SAVE_RATIO * (time.monotonic() - started))
         self._clock.mark_saved()
 
     def _model(self) -> dict[str, Any]:
-        policy, config = self._frozen_policy(), self._folder.config
+        policy, config = self._cpu_copy_of_policy(), self._folder.config
         return describe_model(policy, self.steps.now, config, self.eval_config, self.experience)
 
     def count_updates(self, phase: str, total: int, log_interval: int) -> Iterator[int]:
         self.leave_phase()
-        has_just_finished = (self.steps.is_spent or self._why_it_ended) and self.steps.now > self.steps.first
+        has_just_finished = (self.steps.is_spent or self._why_it_ended) and self.steps.now > self.steps.at_start
         if has_just_finished and phase not in self._phases_begun:
             self._phases[phase] = 0  # it follows the steps, so an extended run has it again
             self._save()
@@ -219,7 +231,7 @@ class Loop:
         self.pending.clock = clock
         self._logger.follow(clock, phase)
 
-    def rescue(self, signal: int) -> None:
+    def save_while_hung(self, signal: int) -> None:
         """Called by the watchdog, after a signal, while an environment hangs. The state is consistent then."""
         status = 1
         try:
@@ -251,7 +263,7 @@ class Loop:
             return
         if not self.ranks.gather(self._folder.has_result())[0]:  # a finished run that was opened again stays as it is
             self._save()
-        self.result = Result(self.path, self._frozen_policy(), None)
+        self.result = Result(self.path, self._cpu_copy_of_policy(), None)
         if error:
             self._say_how_to_resume()
         else:
@@ -260,7 +272,7 @@ class Loop:
     def _can_save_after(self, error: BaseException) -> bool:
         if isinstance(error, Interrupted) or error is self._failure:
             return True
-        has_looped = self.steps.before > self.steps.first
+        has_looped = self.steps.at_pass_start > self.steps.at_start
         env_failed = isinstance(error, WorkerDied) or bool(self.envs and error is self.envs.failure and has_looped)
         disk_failed = isinstance(error, CannotWrite) and not error.outcome  # a failed save has one, and is not retried
         return (env_failed or disk_failed) and self.ranks.count == 1  # several save together, and the others moved on
@@ -269,7 +281,7 @@ class Loop:
         step = self.steps.now
         if self.ranks.rank:
             return
-        if has_trained := step > self.steps.first:
+        if has_trained := step > self.steps.at_start:
             self._logger.progress.show()
         self._logger.progress.close()
         if self._why_it_ended:
@@ -277,7 +289,7 @@ class Loop:
             note(f"Ended at {self.args.budget_unit} {step:,}: {self._why_it_ended}.")
         if has_trained and not self._has_changed(policy):
             note(UNCHANGED)
-        with self.signals.may_rescue:
+        with self.signals.saves_if_hung:
             if self.envs:
                 self.envs.close()  # some simulators allow one open copy
             try:

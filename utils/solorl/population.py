@@ -57,7 +57,7 @@ def play_episodes(
             put_rows(seen, playing, before := map_fields(itemgetter(rows), envs.latest))
             fields = map_fields(given, seen)
             action = act(fields.pop("obs"), **fields).index_select(0, given(playing))
-            outcome = envs.step_rows(rows, to_array(to_bounds(action)))
+            outcome = envs.step_rows(to_array(to_bounds(action)), rows)
             put_rows(envs.latest, rows, outcome.fields)
             record = {"player": playing, "action": to_array(action), "before": before, "final": outcome.final_fields}
             records.append(

@@ -15,7 +15,7 @@ from solorl.args import Args, check_limits, check_memory, evaluation_interval
 from solorl.budget import Clock, fit_to_budget
 from solorl.checkpoint import check_storable, restore, unkept_among
 from solorl.device import keep_freed_memory, pick_device, processes, threads_that_fit, torch_threads
-from solorl.envs.backend import Request
+from solorl.envs.backend import BackendRequest
 from solorl.envs.make import EnvConfig, fit_args_to_env, settle_env_id
 from solorl.envs.start import start_envs
 from solorl.envs.vector import Envs
@@ -69,7 +69,7 @@ class Run:
         self._config |= {"run_id": uuid.uuid4().hex, "obs_form": script.obs_form, "budget_unit": args.budget_unit}
         self._checkpoint: dict[str, Any] = {}
         self._resumed_dir: Path | None = None
-        self._parts: dict[str, Any] = {}
+        self._kept: dict[str, Any] = {}  # networks, optimisers and replays by name, from `keep`
         self._envs: Envs | None = None  # `envs`, which a run on a dataset lacks
         self._loop: Loop | None = None
         self._signals, self._warnings, self._uses_compile = Signals(is_alone=self._ranks.count == 1), set[str](), False
@@ -129,10 +129,10 @@ class Run:
         """What the run learns from, and the environment that it is evaluated in."""
         args, script = self._args, self._script
         example = (env_config := EnvConfig.of(args, self._config["obs_form"])).example()
-        if words := self._settle_read_as(env_config.default_read_as(example.env, example.obs)):
-            example = (env_config := env_config.reading_also(words)).example()
+        if overrides := self._settle_read_as(env_config.default_read_as(example.env, example.obs)):
+            example = (env_config := env_config.reading_also(overrides)).example()
         eval_config = prepare_evaluation(args, env_config)
-        request = Request(args, env_config, example, script.calls_envs, script.overlaps, self.device)
+        request = BackendRequest(args, env_config, example, script.calls_envs, script.overlaps, self.device)
         share = self._ranks.share(args.num_envs)
         envs, backend, busy_cores = start_envs(request, script, eval_config, share, self._steps, self._signals)
         self.envs = self._envs = cleanup.enter_context(closing(envs))
@@ -144,7 +144,7 @@ class Run:
         return self.envs, eval_config
 
     def _settle_read_as(self, needed: list[str]) -> list[str]:
-        """Record the words that are added to --read-as, and give them. A resumed run keeps those that it began with."""
+        """Store and give what is added to --read-as, such as "pressure=float64". A resumed run keeps its own."""
         return self._config.setdefault("read_as", needed)
 
     def read_dataset(self, name: str | None) -> Dataset | None:
@@ -189,7 +189,7 @@ class Run:
     @property
     def new_steps(self) -> range:
         """The numbers, counted from 1, of the steps taken in this pass of the loop."""
-        return range(self._steps.before + 1, self._steps.now + 1)
+        return range(self._steps.at_pass_start + 1, self._steps.now + 1)
 
     @property
     def progress(self) -> float:
@@ -209,21 +209,21 @@ class Run:
         if self._loop:
             raise RuntimeError("Call run.keep before the loop, or a resumed run could not restore what it names.")
         check_storable(parts := others if policy is None else {"policy": policy, **others})
-        if "policy" in parts and "policy" not in self._parts:  # from here on there is something to save
-            self._cleanup.enter_context(closing(self._signals)).listen(self._rescue)
-        self._parts |= parts
-        self._scripts_frame = getattr(inspect.currentframe(), "f_back", None)  # for `_require_all_kept`
+        if "policy" in parts and "policy" not in self._kept:  # from here on there is something to save
+            self._cleanup.enter_context(closing(self._signals)).listen(self._save_while_hung)
+        self._kept |= parts
+        self._scripts_frame = getattr(inspect.currentframe(), "f_back", None)  # for `_keep_or_refuse_the_rest`
         args, ranks = self._args, self._ranks
-        fitting = threads_that_fit(self._parts.values(), self._thread_limit, args.num_envs // ranks.count)
+        fitting = threads_that_fit(self._kept.values(), self._thread_limit, args.num_envs // ranks.count)
         torch.set_num_threads(args.torch_threads or fitting)
         self._config["torch_threads"] = torch.get_num_threads()
-        seed = derive_seed(args.seed, Stream.GLOBAL, self.step, ranks.rank, len(self._parts))
+        seed = derive_seed(args.seed, Stream.GLOBAL, self.step, ranks.rank, len(self._kept))
         ranks.align(parts.values(), seed)
         if self._checkpoint:
-            restore(self._checkpoint, parts, self._parts, self.dir)
+            restore(self._checkpoint, parts, self._kept, self.dir)
             restore_randomness(self._checkpoint, ranks.rank, ranks.count, seed)
-        elif args.init_from and "policy" in self._parts:
-            start_from(args.init_from, self._parts["policy"], parts.values(), self._experience.spaces)
+        elif args.init_from and "policy" in self._kept:
+            start_from(args.init_from, self._kept["policy"], parts.values(), self._experience.spaces)
 
     def average(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
         """Each tensor's mean over the processes of torchrun, which must all call this."""
@@ -233,9 +233,9 @@ class Run:
         """Decorate an update, to apply --compile and --precision to it. Compiled, it returns no gradient."""
         self._uses_compile, asked = True, self._args.precision
         if self._args.compile:
-            update = cast(Function, compile_update(update, self.device, self._parts))
+            update = cast(Function, compile_update(update, self.device, self._kept))
         lowers = asked == "bf16" or (asked == "auto" and self._script.bfloat16 and has_fast_bfloat16(self.device))
-        if lowers and (wide := lowered_forwards(self._parts.values())):
+        if lowers and (wide := lowered_forwards(self._kept.values())):
             self._config["precision"], update = "bf16", cast(Function, with_forwards(update, wide))
         return update
 
@@ -267,15 +267,15 @@ class Run:
         """Let a signal save and stop the run here. `envs.step` does so too."""
         self._signals.check()
 
-    def _rescue(self, signal: int) -> None:
-        (self._loop or self._start_loop()).rescue(signal)
+    def _save_while_hung(self, signal: int) -> None:
+        (self._loop or self._start_loop()).save_while_hung(signal)
 
     def _start_loop(self) -> Loop:
         """The set-up is over. From here on the run writes in its folder."""
-        if "policy" not in self._parts:
+        if "policy" not in self._kept:
             raise RuntimeError("Call run.keep(policy, ...) before the loop.")
-        self._require_all_kept()
-        self._evaluated_in.require_playable(self._parts["policy"])
+        self._keep_or_refuse_the_rest()
+        self._evaluated_in.require_playable(self._kept["policy"])
         if self._args.compile and not self._uses_compile:
             self.warn("--compile does nothing in this script.")
         if self._args.precision == "bf16" and self._config["precision"] == "fp32":
@@ -287,7 +287,7 @@ class Run:
             code=self._script.code,
             config=self._config,
             steps=self._steps,
-            parts=self._parts,
+            kept=self._kept,
             pending=self._pending,
             experience=self._experience,
             envs=self._envs,
@@ -299,18 +299,18 @@ class Run:
         )
         return self._loop
 
-    def _require_all_kept(self) -> None:
+    def _keep_or_refuse_the_rest(self) -> None:
         """What training changes must be kept. Other networks, which might be targets, are saved without asking."""
         frame, self._scripts_frame = self._scripts_frame, None
-        names, others = unkept_among(frame.f_locals if frame else {}, self._parts)
+        names, others = unkept_among(frame.f_locals if frame else {}, self._kept)
         if names and not self._resumed_dir:
             fix = f"Add run.keep({', '.join(f'{name}={name}' for name in names)}), and keep any optimiser in it too."
             raise UserError(f"A resumed run would start {' and '.join(names)} afresh. {fix}")
         if names:
             self.warn(f"the checkpoint lacks {' and '.join(names)}, which starts afresh.")
-        self._parts |= others
+        self._kept |= others
         if saved := {name: part for name, part in others.items() if name in self._checkpoint.get("parts", ())}:
-            restore(self._checkpoint, saved, self._parts, self.dir)
+            restore(self._checkpoint, saved, self._kept, self.dir)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
         """The loop saves and concludes, and then everything closes."""
@@ -318,7 +318,7 @@ class Run:
             if is_out_of_memory(error) and not (self._envs and error is self._envs.failure):
                 raise UserError(OUT_OF_MEMORY) from error
             is_stopped = isinstance(error, Interrupted | WorkerDied)
-            if not self._loop and self._steps.now > self._steps.first and (is_stopped or not error):
+            if not self._loop and self._steps.now > self._steps.at_start and (is_stopped or not error):
                 self._start_loop()  # the script has taken steps outside any `unfinished` loop
             self._cleanup.__exit__(kind, error, traceback)
         if self._loop and self._loop.result:

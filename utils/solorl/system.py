@@ -133,17 +133,17 @@ class Signals:
     def __init__(self, is_alone: bool = True) -> None:
         self._is_alone = is_alone
         self.received: int | None = None
-        self.may_rescue = Watchdog()  # a `with` block in which another thread may checkpoint the run
+        self.saves_if_hung = Watchdog()  # a `with` block in which another thread may checkpoint the run
         self._cleanup = ExitStack()
         self._terminals = [stream for stream in (1, 2) if os.isatty(stream)]
 
-    def listen(self, rescue: Callable[[int], None] | None = None) -> None:
+    def listen(self, save: Callable[[int], None] | None = None) -> None:
         for number in STOPS if _is_main_thread() else ():
             if not is_under_nohup(number):
                 before = signal.signal(number, self._receive)
                 self._cleanup.callback(signal.signal, number, signal.SIG_DFL if before is None else before)
-        if rescue and self._is_alone and _is_main_thread():
-            self._cleanup.enter_context(self.may_rescue.watching(rescue))
+        if save and self._is_alone and _is_main_thread():
+            self._cleanup.enter_context(self.saves_if_hung.watching(save))
 
     def _receive(self, number: int, frame: FrameType | None) -> None:
         if self.received and number == signal.SIGINT:
@@ -161,7 +161,7 @@ class Signals:
 
 
 class Watchdog:
-    """Calls `rescue` from a thread of its own if, some time after a signal, the main one is still in a `with` block.
+    """Calls `save` from a thread of its own if, some time after a signal, the main one is still in a `with` block.
 
     The main thread cannot leave the block meanwhile. A handler would not do: it waits for native code to return.
     """
@@ -177,12 +177,12 @@ class Watchdog:
         self._busy.acquire()
 
     @contextmanager
-    def watching(self, rescue: Callable[[int], None]) -> Iterator[None]:
+    def watching(self, save: Callable[[int], None]) -> Iterator[None]:
         heard, told = socket.socketpair()
         with told:
             told.setblocking(False)
             before = signal.set_wakeup_fd(told.fileno(), warn_on_full_buffer=False)
-            (thread := threading.Thread(target=self._watch, args=[heard, rescue], daemon=True)).start()
+            (thread := threading.Thread(target=self._watch, args=[heard, save], daemon=True)).start()
             try:
                 yield
             finally:
@@ -191,18 +191,18 @@ class Watchdog:
                 told.shutdown(socket.SHUT_WR)  # closing would not do, as a forked child may hold it open
                 thread.join()  # or it might free the run's tensors while Python exits, which aborts the process
 
-    def _watch(self, heard: socket.socket, rescue: Callable[[int], None]) -> None:
+    def _watch(self, heard: socket.socket, save: Callable[[int], None]) -> None:
         with heard, suppress(ConnectionError):
             for (number,) in iter(lambda: heard.recv(1), b""):
                 if number in STOPS and not self._closed.wait(SECONDS_OF_GRACE):
-                    self._rescue_when_idle(rescue, number)
+                    self._save_when_idle(save, number)
 
-    def _rescue_when_idle(self, rescue: Callable[[int], None], number: int) -> None:
+    def _save_when_idle(self, save: Callable[[int], None], number: int) -> None:
         while not self._busy.acquire(timeout=1):
             if self._closed.is_set():
                 return
         try:
-            rescue(number)
+            save(number)
         finally:
             self._busy.release()
 

@@ -1,8 +1,8 @@
 """What steps the environments. A backend takes and gives new NumPy arrays, with one row for each sub-environment.
 
 It is a module in the table of integrations/__init__.py, whose name is among the choices of --env-backend. It has two
-functions of a `Request`: `unsupported_reason` says why it cannot take it, if so, and `start` gives a `Backend`. One
-that starts `Request.workers` on this machine sets `HAS_WORKERS`. One that gives no NumPy arrays names its `ADAPTER`.
+functions of a `BackendRequest`: `unsupported_reason` says why it cannot take it, if so, and `start` gives a `Backend`.
+One that starts workers on this machine sets `HAS_WORKERS`. One that gives no NumPy arrays names its `ADAPTER`.
 """
 
 from collections.abc import Callable, Sequence
@@ -18,7 +18,7 @@ from solorl.args import Args
 from solorl.device import CPU
 from solorl.envs.infos import Info
 from solorl.envs.lookup import BATCHED_BACKENDS
-from solorl.envs.make import SUCCESSORS, EnvConfig, Example
+from solorl.envs.make import SUCCESSORS, EnvConfig, EnvProbe
 from solorl.errors import UserError
 from solorl.integrations import integration
 from solorl.records import Fields
@@ -27,12 +27,12 @@ from solorl.system import usable_cores
 
 
 @dataclass(frozen=True)
-class Request:
-    """What a run asks of a backend. `calls_envs` and `overlaps` are as the script declares them."""
+class BackendRequest:
+    """What a run asks of a backend. `calls_envs` and `overlaps` (stepping during updates) are the script's."""
 
     args: Args
     config: EnvConfig
-    example: Example
+    example: EnvProbe
     calls_envs: bool = False
     overlaps: bool = False
     device: torch.device = CPU
@@ -71,6 +71,7 @@ class StepResult(NamedTuple):
     """What a step gives, with raw rewards. Where an episode has ended, `fields` are already the next one's first."""
 
     fields: Fields
+    """All that the policy acts on, as {"obs": ..., "mask": ...}, with a row for each sub-environment."""
     final_fields: Fields
     """Those that the action led to. They differ from `fields` only where an episode has ended."""
     reward: np.ndarray
@@ -103,7 +104,7 @@ class Backend(Protocol):
         job()
 
 
-def choose_backend(request: Request) -> tuple[str, str]:
+def choose_backend(request: BackendRequest) -> tuple[str, str]:
     """The backend's name, and the reason if a quicker one is passed over."""
     name, passed_over = str(request.args.env_backend), ""
     if name == "auto":

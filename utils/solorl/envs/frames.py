@@ -43,10 +43,23 @@ class FrameSchema(Schema):
     def encode(self, obs: Any, rows: tuple[int, ...] = (), xp: Any = np) -> Any:
         return xp.array(obs, "uint8")
 
+    def takes(self, space: gym.Space) -> bool:
+        """Whether it is the images' space, where grey ones may lack their last axis."""
+        own = self.image_space
+        return space == own or (
+            own.shape[2:] == (1,) and space == Box(own.low[..., 0], own.high[..., 0], dtype=np.uint8)
+        )
+
     def stacks_of(self, images: np.ndarray) -> np.ndarray:
         """The observations of an episode with these images."""
-        first, *others = map(self.to_frame, images)
+        first, *others = map(self.to_frame, np.reshape(images, (len(images), *self.image_space.shape)))
         return np.array([*accumulate(others, next_stack, initial=first_stack(first, self.spaces.frame_stack))])
+
+    def are_stacks(self, episode: np.ndarray) -> bool:
+        """Whether `stacks_of` could have given these observations."""
+        channels = self.spaces.frame_shape[0]
+        starts_right = np.array_equal(episode[0], first_stack(episode[0, -channels:], self.spaces.frame_stack))
+        return starts_right and np.array_equal(episode[:-1, channels:], episode[1:, :-channels])
 
     def to_frame(self, given: Any) -> np.ndarray:
         given, shape = np.asarray(given), self.image_space.shape

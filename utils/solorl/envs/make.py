@@ -43,7 +43,7 @@ PRIVILEGED = "privileged_state"  # what Playground's simulator knows and its rob
 SUCCESSORS = {f"{name}-v3": f"{name}-v4" for name in ("HalfCheetah", "Hopper", "Swimmer", "Walker2d")}
 
 
-class Example(NamedTuple):
+class EnvProbe(NamedTuple):
     """One environment, closed again, and what its first reset gave."""
 
     env: gym.Env
@@ -201,7 +201,7 @@ class EnvConfig:
             return [] if any(word.startswith(f"{PRIVILEGED}=") for word in self.read_as) else [f"{PRIVILEGED}=skip"]
         return [] if self.is_builtin else schema_of(env).too_fine_for_float32(obs, self.read_as)
 
-    def example(self) -> Example:
+    def example(self) -> EnvProbe:
         self.maker()  # imports the user's modules, which may draw random numbers, and only do so once
         with ForkedRng(0), closing(self.make()) as env:
             obs, info = env.reset(seed=0, options=self.options_of(0))
@@ -209,7 +209,7 @@ class EnvConfig:
             is_masked = "mask" in info.get(FIELDS, ()) or Reader(schema, env=env).masks.found(obs, info)
             masks: MaskRule = "ignored" if not self.action_mask else "given" if is_masked else "absent"
             has_time_limit = bool(self.spec().max_episode_steps or own_time_limit(env))
-            return Example(env, schema, info, masks, has_time_limit, obs)
+            return EnvProbe(env, schema, info, masks, has_time_limit, obs)
 
 
 def wrong_kind(env_id: str, env: Any) -> UserError:

@@ -12,7 +12,7 @@ from gymnasium.utils.env_checker import data_equivalence
 from gymnasium.vector import AutoresetMode, VectorEnv
 from gymnasium.vector.utils import concatenate, create_empty_array, iterate
 
-from solorl.envs.backend import Backend, Request, ResetResult, StepResult, SubEnv
+from solorl.envs.backend import Backend, BackendRequest, ResetResult, StepResult, SubEnv
 from solorl.envs.infos import Info, InfoRows, snapshot
 from solorl.envs.lookup import creator_of, takes
 from solorl.envs.wrappers import require_one_reward
@@ -24,7 +24,7 @@ from solorl.seeding import ForkedRng
 SUSPICIOUS_ENDINGS = 50
 
 
-def unsupported_reason(request: Request) -> str:
+def unsupported_reason(request: BackendRequest) -> str:
     if not request.config.spec().vector_entry_point:
         return f"{request.config.env_id} registers no vector_entry_point"
     if request.config.adapter:
@@ -32,7 +32,7 @@ def unsupported_reason(request: Request) -> str:
     return (needs := request.needs_each_env()) and f"{needs} cannot reach the environments inside a vector class"
 
 
-def reason_for_sync(request: Request) -> str:
+def reason_for_sync(request: BackendRequest) -> str:
     """A class that spends a row's next step on its reset has no real transition to give for it."""
     with ForkedRng(0):
         vector, mode = make_vector(request.config.spec(), 1)
@@ -42,14 +42,14 @@ def reason_for_sync(request: Request) -> str:
     return ""
 
 
-def start(request: Request, subenvs: Sequence[SubEnv]) -> Backend:
+def start(request: BackendRequest, subenvs: Sequence[SubEnv]) -> Backend:
     return NativeBackend(request, subenvs)
 
 
 class NativeBackend(Backend):
     """For a class that resets in the same step, or when it is told to."""
 
-    def __init__(self, request: Request, subenvs: Sequence[SubEnv]) -> None:
+    def __init__(self, request: BackendRequest, subenvs: Sequence[SubEnv]) -> None:
         config, example = request.config, request.example
         self._vector, self._mode = make_vector(spec := config.spec(), len(subenvs))
         single = self._vector.single_observation_space, self._vector.single_action_space

@@ -4,7 +4,7 @@ from functools import partial
 
 from solorl.args import evaluation_interval
 from solorl.budget import Clock
-from solorl.envs.backend import Backend, ExclusiveBackend, IsolatedBackend, Request, SubEnv, choose_backend
+from solorl.envs.backend import Backend, BackendRequest, ExclusiveBackend, IsolatedBackend, SubEnv, choose_backend
 from solorl.envs.check import (
     SAME_STARTS,
     RewardSize,
@@ -25,7 +25,7 @@ from solorl.system import Signals
 
 
 def start_envs(
-    request: Request, script: Script, eval_config: EnvConfig, share: range, clock: Clock, signals: Signals
+    request: BackendRequest, script: Script, eval_config: EnvConfig, share: range, clock: Clock, signals: Signals
 ) -> tuple[Envs, str, int]:
     """The environments, their backend's name, and the cores that they use while the script updates.
 
@@ -57,7 +57,7 @@ def start_envs(
     return envs, name, request.workers(len(share)) if script.overlaps and hasattr(module, "HAS_WORKERS") else 0
 
 
-def _introduce(request: Request, backend: str, eval_config: EnvConfig) -> None:
+def _introduce(request: BackendRequest, backend: str, eval_config: EnvConfig) -> None:
     args, config, example = request.args, request.config, request.example
     masks = ", with action masks" if example.masks == "given" and not example.spaces.agents else ""
     note(f"Environments: {args.num_envs} x {config} on {backend}{masks}")
@@ -73,7 +73,7 @@ def _introduce(request: Request, backend: str, eval_config: EnvConfig) -> None:
         note(f"Warning: {SAME_STARTS}")
 
 
-def _reward_check(request: Request, script: Script) -> RewardSize | None:
+def _reward_check(request: BackendRequest, script: Script) -> RewardSize | None:
     """For a user's task, in a script that takes rewards as they come."""
     scales = script.scales_rewards
     is_stock = request.config.is_builtin and ":" not in request.config.env_id

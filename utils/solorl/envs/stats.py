@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from solorl.budget import Clock
-from solorl.envs.backend import Request
+from solorl.envs.backend import BackendRequest
 from solorl.envs.check import RewardSize
 from solorl.envs.infos import Info, InfoLog, Totals
 from solorl.errors import note
@@ -34,7 +34,7 @@ class EpisodeStatistics:
     `clock` counts the steps of all. `rows` number this process's sub-environments from 0.
     """
 
-    def __init__(self, request: Request, share: range, clock: Clock, rewards: RewardSize | None = None) -> None:
+    def __init__(self, request: BackendRequest, share: range, clock: Clock, rewards: RewardSize | None = None) -> None:
         self.share, self.clock, self.scores = share, clock, Scores(len(share), self.flush)
         self.recent_returns: deque[float] = deque(maxlen=20)
         self.longest_episode, self.episodes_per_point = 0, 1
@@ -52,22 +52,22 @@ class EpisodeStatistics:
         self.episodes_per_point = checkpoint.get("episodes_per_point", 1)
 
     def advance_clock(self, steps: int) -> int:
-        """Put one vector step on the clock. Returns the count before it, which is its `start`."""
-        start, self.clock.sent = self.clock.now, 0
+        """Put one vector step on the clock. Returns the count before it."""
+        step_before, self.clock.sent = self.clock.now, 0
         self.clock.now += steps + self._envs_on_other_ranks
-        return start
+        return step_before
 
     def mark_sent(self) -> None:
         self.clock.sent = len(self.share) + self._envs_on_other_ranks
 
-    def step_number(self, start: int, place: int) -> int:
-        """Each sub-environment's step has a number of its own, by its `place` among those that were stepped."""
-        return start + self.share.start + place + 1
+    def step_number(self, step_before: int, batch_index: int) -> int:
+        """Each sub-environment's step has a number of its own, by its index among those that were stepped."""
+        return step_before + self.share.start + batch_index + 1
 
     def add(
-        self, start: int, rows: np.ndarray | None, reward: np.ndarray, ended: np.ndarray, infos: Sequence[Info]
+        self, step_before: int, rows: np.ndarray | None, reward: np.ndarray, ended: np.ndarray, infos: Sequence[Info]
     ) -> None:
-        """One vector step of all sub-environments, or of some `rows`. `ended` lists places among those."""
+        """One vector step of all sub-environments, or of some `rows`. `ended` indexes that batch."""
         if self._rewards:
             self._rewards.add(reward)
         if rows is None:
@@ -88,9 +88,9 @@ class EpisodeStatistics:
         self.scores.add(ended_rows, returns)
         self.longest_episode = int(lengths.max(initial=self.longest_episode))
         pairs = zip(ended.tolist(), ended_rows.tolist(), strict=True) if self._reads_infos else ()
-        info_metrics = [self._metrics_of(infos[place] | self._totals.of(row)) for place, row in pairs]
+        info_metrics = [self._metrics_of(infos[batch_index] | self._totals.of(row)) for batch_index, row in pairs]
         self._totals.restart(ended_rows)
-        self._finish(np.array([ended + self.step_number(start, 0), returns, lengths]), info_metrics)
+        self._finish(np.array([ended + self.step_number(step_before, 0), returns, lengths]), info_metrics)
 
     def _metrics_of(self, last_info: Info) -> dict[str, float]:
         return {f"info/{key}": x for key, x in self._info_log.values(self._config.last_infos(last_info)).items()}

@@ -17,7 +17,7 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from solorl.envs.backend import Backend, Request, ResetResult, StepResult, SubEnv
+from solorl.envs.backend import Backend, BackendRequest, ResetResult, StepResult, SubEnv
 from solorl.envs.sync import factory
 from solorl.errors import Interrupted, UserError, WorkerDied
 from solorl.records import map_fields
@@ -27,7 +27,7 @@ from solorl.system import STOPS, is_under_nohup
 MakeShard = Callable[[Sequence[SubEnv]], Backend]
 SECONDS_TO_CLOSE = 5
 HAS_WORKERS = True
-unsupported_reason = Request.lacks_id
+unsupported_reason = BackendRequest.lacks_id
 
 
 class Shard:
@@ -120,7 +120,7 @@ def _joined(shards: Sequence[Any]) -> Any:
     return type(shards[0])(*(map_fields(join, *parts) for parts in zip(*shards, strict=True)))
 
 
-def start(request: Request, subenvs: Sequence[SubEnv]) -> Backend:
+def start(request: BackendRequest, subenvs: Sequence[SubEnv]) -> Backend:
     return AsyncBackend(factory(request), subenvs, request.workers(len(subenvs)))
 
 

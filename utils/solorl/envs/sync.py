@@ -7,7 +7,7 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
-from solorl.envs.backend import Backend, Request, ResetResult, StepResult, SubEnv
+from solorl.envs.backend import Backend, BackendRequest, ResetResult, StepResult, SubEnv
 from solorl.envs.infos import Info, snapshot
 from solorl.envs.wrappers import core_of
 from solorl.errors import UserError
@@ -15,15 +15,15 @@ from solorl.masks import MaskRule
 from solorl.records import Fields
 from solorl.schema import Reader, schema_of
 
-unsupported_reason = Request.lacks_id
+unsupported_reason = BackendRequest.lacks_id
 
 
-def factory(request: Request) -> Callable[[Sequence[SubEnv]], Backend]:
+def factory(request: BackendRequest) -> Callable[[Sequence[SubEnv]], Backend]:
     """Starts sub-environments in any process that it is sent to."""
     return partial(SyncBackend, request.config.maker(), request.example.masks)
 
 
-def start(request: Request, subenvs: Sequence[SubEnv]) -> Backend:
+def start(request: BackendRequest, subenvs: Sequence[SubEnv]) -> Backend:
     return factory(request)(subenvs)
 
 
@@ -41,6 +41,7 @@ class SyncBackend(Backend):
             raise UserError(
                 "Each call gave the same environment object. Make a new one each time, or set num_envs to 1."
             )
+        # Each turns an observation and its info into {"obs": ..., "mask": ...}.
         self._readers = [Reader(schema_of(env), masks, env) for env in self._envs]
         self._subenvs = subenvs
         self._unused_seeds = {i: subenv.seed for i, subenv in enumerate(subenvs)}

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from solorl.device import to_array, to_tensor
-from solorl.envs.backend import Backend, Request, StepResult
+from solorl.envs.backend import Backend, BackendRequest, StepResult
 from solorl.envs.infos import Info
 from solorl.envs.stats import EpisodeStatistics
 from solorl.envs.wrappers import get_attr, set_attr
@@ -19,6 +19,9 @@ from solorl.errors import NonFiniteError, UserError
 from solorl.masks import MaskReader
 from solorl.records import Fields, Transition, by_path, map_fields
 from solorl.system import Signals
+
+# Of the message about a value that is not finite, by its source. The field's name goes in.
+SUBJECTS = {"policy": "the policy's {} for", "step": "the {} from", "reset": "the first {} from"}
 
 
 @dataclass
@@ -28,7 +31,7 @@ class Step:
     obs: Tensor
     """The observation to act on next: a new episode's first, where one has just ended."""
     reached_obs: Tensor
-    """The observation that the action really led to."""
+    """The observation that the action really led to: gymnasium's final_obs where an episode ended, else `obs`."""
     reward: Tensor
     terminated: Tensor
     truncated: Tensor
@@ -60,7 +63,7 @@ class Envs:
     clips_rewards = False
     stats_type: Any = EpisodeStatistics
 
-    def __init__(self, request: Request, backend: Backend, stats: EpisodeStatistics, signals: Signals) -> None:
+    def __init__(self, request: BackendRequest, backend: Backend, stats: EpisodeStatistics, signals: Signals) -> None:
         example, device = request.example, request.device
         self.spaces, self.num_envs, self.device = example.spaces, len(stats.share), device
         self.has_masks, self.has_time_limit = example.masks == "given", example.has_time_limit
@@ -85,20 +88,20 @@ class Envs:
     def reset(self) -> Tensor:
         """Start a new episode everywhere. Returns [num_envs, *obs_shape]."""
         self._require_idle()
-        with self._signals.may_rescue:
+        with self._signals.saves_if_hung:
             self.latest, self.reset_info = self._backend.reset()
-        self._require_finite(self.latest, "the first {} from")
+        self._require_finite(self.latest, "reset")
         self.stats.restart()
         self.fields = map_fields(self._to_tensor, self.latest)
         return self.fields.pop("obs")
 
     def step(self, action: Tensor) -> Step:
         """Take [num_envs, action_size], as `Spaces` describes it."""
-        return self._as_step(self.step_rows(None, to_array(action)))
+        return self._as_step(self.step_rows(to_array(action)))
 
     def send(self, action: Tensor) -> None:
         """Begin a step, which `receive` ends. Environments outside this thread take it while the script goes on."""
-        self._sent = self._backend.send(self._decoded(None, to_array(action)))
+        self._sent = self._backend.send(self._to_env_actions(to_array(action)))
         self.stats.mark_sent()
 
     def receive(self) -> Step:
@@ -122,9 +125,9 @@ class Envs:
 
     # The rest is for solorl itself.
 
-    def step_rows(self, rows: np.ndarray | None, actions: np.ndarray) -> StepResult:
-        """Step in NumPy, and only `rows` if they are given. The caller keeps `latest` up to date."""
-        return self._run_step(partial(self._backend.step, self._decoded(rows, actions), rows), rows)
+    def step_rows(self, actions: np.ndarray, rows: np.ndarray | None = None) -> StepResult:
+        """Step in NumPy, for populations: only the environments numbered in `rows`. The caller updates `latest`."""
+        return self._run_step(partial(self._backend.step, self._to_env_actions(actions, rows), rows), rows)
 
     @property
     def example_obs(self) -> Any:
@@ -143,37 +146,37 @@ class Envs:
             self._backend.close()
 
     def _take_sent(self) -> Callable[[], Any]:
-        if not (finish := self._sent):
+        if not (get_result := self._sent):
             raise RuntimeError("Call envs.send before each envs.receive.")
         self._sent = None
-        return finish
+        return get_result
 
-    def _decoded(self, rows: np.ndarray | None, actions: np.ndarray) -> np.ndarray:
+    def _to_env_actions(self, actions: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
         """The policy's actions, checked and in the environment's own form."""
         self._require_idle()
-        self._require_finite({"action": actions}, "the policy's {} for", rows)
+        self._require_finite({"action": actions}, "policy", rows)
         if len(self._choices):
             self._require_in_range(actions)
         if "mask" in self.latest:
             self._require_allowed(actions, self.latest["mask"] if rows is None else self.latest["mask"][rows])
         return self._schema.decode(actions)
 
-    def _run_step(self, finish: Callable[[], StepResult], rows: np.ndarray | None) -> StepResult:
+    def _run_step(self, get_result: Callable[[], StepResult], rows: np.ndarray | None) -> StepResult:
         """Take or finish the backend's step, check it and count it."""
-        outcome: StepResult = self._wait_for(finish)
-        self._require_finite({**outcome.final_fields, "reward": outcome.reward}, "the {} from", rows)
+        outcome: StepResult = self._wait_for(get_result)
+        self._require_finite({**outcome.final_fields, "reward": outcome.reward}, "step", rows)
         if len(ended := (outcome.terminated | outcome.truncated).nonzero()[0]):
-            self._require_finite(outcome.fields, "the first {} from", rows)
-        start = self.stats.advance_clock(len(outcome.reward))
-        self.stats.add(start, rows, outcome.reward, ended, outcome.info)
+            self._require_finite(outcome.fields, "reset", rows)
+        step_before = self.stats.advance_clock(len(outcome.reward))
+        self.stats.add(step_before, rows, outcome.reward, ended, outcome.info)
         return outcome
 
-    def _wait_for(self, finish: Callable[[], Any]) -> Any:
+    def _wait_for(self, get_result: Callable[[], Any]) -> Any:
         """The script's state is consistent meanwhile, so a signal or a failure may save and stop the run here."""
         self._signals.check()
         try:
-            with self._signals.may_rescue:
-                return finish()
+            with self._signals.saves_if_hung:
+                return get_result()
         except Exception as error:
             self.failure = error
             raise
@@ -184,7 +187,7 @@ class Envs:
         reward, terminated, truncated = self._reward_and_done(outcome)
         rest = to_tensor(reward.astype("f")), to_tensor(terminated), to_tensor(truncated)
         step = Step(self.fields.pop("obs"), final.pop("obs"), *rest, outcome.info, outcome.reset_info)
-        for name in final:
+        for name in final:  # acted_mask and reached_mask, and the same pair for each field of an adapter
             vars(step).update({f"acted_{name}": before[name], f"reached_{name}": final[name]})
         return step
 
@@ -205,18 +208,17 @@ class Envs:
     def _require_allowed(self, actions: np.ndarray, masks: np.ndarray) -> None:
         self._masks.require_allowed(actions, masks)
 
-    def _require_finite(self, fields: Fields, what: str, rows: np.ndarray | None = None) -> None:
-        """`what` is the message's subject, with {} for the field's name."""
+    def _require_finite(self, fields: Fields, source: str, rows: np.ndarray | None = None) -> None:
         for name, x in fields.items():
             if type(x) is dict:
-                self._require_finite(by_path({name: x}), what, rows)
+                self._require_finite(by_path({name: x}), source, rows)
             # The sum of squares is the quickest way to see that all is well.
             elif x.dtype.kind == "f" and not math.isfinite(np.vdot(x, x)) and not np.isfinite(x).all():
                 row, *entry = where = tuple(np.argwhere(~np.isfinite(x))[0].tolist())
                 found = f"{x[where]} in entry {self._name_of(entry)}" if entry else x[where]
                 step = self.stats.step_number(self.stats.clock.now, row)
                 env = self.stats.share[row if rows is None else rows[row]]
-                what = what.format(name.replace("obs", "observation", 1))
+                what = SUBJECTS[source].format(name.replace("obs", "observation", 1))
                 raise NonFiniteError(f"At step {step}, {what} environment {env} has {found}.")
 
     def _name_of(self, entry: list[int]) -> str:

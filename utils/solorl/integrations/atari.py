@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 
 from solorl.args import Args, Count, Depth, Fraction, Limit, Range, Width
-from solorl.envs.backend import Request, StepResult
+from solorl.envs.backend import BackendRequest, StepResult
 from solorl.envs.frames import Frames, FrameSchema
 from solorl.envs.make import EnvConfig
 from solorl.envs.vector import Envs
@@ -97,7 +97,7 @@ class PixelConfig(EnvConfig):
 class PixelEnvs(Envs):
     """Lives and clipping, which change what is learned from and not what is logged."""
 
-    def __init__(self, request: Request, *rest: Any) -> None:
+    def __init__(self, request: BackendRequest, *rest: Any) -> None:
         super().__init__(request, *rest)
         args = cast(PixelArgs, request.args)
         self._clipping_is_news = is_other = not is_game(request.config.spec())

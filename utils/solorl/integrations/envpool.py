@@ -10,7 +10,7 @@ import numpy as np
 from gymnasium.envs.registration import EnvSpec
 from gymnasium.spaces import Box
 
-from solorl.envs.backend import Backend, Request, ResetResult, StepResult, SubEnv
+from solorl.envs.backend import Backend, BackendRequest, ResetResult, StepResult, SubEnv
 from solorl.envs.frames import first_stack, next_stack
 from solorl.envs.infos import Info, InfoRows, empty_reset_infos, parse_key
 from solorl.envs.lookup import ENVPOOL, module_of
@@ -32,7 +32,7 @@ DIFFERING_GAMES = (
 )
 
 
-def unsupported_reason(request: Request) -> str:
+def unsupported_reason(request: BackendRequest) -> str:
     config, args = request.config, request.args
     if config.given is not None:
         return "it was given in Python"
@@ -74,7 +74,7 @@ class Task(NamedTuple):
     """Those to pass on, or None for all."""
 
 
-def task_of(request: Request) -> Task:
+def task_of(request: BackendRequest) -> Task:
     config, env = request.config, request.example.env
     rest = config.spec().max_episode_steps, request.example.schema, request.example.masks
     if config.spec().id == ENVPOOL:
@@ -88,14 +88,14 @@ def task_of(request: Request) -> Task:
     return Task(pool_name(config.env_id), settings, *rest, SHARED_INFO.get(config.env_id, ()))
 
 
-def factory(request: Request, threads: int) -> Callable[[Sequence[SubEnv]], Backend]:
+def factory(request: BackendRequest, threads: int) -> Callable[[Sequence[SubEnv]], Backend]:
     if request.config.adapter == "pixels":
         fire_steps = request.example.env.get_wrapper_attr("fire_steps")
         return partial(AtariPoolBackend, request.config.spec(), request.example.spaces.frame_stack, fire_steps, threads)
     return partial(PoolBackend, task_of(request), threads)
 
 
-def start(request: Request, subenvs: Sequence[SubEnv]) -> Backend:
+def start(request: BackendRequest, subenvs: Sequence[SubEnv]) -> Backend:
     return factory(request, request.workers(len(subenvs)))(subenvs)
 
 

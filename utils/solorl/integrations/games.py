@@ -16,7 +16,7 @@ from torch import Tensor
 
 from solorl.args import Args, Whole
 from solorl.device import to_array
-from solorl.envs.backend import Backend, Request, ResetResult, StepResult
+from solorl.envs.backend import Backend, BackendRequest, ResetResult, StepResult
 from solorl.envs.infos import Info
 from solorl.envs.make import EnvConfig, wrong_kind
 from solorl.envs.vector import Envs
@@ -139,7 +139,7 @@ class GameEnvs(Envs):
     opponent: Callable[[Tensor, Tensor | None], Tensor]
     """From observations and masks to actions, for every other seat. Set it before `reset`, and at any time after."""
 
-    def __init__(self, request: Request, backend: Backend, *rest: Any) -> None:
+    def __init__(self, request: BackendRequest, backend: Backend, *rest: Any) -> None:
         super().__init__(request, Answered(backend, self._answer), *rest)
 
     @torch.inference_mode()

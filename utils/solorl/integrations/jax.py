@@ -8,7 +8,7 @@ from typing import Any
 
 from gymnasium.envs.registration import EnvSpec
 
-from solorl.envs.backend import Request, SubEnv
+from solorl.envs.backend import BackendRequest, SubEnv
 from solorl.envs.lookup import JAX
 from solorl.errors import import_extra
 
@@ -34,7 +34,7 @@ def find(name: str, module: str, kwargs: dict[str, Any], adapter: str) -> EnvSpe
     return EnvSpec(JAX, "solorl.integrations.jax_tasks:JaxEnv", max_episode_steps=limit, kwargs=naming)
 
 
-def unsupported_reason(request: Request) -> str:
+def unsupported_reason(request: BackendRequest) -> str:
     if request.config.spec().id != JAX:
         return f"{request.config.env_id} is not gymnax/NAME, brax/NAME or playground/NAME"
     if request.config.adapter:
@@ -44,7 +44,7 @@ def unsupported_reason(request: Request) -> str:
     return (needs := request.needs_each_env()) and f"{needs} cannot reach the environments inside a compiled step"
 
 
-def start(request: Request, subenvs: Sequence[SubEnv]) -> Any:
+def start(request: BackendRequest, subenvs: Sequence[SubEnv]) -> Any:
     from solorl.integrations.jax_vector import Batch
 
     return Batch(request.example, request.config.spec().max_episode_steps or 2**31 - 1, subenvs, request.device)

@@ -15,7 +15,7 @@ from torch import Tensor
 from solorl.device import to_array, to_tensor
 from solorl.envs.backend import ResetResult, SubEnv
 from solorl.envs.infos import Info, InfoRows, LazySequence, empty_reset_infos
-from solorl.envs.make import Example
+from solorl.envs.make import EnvProbe
 from solorl.envs.stats import EpisodeStatistics
 from solorl.envs.vector import Envs, Step
 from solorl.errors import NonFiniteError, note
@@ -58,7 +58,7 @@ def device_beside(device: torch.device) -> Any:
 
 
 class Batch:
-    def __init__(self, example: Example, time_limit: int, subenvs: Sequence[SubEnv], device: torch.device) -> None:
+    def __init__(self, example: EnvProbe, time_limit: int, subenvs: Sequence[SubEnv], device: torch.device) -> None:
         self._read, self._time_limit = partial(example.schema.encode, rows=(len(subenvs),), xp=jnp), time_limit
         self._space: Any = example.env.action_space
         self._beside = device_beside(device)
@@ -110,7 +110,7 @@ class Batch:
         return positions, self._read(obs)
 
     def _step_all(self, before: Any, given: jax.Array, waiting: tuple[jax.Array, Any] | None) -> Any:
-        actions, is_action = self._decoded(given)
+        actions, is_action = self._to_env_actions(given)
         positions, obs, reward, terminated, truncated, info = jax.vmap(self._simulator.step)(before, actions)
         final_obs = self._read(obs)
         truncated |= positions.elapsed >= self._time_limit
@@ -131,7 +131,7 @@ class Batch:
         )
         return positions, next_obs, final_obs, reward, jnp.stack([terminated, truncated]), info, ledger
 
-    def _decoded(self, given: jax.Array) -> tuple[jax.Array, jax.Array]:
+    def _to_env_actions(self, given: jax.Array) -> tuple[jax.Array, jax.Array]:
         """As `Schema.decode`, and whether each row is an action at all."""
         space, dtype = self._space, jax.dtypes.canonicalize_dtype(self._space.dtype)
         actions = given.reshape(-1, *space.shape)
@@ -185,9 +185,9 @@ class JaxEnvs(Envs):
     def reset(self) -> Tensor:
         self._require_idle()
         self.stats.restart()
-        with self._signals.may_rescue:
+        with self._signals.saves_if_hung:
             self.latest, self.reset_info = self._backend.reset()
-        self._require_finite(map_fields(to_array, self.latest), "the first {} from")
+        self._require_finite(map_fields(to_array, self.latest), "reset")
         return self.latest["obs"]
 
     def step(self, action: Tensor, live: np.ndarray | None = None) -> Step:
@@ -203,8 +203,8 @@ class JaxEnvs(Envs):
     def receive(self) -> Step:
         return self._finish(self._take_sent(), None)
 
-    def _finish(self, finish: Callable[[], Stepped], rows: np.ndarray | None) -> Step:
-        stepped = self._wait_for(finish)
+    def _finish(self, get_result: Callable[[], Stepped], rows: np.ndarray | None) -> Step:
+        stepped = self._wait_for(get_result)
         self.latest = stepped.fields
         self.stats.defer(stepped, rows)
         return Step(stepped.fields["obs"], stepped.final_fields["obs"], *stepped[2:7])

@@ -9,7 +9,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 from statistics import fmean
-from typing import Any, cast
+from typing import Any
 from unittest.mock import patch
 
 import numpy as np
@@ -116,8 +116,7 @@ class EpisodeReader:
     def __init__(self, schema: Schema, recorded_space: Any) -> None:
         self.spaces, self._schema, space = schema.spaces, schema, schema.observation_space
         self._actions = action_leaves(schema.action_space)
-        has_images = isinstance(schema, FrameSchema) and recorded_space == schema.image_space
-        self._stack = cast(FrameSchema, schema).stacks_of if has_images else None  # else it has the stacks themselves
+        self._stack = schema.stacks_of if isinstance(schema, FrameSchema) and schema.takes(recorded_space) else None
         self._mask_is_observed = isinstance(space, Dict) and MASK_KEY in space.spaces
 
     def require_parts(self, recorded: Any, name: str) -> None:
@@ -126,10 +125,12 @@ class EpisodeReader:
         observed = {leaf.keys: _form_of(leaf.space) for leaf in leaves(recorded.observation_space)}
         fits = self._stack or all(observed.get(leaf.keys) == _form_of(leaf.space) for leaf in seen)
         if not fits or _bounded_forms(acted) != _bounded_forms(self._actions):
+            images = getattr(self._schema, "image_space", None)
+            hint = f" Its stacks follow --frame-stack and --frame-size, and are made from {images}." if images else ""
             raise UserError(
                 f"The dataset {name} does not match the environment. It has observations in "
                 f"{recorded.observation_space} and actions in {recorded.action_space}, but the environment has "
-                f"{self.spaces}. Check --env-id, --env-kwargs and --env-wrapper."
+                f"{self.spaces}. Check --env-id, --env-kwargs and --env-wrapper.{hint}"
             )
 
     def obs(self, observations: Any, count: int) -> Any:
@@ -140,9 +141,12 @@ class EpisodeReader:
                 leaf, observations, count, "observation"
             )
         try:
-            return self._schema.encode(observations, (count,))
+            encoded = self._schema.encode(observations, (count,))
         except UserError as error:
             raise Flaw("has an image with other values or another shape than its space's bytes") from error
+        if isinstance(self._schema, FrameSchema) and not self._schema.are_stacks(encoded):
+            raise Flaw("has stacks that do not start with their first frame repeated, and move on by one in each step")
+        return encoded
 
     def actions(self, actions: Any, count: int) -> np.ndarray:
         """Indices from 0, and then continuous dimensions in the environment's units."""

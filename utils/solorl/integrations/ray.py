@@ -11,7 +11,7 @@ from typing import Any
 from unittest import mock
 
 from solorl.envs import sync
-from solorl.envs.backend import Backend, Request, SubEnv
+from solorl.envs.backend import Backend, BackendRequest, SubEnv
 from solorl.envs.lookup import module_of
 from solorl.envs.subproc import MakeShard, Shard, ShardedBackend
 from solorl.errors import UserError, WorkerDied, import_extra, note
@@ -23,11 +23,11 @@ OUR_MODULES = ("__main__", "__mp_main__", "algos", "evals", "solorl")
 OBJECT_STORE_BYTES = 2**28  # observations pass through it and do not stay
 
 
-def unsupported_reason(request: Request) -> str:
+def unsupported_reason(request: BackendRequest) -> str:
     return request.lacks_id() and envpool.unsupported_reason(request)
 
 
-def start(request: Request, subenvs: Sequence[SubEnv]) -> Backend:
+def start(request: BackendRequest, subenvs: Sequence[SubEnv]) -> Backend:
     config, has_envpool_inside = request.config, not envpool.unsupported_reason(request)
     if has_envpool_inside:
         note("Note: each Ray worker steps its environments in envpool.")

@@ -12,7 +12,7 @@ from gymnasium.envs.registration import EnvSpec
 from torch import Tensor
 
 from solorl.args import Args
-from solorl.envs.backend import Request, StepResult
+from solorl.envs.backend import BackendRequest, StepResult
 from solorl.envs.infos import Info, Totals, snapshot
 from solorl.envs.make import EnvConfig, wrong_kind
 from solorl.envs.stats import EpisodeStatistics
@@ -266,7 +266,7 @@ class TeamEnvs(Envs):
 
     state_size, stats_type = 0, TeamStatistics
 
-    def __init__(self, request: Request, *rest: Any) -> None:
+    def __init__(self, request: BackendRequest, *rest: Any) -> None:
         super().__init__(request, *rest)
         self.state_spaces: Spaces = request.example.env.get_wrapper_attr("state_spaces")
         """The state as if it were an observation, for `ObsNormalizer` and `Encoder`."""

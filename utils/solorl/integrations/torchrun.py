@@ -10,6 +10,7 @@ from typing import Any, Self, TypeVar
 import torch
 from torch import Tensor, distributed, nn
 
+from solorl.device import ProcessGroup
 from solorl.errors import UserError
 from solorl.seeding import seed_globals
 
@@ -27,9 +28,7 @@ class Silent:
         return None
 
 
-class Ranks:
-    """What `SingleProcess` is to a run in one process."""
-
+class Ranks(ProcessGroup):
     def __init__(self) -> None:
         self.rank, self.count, self._local_rank = (int(os.environ[n]) for n in ("RANK", "WORLD_SIZE", "LOCAL_RANK"))
 
@@ -51,9 +50,7 @@ class Ranks:
             if self._local_rank >= torch.cuda.device_count():
                 raise UserError(f"Each process needs its own GPU, and this machine has {torch.cuda.device_count()}.")
             torch.cuda.set_device(self._local_rank)
-        has_nccl = (
-            device.type == "cuda" and distributed.is_nccl_available()
-        )  # Windows has none, and Gloo is only slower
+        has_nccl = device.type == "cuda" and distributed.is_nccl_available()  # Windows has none
         distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=PATIENCE)
         try:
             yield

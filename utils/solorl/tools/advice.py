@@ -10,7 +10,7 @@ import numpy as np
 
 from solorl.args import Args, ResetOptions, flag
 from solorl.cli import by_flag, parse, with_configs
-from solorl.envs.backend import Request, SubEnv
+from solorl.envs.backend import BackendRequest, SubEnv
 from solorl.envs.check import can_be_open_together, require_same_spaces
 from solorl.envs.make import EnvConfig, settle_env_id
 from solorl.envs.wrappers import OLD_API
@@ -94,7 +94,7 @@ def _config_of(flags: list[tuple[str, list[str]]]) -> tuple[Args, EnvConfig]:
 def _advise(words: list[str], flags: dict[str, list[str]], args: Args, config: EnvConfig) -> None:
     is_alone = not can_be_open_together(config, config)
     subenvs = args.num_envs if "num_envs" in flags else 1 if is_alone else COPIES
-    request = Request(Args(num_envs=subenvs, env_workers=args.env_workers), config, example := config.example())
+    request = BackendRequest(Args(num_envs=subenvs, env_workers=args.env_workers), config, example := config.example())
     spaces, has_masks, speeds = example.spaces, example.masks == "given", {}
     print(f"\nSteps per second, with {subenvs} environments and random actions:")
     for name in BACKENDS:
@@ -138,7 +138,7 @@ def _reason(entry: Entry, spaces: Spaces, has_masks: bool) -> str:
     return f"it is the first choice for {task}" if entry.script.first_choice else f"it takes {task} and your flags"
 
 
-def _speed(name: str, request: Request) -> float:
+def _speed(name: str, request: BackendRequest) -> float:
     count = request.args.num_envs
     subenvs = [SubEnv(i, request.config.options_of(i)) for i in range(count)]
     schema, generator = request.example.schema, np.random.default_rng(0)

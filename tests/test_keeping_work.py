@@ -102,11 +102,15 @@ def test_run_whose_terminal_is_gone_saves_and_says_nothing():
     assert process.returncode == 128 + signal.SIGHUP and load("run/checkpoint.pt")["step"]
 
 
+# With no updates, during which the signal would stop the run before it began to wait.
+IN_A_WORKER = {"env_backend": "async", "env_workers": 1, "learning_starts": 1000}
+
+
 @pytest.mark.parametrize(
     ("script", "settings", "step"),
     [
         (dqn, {}, 148),
-        pytest.param(flash_sac, {"env_backend": "async", "env_workers": 1}, 148, marks=pytest.mark.thorough),
+        pytest.param(flash_sac, IN_A_WORKER, 148, marks=pytest.mark.thorough),
         pytest.param(ppo, {"eval_interval": 128, "eval_episodes": 50}, 128, marks=pytest.mark.thorough),
     ],
     ids=["in_this_process", "in_a_worker", "in_an_evaluation"],

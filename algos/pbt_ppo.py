@@ -8,7 +8,7 @@ Departures from the papers: all members are ranked at once, by their training ep
 drawn from a range. A round starts new episodes, so that each return is of one line of weights. Each member standardises
 its observations and advantages, normalises its rewards and clips its gradient, and has small networks that start
 orthogonal. Scaled observations are clipped to +-10, Adam's epsilon is 1e-5, and a Gaussian lives in units where the
-action bounds are -1 and 1.
+action bounds are -1 and 1. A short budget, of which each member has only a share, gets more epochs.
 
     python algos/pbt_ppo.py --strategy cso --env-id Walker2d-v3 --env-backend envpool
 """

@@ -192,6 +192,9 @@ def train(args: Args) -> solorl.Result:
 
         obs = envs.reset()
         while run.unfinished():
+            if args.anneal_lr:
+                solorl.scale_lr(actor_optimizer, 1 - run.progress)
+                solorl.scale_lr(critic_optimizer, 1 - run.progress)
             with torch.inference_mode():
                 if run.step < args.learning_starts:
                     action = torch.empty(envs.num_envs, envs.spaces.action_size, device=run.device).uniform_(-1, 1)
@@ -201,9 +204,6 @@ def train(args: Args) -> solorl.Result:
             replay.add(step.transition(obs, action))
             obs = step.obs
 
-            if args.anneal_lr:
-                solorl.scale_lr(actor_optimizer, 1 - run.progress)
-                solorl.scale_lr(critic_optimizer, 1 - run.progress)
             for n in run.new_updates(args.learning_starts, args.train_frequency, args.gradient_steps):
                 batch = replay.sample(args.batch_size)
                 run.log(update_critic(batch))

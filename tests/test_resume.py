@@ -167,7 +167,8 @@ def test_resumed_run_has_its_replay_and_does_not_warm_up_again(script, monkeypat
     probes.STEPS.clear()
     script.train(script.Args(resume="run", total_timesteps=288))
     after = replayed("run", "action")
-    assert torch.equal(after[:256], before) and steps[0] == 8
+    assert torch.equal(after[:256], before)
+    assert steps[0] == (4 if script.SCRIPT.overlaps else 8)  # 4 more are under way
     assert after[256:264].float().std() < 1e-6  # before the first update, and with no noise, a policy repeats itself
 
 

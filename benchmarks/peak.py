@@ -64,6 +64,7 @@ def measure(script: Any) -> tuple[float, float]:
 
     settings = {"env_id": "Hopper-v5", "device": "cpu", "learning_starts": 100, "batch_size": 256}
     settings |= {"norm_obs": False, "norm_reward": False}
+    settings |= {"layer_norm": False} if script is td3 else {}
     with (
         tempfile.TemporaryDirectory() as folder,
         mock.patch.object(solorl.Run, "compile", metered),

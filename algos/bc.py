@@ -25,6 +25,7 @@ SCRIPT = solorl.Script(
     actions=["discrete", "multi_discrete", "continuous", "mixed"],
     masks=True,
     images=True,
+    bfloat16=True,
 )
 HELD_OUT_FREQUENCY = 20  # updates for each batch of the held-out loss
 

@@ -25,7 +25,7 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Size, Whole, Width
 
-SCRIPT = solorl.Script(globals(), family="sac", actions=["continuous"], needs_bounds=True, images=True)
+SCRIPT = solorl.Script(globals(), family="sac", actions=["continuous"], needs_bounds=True, images=True, bfloat16=True)
 R_MAX, D_MAX = 3.0, 5.0  # the limits on batch renormalisation's corrections
 VARIANCE_FLOOR = 1e-3  # keeps a unit that seldom fires from being blown up
 ROUNDING = 1e-10  # a variance no larger is that of a constant

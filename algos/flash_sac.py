@@ -1,19 +1,16 @@
-"""FlashSAC: SAC with many environments and few updates, which normalisation makes count. For bounded Box actions.
+"""FlashSAC: SAC with many environments and few updates, which a categorical critic makes count. For bounded actions.
 
 Kim et al., 2026, "FlashSAC: Fast and Stable Off-Policy Reinforcement Learning for High-Dimensional Robot Control"
-(arXiv:2604.04539). The defaults are sized for a laptop. The paper's, for a GPU, have two residual blocks in each
-network (128 wide in the actor, 256 in the critics), a far larger replay, far fewer updates for each step, and
---num-envs 1024 --batch-size 2048 --learning-rate 3e-4 --tau 0.01 --target-std 0.15.
+(arXiv:2604.04539). The defaults are sized for a laptop: small MLPs, trained by SOAP. The paper's, for a GPU, are
+--num-blocks 2 --critic-hidden-size 256 --optimizer adam --learning-rate 3e-4 --batch-size 2048 --num-envs 1024
+--train-frequency 512 --tau 0.01 --n-atoms 101 --soft-target --alpha 0.01 --target-std 0.15 --no-anneal-std
+--gamma-warmup 0 --learning-starts 10000.
 
-This keeps the paper's kind of entropy target, its repeated noise, low starting temperature and n-step returns.
-Departures: the networks are MLPs with layer normalisation, not residual blocks with batch and RMS normalisation; the
-critics give a value, not a distribution; and weights are not projected to unit length. The learning rate falls
-linearly, and further. Rewards are centred as well as scaled, and the discount factor may start low. The entropy target
-starts higher and falls. The critics' target has no entropy term, which would reward or punish survival (Yu et al.,
-2022, arXiv:2201.12434). A short budget gets more updates for each step, and shorter returns. Random play holds each
-action. Observations are standardised and clipped to +-10. Actions are in units where the bounds are -1 and 1. Each is
-chosen before a round of updates, and taken during it. Any images go through one encoder, which the critics' loss alone
-trains, and whose features are scaled by 0.25.
+Departures that remain with those flags: weights are not projected to unit length, and the learning rate falls linearly,
+and further. Rewards are centred as well as scaled, and the atoms are spaced unevenly. Observations are standardised and
+clipped to +-10, in place of a first batch normalisation. Noise is held for less where the state moves fast. Actions are
+in units where the bounds are -1 and 1. Each is chosen before a round of updates, and taken during it. Any images go
+through one encoder, which the critics' loss alone trains, and whose features are scaled by 0.25.
 
     python algos/flash_sac.py --env-id Walker2d-v5
 """
@@ -22,6 +19,7 @@ import copy
 import math
 from dataclasses import dataclass
 from operator import itemgetter
+from typing import Annotated, Literal
 
 import numpy as np
 import torch
@@ -41,6 +39,8 @@ SCRIPT = solorl.Script(
     first_choice=True,
 )
 LOG_STD_RANGE = (-20.0, 2.0)  # keeps the deviation from overflowing or reaching zero
+LARGEST_REWARD = {True: 3, False: 1000}  # with normalisation and without
+FAR = 0.5  # a sum of squared changes in standardised features
 
 
 @dataclass(kw_only=True)
@@ -51,36 +51,42 @@ class Args(solorl.Args):
     """a gymnasium id, module:Class, or module:Name-v0 to import the module that registers it"""
     total_timesteps: Count = 1_000_000
     """the budget, in steps summed over environments"""
-    num_envs: Count = solorl.by_budget(16, under=320_000, towards=1)
-    """parallel environments; goes linearly to 1 for budgets under 320,000"""
+    num_envs: Count = solorl.by_budget(8, under=80_000, towards=1)
+    """parallel environments; goes linearly to 1 for budgets under 80,000"""
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
     dataset: str | None = None
     """a Minari id or folder, whose steps go into replay before the first step"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
-    train_frequency: Count = solorl.by_budget(16, under=320_000, towards=1)
-    """steps between rounds of updates; goes linearly to 1 for budgets under 320,000"""
+    train_frequency: Count = solorl.by_budget(8, under=80_000, towards=1)
+    """steps between rounds of updates; goes linearly to 1 for budgets under 80,000"""
     gradient_steps: Size = 1
     """critic updates after every --train-frequency steps"""
     policy_frequency: Count = 2
     """critic updates for each update of the actor and the temperature"""
-    batch_size: Size = 128
+    batch_size: Size = 256
     """transitions in each update"""
+    optimizer: Literal["soap", "adam"] = "soap"
+    """the optimiser of all networks"""
     learning_rate: NonNegative = 3e-3
-    """Adam's learning rate"""
+    """the optimiser's learning rate"""
     anneal_lr: bool = True
     """lower the learning rate linearly to a twentieth"""
     gamma: Fraction = 0.99
     """the discount factor"""
     gamma_warmup: Whole = 100_000
-    """gamma rises from 0.9 over these steps, or over 3/4 of the budget if that is less"""
-    n_step: Repeats = solorl.by_budget(3, under=320_000, towards=1)
-    """rewards summed before the target bootstraps; goes linearly to 1 for budgets under 320,000"""
-    tau: Rate = 0.05
+    """if episodes terminate, gamma rises from 0.9 over these steps, or over 3/4 of the budget if that is less"""
+    n_step: Repeats = 1
+    """rewards summed before the target bootstraps"""
+    n_atoms: Width = 64
+    """the returns that a critic gives probabilities to"""
+    soft_target: bool = False
+    """count the next action's entropy in the critics' target, where it would reward or punish survival"""
+    tau: Rate = 0.1
     """how far each update moves the target critics towards the online ones"""
-    alpha: NonNegative = 0.01
-    """the initial temperature, which weighs entropy against normalised reward"""
+    alpha: NonNegative = solorl.by_budget(0.3, under=80_000, towards=0.01)
+    """the initial temperature, the weight of entropy; goes linearly to 0.01 for budgets under 80,000"""
     autotune: bool = True
     """adjust the temperature to hold the entropy at that of a Gaussian of --target-std"""
     target_std: NonNegative = 0.25
@@ -88,17 +94,21 @@ class Args(solorl.Args):
     anneal_std: bool = True
     """lower --target-std linearly to a twentieth"""
     max_hold: Size = 16
-    """the steps that a random action is held for, and the most that a draw of noise is; 1 draws at every step"""
+    """the most steps that a random action or a draw of noise is held for; 1 draws at every step"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
     hidden_size: Width = 128
     """the width of the actor's hidden layers"""
-    critic_hidden_size: Width = 256
+    critic_hidden_size: Width = 128
     """the width of the critics' hidden layers"""
     num_layers: Depth = 2
     """hidden layers in each network"""
+    norm_first_layer: bool = False
+    """normalise the first hidden layer as the others are, which hides the size of an observation"""
+    num_blocks: Annotated[Whole, solorl.Limit(64)] = 0
+    """the paper's residual blocks with batch normalisation, so many in place of --num-layers"""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -106,14 +116,30 @@ class Args(solorl.Args):
             raise solorl.UserError("A temperature of 0 cannot be tuned. Raise --alpha, or add --no-autotune.")
         if not self.target_std:
             raise solorl.UserError("--target-std must be above 0.")
+        if self.n_atoms < 2:
+            raise solorl.UserError("--n-atoms must be at least 2.")
+
+
+class Block(nn.Module):
+    def __init__(self, width: int) -> None:
+        super().__init__()
+        widen = [nn.Linear(width, 4 * width, bias=False), nn.BatchNorm1d(4 * width), nn.ReLU()]
+        self.layers = nn.Sequential(*widen, nn.Linear(4 * width, width, bias=False), nn.BatchNorm1d(width), nn.ReLU())
+
+    def forward(self, x: Tensor) -> Tensor:
+        return x + self.layers(x)
 
 
 def network(inputs: int, outputs: int, width: int, args: Args) -> nn.Sequential:
-    layers: list[nn.Module] = []
-    for _ in range(args.num_layers):
-        layers += [nn.Linear(inputs, width), nn.LayerNorm(width, elementwise_affine=False), nn.ReLU()]
-        inputs = width
-    return nn.Sequential(*layers, nn.Linear(inputs, outputs))
+    layers: list[nn.Module] = [nn.Linear(inputs, width)]
+    if args.num_blocks:
+        layers += [*(Block(width) for _ in range(args.num_blocks)), nn.RMSNorm(width)]
+    else:
+        norm = nn.LayerNorm(width, elementwise_affine=False)
+        layers += [norm, nn.ReLU()] if args.norm_first_layer else [nn.ReLU()]
+        for _ in range(args.num_layers - 1):
+            layers += [nn.Linear(width, width), norm, nn.ReLU()]
+    return nn.Sequential(*layers, nn.Linear(width, outputs))
 
 
 class Policy(nn.Module):
@@ -127,6 +153,7 @@ class Policy(nn.Module):
         self.to_bounds = solorl.ActionScaler(spaces, require_bounds=True)
         with torch.no_grad():
             self.actor[-1].get_parameter("weight").mul_(0.1)  # the first actions depend little on the observation
+        self.eval()  # any batch normalisation acts on running statistics
 
     def features(self, obs: Tensor) -> Tensor:
         return self.encoder(self.normalizer(obs))
@@ -148,28 +175,45 @@ class Policy(nn.Module):
 
 
 class Critic(nn.Module):
-    """Two Q-networks side by side, which return [2, batch]."""
+    """Two networks side by side, which give the log-probabilities of the atoms as [2, batch, atom]."""
+
+    atoms: Tensor
 
     def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
-        self.layers = solorl.stacked([network(inputs, 1, args.critic_hidden_size, args) for _ in range(2)])
+        largest = LARGEST_REWARD[args.norm_reward] / max(1 - args.gamma, 1e-4)
+        # Spaced by sinh, few atoms tell small returns apart and still reach the largest.
+        places = math.asinh(largest) * torch.linspace(-1, 1, args.n_atoms)
+        self.atoms = nn.Buffer(places.sinh())
+        self.layers = solorl.stacked([network(inputs, args.n_atoms, args.critic_hidden_size, args) for _ in range(2)])
+        with torch.no_grad():  # at first, every return is expected to be near 0
+            self.layers[-1].get_parameter("weight").zero_()
+            self.layers[-1].get_parameter("bias").copy_(-0.5 * places.square().clamp(max=40))  # none is ruled out
+        self.layers.append(nn.LogSoftmax(-1))
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
-        return self.layers(torch.cat([features, action], -1)).squeeze(-1)
+        return self.layers(torch.cat([features, action], -1))
 
 
 @dataclass
 class HeldNoise:
-    """Gaussian noise, of which each draw lasts for a Zipf(2) number of steps up to `max_hold`, or for all of them."""
+    """Gaussian noise, of which each draw lasts for a Zipf(2) number of steps up to `max_hold`, or for all of them.
+
+    It ends sooner where the state moves fast: a slow system needs a sustained push, which throws a quick one over.
+    """
 
     noise: Tensor
+    previous: Tensor | float = 0.0
+    moved: Tensor | float = 0.0
     steps_left: int = 0
 
-    def __call__(self, max_hold: int, in_full: bool) -> Tensor:
+    def __call__(self, features: Tensor, max_hold: int, in_full: bool) -> Tensor:
+        moved = self.moved + (features - self.previous).square().mean(-1, keepdim=True)
+        is_over = (moved > FAR) | (self.steps_left == 0)
+        self.noise = torch.randn_like(self.noise).where(is_over, self.noise)
         if not self.steps_left:
-            self.noise = torch.randn_like(self.noise)
             self.steps_left = max_hold if in_full else min(np.random.zipf(2), max_hold)
-        self.steps_left -= 1
+        self.previous, self.moved, self.steps_left = features, moved * ~is_over, self.steps_left - 1
         return self.noise
 
 
@@ -200,7 +244,7 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor | None = None
 def discount(step: int, progress: float, args: Args) -> float:
     """The horizon 1 / (1 - gamma) grows geometrically from 10 steps.
 
-    A long one teaches a clumsy policy to terminate, and so escape its costs, and drowns an action's effect in noise.
+    A long one teaches a clumsy policy to terminate, and so escape its costs. Where none can, a short one only misleads.
     """
     left = max(0, 1 - max(step / args.gamma_warmup, progress / 0.75)) if args.gamma_warmup else 0
     return min(args.gamma, 1 - (1 - args.gamma) ** (1 - left) / 10**left)
@@ -225,17 +269,36 @@ def first_obs(window: solorl.Transition) -> Tensor:
     return solorl.map_fields(itemgetter(0), window.obs)
 
 
+def mean_of(log_probs: Tensor, atoms: Tensor) -> Tensor:
+    return (log_probs.exp() * atoms).sum(-1)
+
+
+def project(returns: Tensor, probs: Tensor, atoms: Tensor) -> Tensor:
+    """Share each of the [batch, atom] returns' probability between the atoms on either side, so as to keep its mean."""
+    below = torch.bucketize(returns, atoms[1:-1])
+    upper_share = probs * ((returns - atoms[below]) / atoms.diff()[below]).clamp(0, 1)
+    return torch.zeros_like(probs).scatter_add(-1, below, probs - upper_share).scatter_add(-1, below + 1, upper_share)
+
+
 def critic_loss(
-    policy: Policy, critic: Critic, target: Critic, window: solorl.Transition, gamma: float | Tensor
+    policy: Policy, critic: Critic, target: Critic, window: solorl.Transition, gamma: Tensor, alpha: Tensor, args: Args
 ) -> tuple[Tensor, Tensor]:
-    """The squared error to the n rewards plus gamma^n min Q'(s', a'), and the Q-values."""
+    """The cross-entropy to the n rewards plus gamma^n Z'(s', a'), of the target with the lower mean. And the means."""
     with torch.no_grad():
         reward_sum, factor, next_obs = n_step_return(window, gamma)
         next_features = policy.features(next_obs)
-        next_action, _ = policy.sample(next_features)
-        q_target = reward_sum + factor * target(next_features, next_action).amin(0)
-    q_values = critic(policy.features(first_obs(window)), window.action[0])
-    return nn.functional.mse_loss(q_values, q_target.expand(2, -1)), q_values
+        next_action, next_log_prob = policy.sample(next_features)
+    size = len(factor)
+    inputs, next_inputs = [policy.features(first_obs(window)), window.action[0]], [next_features, next_action]
+    if args.num_blocks:  # both networks see both pairs, so that they normalise alike, and each keeps its half
+        inputs = next_inputs = [torch.cat(pair) for pair in zip(inputs, next_inputs, strict=True)]
+    with torch.no_grad():
+        first, second = target(*next_inputs)[:, -size:]
+        lower = first.where((mean_of(first, critic.atoms) < mean_of(second, critic.atoms))[:, None], second)
+        next_returns = critic.atoms - alpha * next_log_prob[:, None] if args.soft_target else critic.atoms
+        probs = project(reward_sum[:, None] + factor[:, None] * next_returns, lower.exp(), critic.atoms)
+    log_probs = critic(*inputs)[:, :size]
+    return -(probs * log_probs).sum(-1).mean(), mean_of(log_probs, critic.atoms)
 
 
 def actor_loss(policy: Policy, critic: Critic, obs: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
@@ -243,7 +306,7 @@ def actor_loss(policy: Policy, critic: Critic, obs: Tensor, alpha: Tensor) -> tu
     with torch.no_grad():
         features = policy.features(obs)
     action, log_prob = policy.sample(features)
-    return (alpha * log_prob - critic(features, action).min(0).values).mean(), -log_prob.mean()
+    return (alpha * log_prob - mean_of(critic(features, action), critic.atoms).min(0).values).mean(), -log_prob.mean()
 
 
 @torch.no_grad()
@@ -261,18 +324,21 @@ def train(args: Args) -> solorl.Result:
         weights, target_weights = [*critic.parameters()], [*target.parameters()]
         temperature = Temperature(args.alpha).to(run.device)
         reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward).to(run.device)
-        actor_optimizer = solorl.Adam(policy.actor, temperature, lr=args.learning_rate)
-        critic_optimizer = solorl.Adam(critic, policy.encoder, lr=args.learning_rate)
+        optimizer_type = solorl.SOAP if args.optimizer == "soap" else solorl.Adam
+        actor_optimizer = optimizer_type(policy.actor, temperature, lr=args.learning_rate)
+        critic_optimizer = optimizer_type(critic, policy.encoder, lr=args.learning_rate)
         data = run.read_dataset(args.dataset)
         replay = solorl.Replay(envs, args.buffer_size, budget=args.total_timesteps, start_with=data)
+        terminates = torch.tensor(False, device=run.device)
         run.keep(policy, critic=critic, target=target, temperature=temperature, reward_normalizer=reward_normalizer)
         run.keep(actor_optimizer=actor_optimizer, critic_optimizer=critic_optimizer, replay=replay)
+        run.keep(terminates=terminates)
 
         @run.compile
         def update_critic(window: solorl.Transition, gamma: Tensor) -> dict[str, Tensor]:
             policy.normalizer.update(first_obs(window))  # the scale follows what is learned from
             window.reward = reward_normalizer(window)
-            loss, q_values = critic_loss(policy, critic, target, window, gamma)
+            loss, q_values = critic_loss(policy, critic, target, window, gamma, temperature(), args)
             solorl.minimize(loss, critic_optimizer)
             polyak_average(target_weights, weights, args.tau)
             return {"losses/qf_loss": loss, "losses/q_values": reward_normalizer.denormalize(q_values.mean())}
@@ -280,7 +346,11 @@ def train(args: Args) -> solorl.Result:
         @run.compile
         def update_actor(obs: Tensor, target_std: Tensor) -> dict[str, Tensor]:
             alpha = temperature()
+            policy.train()  # any batch normalisation follows only the network that learns
+            critic.eval()
             loss, entropy = actor_loss(policy, critic, obs, alpha)
+            policy.eval()
+            critic.train()
             target_entropy = envs.spaces.action_size * (math.sqrt(2 * math.pi * math.e) * target_std).log()
             alpha_loss = temperature.loss(entropy, target_entropy) if args.autotune else 0
             solorl.minimize(loss + alpha_loss, actor_optimizer)  # they share no weights, so this is a step on each
@@ -290,9 +360,11 @@ def train(args: Args) -> solorl.Result:
         obs = envs.reset()
         while run.unfinished():
             with torch.inference_mode():
-                is_random = run.step < args.learning_starts  # erf makes the same noise uniform
-                noise = held_noise(args.max_hold, in_full=is_random)
-                action = torch.erf(noise / math.sqrt(2)) if is_random else policy.sample(policy.features(obs), noise)[0]
+                if is_random := run.step < args.learning_starts:
+                    policy.normalizer.update(obs)
+                noise = held_noise(features := policy.features(obs), args.max_hold, in_full=is_random)
+                # erf makes the same noise uniform.
+                action = torch.erf(noise / math.sqrt(2)) if is_random else policy.sample(features, noise)[0]
                 envs.send(policy.to_bounds(action))  # the environments step during the updates
 
             left = 1 - 0.95 * run.progress
@@ -300,7 +372,8 @@ def train(args: Args) -> solorl.Result:
                 solorl.scale_lr(actor_optimizer, left)
                 solorl.scale_lr(critic_optimizer, left)
             target_std = torch.tensor(args.target_std * (left if args.anneal_std else 1.0), device=run.device)
-            gamma = reward_normalizer.gamma = target_std.new_tensor(discount(run.step, run.progress, args))
+            rising = discount(run.step, run.progress, args)
+            gamma = reward_normalizer.gamma = torch.where(terminates, rising, args.gamma)
             warm_up = max(args.learning_starts, envs.num_envs)  # the replay is empty during the first step
             for n in run.new_updates(warm_up, args.train_frequency, args.gradient_steps):
                 window = replay.sample_windows(args.batch_size, args.n_step)
@@ -310,6 +383,7 @@ def train(args: Args) -> solorl.Result:
 
             step = envs.receive()
             replay.add(step.transition(obs, action))
+            terminates |= step.terminated.any()
             obs = step.obs
     return run.result
 

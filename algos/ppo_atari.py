@@ -25,7 +25,9 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Repeats, Size, Width
 
-SCRIPT = solorl.Script(globals(), family="ppo", actions=["discrete"], masks=True, distributed=True, first_choice=True)
+SCRIPT = solorl.Script(
+    globals(), family="ppo", actions=["discrete"], masks=True, distributed=True, first_choice=True, bfloat16=True
+)
 
 
 @dataclass(kw_only=True)

@@ -26,11 +26,7 @@ import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Repeats, Size, Width
 
 SCRIPT = solorl.Script(
-    globals(),
-    family="ppo",
-    actions=["discrete", "multi_discrete"],
-    masks=True,
-    images=True,
+    globals(), family="ppo", actions=["discrete", "multi_discrete"], masks=True, images=True, bfloat16=True
 )
 
 

@@ -21,7 +21,7 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Rate, Size, Whole, Width
 
-SCRIPT = solorl.Script(globals(), family="sac", actions=["continuous"], needs_bounds=True, images=True)
+SCRIPT = solorl.Script(globals(), family="sac", actions=["continuous"], needs_bounds=True, images=True, bfloat16=True)
 LOG_STD_RANGE = (-20.0, 2.0)  # keeps the deviation from overflowing or reaching zero
 
 

@@ -23,7 +23,14 @@ import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Rate, Size, Whole, Width
 
 SCRIPT = solorl.Script(
-    globals(), family="sac", actions=["continuous"], needs_bounds=True, images=True, goals=True, calls_envs=True
+    globals(),
+    family="sac",
+    actions=["continuous"],
+    needs_bounds=True,
+    images=True,
+    goals=True,
+    calls_envs=True,
+    bfloat16=True,
 )
 LOG_STD_RANGE = (-20.0, 2.0)  # keeps the deviation from overflowing or reaching zero
 

@@ -22,7 +22,7 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Rate, Size, Whole, Width
 
-SCRIPT = solorl.Script(globals(), family="td3", actions=["continuous"], needs_bounds=True, images=True)
+SCRIPT = solorl.Script(globals(), family="td3", actions=["continuous"], needs_bounds=True, images=True, bfloat16=True)
 
 
 @dataclass(kw_only=True)

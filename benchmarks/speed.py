@@ -37,7 +37,7 @@ BUDGET = 5_000_000  # never reached: every contender is stopped when its time is
 
 def our_command(work: Work, title: str) -> list[str]:
     row, shared = work.rows[title], f"--env-id {work.env_id} --total-timesteps {BUDGET} --run-dir run"
-    shared += f" --device {work.device} --precision fp32"  # a row's own flags come later, and win
+    shared += f" --device {work.device}"
     script, *flags = row.split() if row[:1].isalpha() else [work.script, *row.split()]
     launch = ["-c", CHART_OFTEN.format(script)] if work.wide else ["-m", f"algos.{script}"]
     return [*launch, *shared.split(), *flags]

@@ -68,7 +68,6 @@ WORKS = {
         {
             "PPO, Hopper-v5, each with its own defaults": "",
             "PPO, Hopper-v5, the peers' hyperparameters": f"{PEER_PPO} --init-log-std 0",
-            "PPO, the same with `--compile`": f"{PEER_PPO} --init-log-std 0 --compile",
         },
     ),
     **{
@@ -97,8 +96,7 @@ WORKS = {
         "Hopper-v5",
         {
             "SAC, Hopper-v5, the peers' hyperparameters": PEER_ACTOR_CRITIC,
-            "SAC, the same in bfloat16": f"{PEER_ACTOR_CRITIC} --precision bf16",
-            "SAC, the same with `--compile`": f"{PEER_ACTOR_CRITIC} --compile",
+            "SAC, the same in float32": f"{PEER_ACTOR_CRITIC} --precision fp32",
         },
         wide=True,
     ),
@@ -107,8 +105,7 @@ WORKS = {
         "Hopper-v5",
         {
             "TD3, Hopper-v5, SBX's hyperparameters": PEER_TD3,
-            "TD3, the same in bfloat16": f"{PEER_TD3} --precision bf16",
-            "TD3, the same with `--compile`": f"{PEER_TD3} --compile",
+            "TD3, the same in float32": f"{PEER_TD3} --precision fp32",
         },
         peer_kwargs={"learning_rate": 3e-4, "policy_kwargs": {"net_arch": [256, 256]}},
         wide=True,
@@ -183,7 +180,7 @@ WORKS = {
     "ppo_atari": Work(
         "ppo_atari",
         "BreakoutNoFrameskip-v4",
-        {"PPO, Breakout, the paper's hyperparameters": "", "PPO, Breakout, the same in bfloat16": "--precision bf16"},
+        {"PPO, Breakout, the paper's hyperparameters": "", "PPO, Breakout, the same uncompiled": "--no-compile"},
         peer_kwargs={
             **{"n_steps": 128, "batch_size": 256, "n_epochs": 3, "learning_rate": 2.5e-4},
             **{"clip_range": 0.1, "vf_coef": 1.0, "ent_coef": 0.01},
@@ -197,7 +194,7 @@ WORKS = {
         "BreakoutNoFrameskip-v4",
         {
             "DQN, Breakout, Stable-Baselines3's hyperparameters": PEER_DQN_ATARI,
-            "DQN, Breakout, the same in bfloat16": f"{PEER_DQN_ATARI} --precision bf16",
+            "DQN, Breakout, the same uncompiled": f"{PEER_DQN_ATARI} --no-compile",
         },
         peer_kwargs={"buffer_size": 100_000, "exploration_fraction": 1e-5},
         wide=True,

@@ -17,6 +17,7 @@ COPIES = {aten.copy_.default, aten._to_copy.default}
 INDEXING = {aten.index.Tensor, aten.index_put_.default, aten.index_put.default, aten._index_put_impl_.default}
 FACTORIES = "empty.memory_format empty_strided zeros ones full arange arange.start arange.start_step eye linspace"
 FACTORIES += " rand randn randint randint.low randperm scalar_tensor"
+READS = []  # the shape of each tensor that has been read back
 
 
 class MockTensor(torch.Tensor):
@@ -49,11 +50,13 @@ class MockTensor(torch.Tensor):
         return self.held.detach().clone().__reduce_ex__(protocol)
 
     def tolist(self):
+        READS.append(self.shape)
         return self.held.tolist()
 
     def numpy(self, force=False):
         if not force:
             raise TypeError("NumPy cannot read a tensor on the mock device.")
+        READS.append(self.shape)
         return self.held.detach().clone().numpy()
 
 

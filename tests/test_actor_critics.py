@@ -1,6 +1,8 @@
 """SAC, CrossQ, TD3 and DDPG: action bounds, targets, and the order and the cost of their updates."""
 
+import json
 import math
+import re
 from pathlib import Path
 
 import pytest
@@ -10,6 +12,7 @@ from torch import nn
 from torch.distributions import Normal, TanhTransform
 from torch.utils.flop_counter import FlopCounterMode
 
+import evals
 import solorl
 from algos import crossq, ddpg, flash_sac, sac, td3
 
@@ -125,7 +128,7 @@ def test_critic_targets_by_hand(terminated, truncated):
 
 def test_actor_losses_by_hand():
     obs, critics = torch.ones(1, 1), twins(1.0, 0.0)
-    for script in (sac, crossq, flash_sac):
+    for script in (sac, crossq):
         assert torch.stack(script.actor_loss(Actor(), critics, obs, torch.tensor(0.25))).tolist() == [-0.5 - 2, 2]
     assert td3.actor_loss(Actor(), critics, obs) == ddpg.actor_loss(Actor(), twins(1.0), obs) == -3
 
@@ -154,13 +157,13 @@ def test_every_target_network_follows_its_own_online_one(script):
     def parts(**settings):
         return load(train(script, **fixed, **settings).run_dir / "checkpoint.pt")["parts"]
 
-    start, after_one_update = parts(total_timesteps=64), parts(total_timesteps=72)
+    start, after_one_update = parts(total_timesteps=72), parts(total_timesteps=80)  # a head may start at zero
     pairs = {"target": "critic", "target_policy": "policy"}
     for target in pairs.keys() & start.keys():
         for name in (name for name in start[target] if name.endswith(("weight", "bias"))):
-            old, new = start[pairs[target]][name], after_one_update[pairs[target]][name]
+            old, new = start[target][name], after_one_update[pairs[target]][name]
             assert not torch.equal(old, new)
-            torch.testing.assert_close(after_one_update[target][name], 0.75 * old + 0.25 * new, atol=1e-7, rtol=0)
+            torch.testing.assert_close(after_one_update[target][name], 0.75 * old + 0.25 * new, atol=1e-7, rtol=1e-6)
 
 
 @pytest.mark.thorough
@@ -180,6 +183,43 @@ def test_flash_sacs_losses_by_hand(ending, rewards, factor, next_obs):
     ends = {name: torch.tensor([[name == ending], [False]]) for name in ("terminated", "truncated")}
     obs, reached = torch.tensor([[1.0, 3], [3, 7]]).view(2, 2, 1, 1)
     window = solorl.Transition(obs, torch.zeros(2, 1, 1), torch.tensor([[5.0], [2]]), reached, **ends)
-    loss, _ = flash_sac.critic_loss(Actor(), twins(1.0, 0.0), twins(4.0, 2.0), window, 0.5)
-    target = rewards + factor * (2 * next_obs + 2)
-    assert loss.item() == pytest.approx(((target - 2) ** 2 + (target - 1) ** 2) / 2)
+    critic, alpha = Tilted(), torch.tensor(0.25)
+    for soft in (False, True):
+        args = flash_sac.Args(soft_target=soft)
+        loss, q_values = flash_sac.critic_loss(Actor(), critic, Certain(), window, 0.5, alpha, args)
+        # Its log-probabilities are linear in the atom, so the cross-entropy depends on the target's mean alone.
+        target = rewards + factor * (2 * next_obs + 2 + 0.5 * soft)
+        assert loss.item() == pytest.approx((critic.atoms / 10).logsumexp(0).item() - target / 10)
+        assert q_values.flatten().tolist() == pytest.approx([float((critic.atoms / 10).softmax(0) @ critic.atoms)] * 2)
+    assert torch.stack(flash_sac.actor_loss(Actor(), Certain(), torch.ones(1, 1), alpha)).tolist() == [-0.5 - 4, 2]
+
+
+class Certain:
+    """All of the probability is on the atom s + 10 a + 4 in one member, and on s + 10 a + 2 in the other."""
+
+    atoms = torch.tensor([-30.0, *range(-5, 20), 40])
+
+    def __call__(self, obs, action):
+        return (twins(4.0, 2.0)(obs, action).round()[..., None] == self.atoms).float().log()
+
+
+class Tilted(Certain):
+    def __call__(self, obs, action):
+        return (self.atoms / 10).log_softmax(0).expand(2, len(obs), -1)
+
+
+def test_projection_keeps_the_mean_between_uneven_atoms_and_stops_at_the_ends():
+    atoms, probs = torch.tensor([-4.0, 0, 1, 9]), torch.tensor([[0.125, 0.25, 0.5, 0.125]])
+    shares = flash_sac.project(torch.tensor([[-7.0, 1, 3, 20]]), probs, atoms)
+    assert shares.tolist() == [[0.125, 0, 0.25 + 0.375, 0.125 + 0.125]]
+
+
+def test_flash_sac_trains_with_the_flags_of_its_paper():
+    words = re.search(r"--num-blocks.*?\.\n", flash_sac.__doc__, re.DOTALL)[0].removesuffix(".\n").split()
+    sizes = ["--num-envs", 4, "--train-frequency", 8, "--batch-size", 16, "--learning-starts", 16, "--run-dir", "run"]
+    assert script_command(flash_sac, *words, *flags(flash_sac), *sizes) == 0
+    parts = load("run/checkpoint.pt")["parts"]
+    for name in ("policy", "critic", "target"):  # each has normalised by its batches
+        means = [x for key, x in parts[name].items() if key.endswith("running_mean")]
+        assert len(means) == 4 and all(mean.any() for mean in means)
+    assert evals.evaluate("run", eval_episodes=2).mean == json.loads(Path("run/eval.json").read_bytes())["mean"]

@@ -4,12 +4,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from support import charts, on_probe, scripts_where, train
+from support import charts, has_flag, on_probe, scripts_where, train
 
 import solorl
 from algos import c51
 
-with_projection = scripts_where(lambda script: hasattr(script, "project"))
+with_projection = scripts_where(lambda script: has_flag(script, "v_min"))
 
 
 @with_projection

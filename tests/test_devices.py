@@ -13,6 +13,7 @@ import evals
 import solorl
 from algos import sac
 from solorl.nn.compile import compile_update
+from solorl.threads import threads_that_fit, torch_threads
 
 CUDA = torch.device("cuda")
 ACCELERATORS = [
@@ -25,13 +26,11 @@ ACCELERATORS = [
 @scripts_where(compiles)
 def test_compiled_run_matches_the_eager_one(script):
     from torch._dynamo.utils import counters
-    from torch._inductor import config
 
     updates = Path(script.__file__).read_text().count("@run.compile")
     torch.compiler.reset()
     counters.clear()
-    with config.patch(fallback_random=True):  # else it draws other numbers
-        compiled = train(script, **BRIEF, compile=True).policy.state_dict()
+    compiled = train(script, **BRIEF, compile=True).policy.state_dict()
     assert counters["stats"]["unique_graphs"] == updates and not counters["graph_break"]
     torch.testing.assert_close(compiled, train(script, **BRIEF).policy.state_dict(), atol=1e-4, rtol=1e-3)
 
@@ -87,6 +86,7 @@ def test_updates_have_fixed_shapes_and_read_nothing_back(script, monkeypatch):
         return call
 
     monkeypatch.setattr(solorl.Run, "compile", recorded)
+    monkeypatch.setattr(solorl.SOAP, "after_step", lambda _: None)  # it comes after the graph
     train(script)
     assert traces
     for trace, *others in traces.values():
@@ -99,7 +99,7 @@ def test_updates_have_fixed_shapes_and_read_nothing_back(script, monkeypatch):
 )
 def test_thread_count_fits_the_network(width, asked, limit, threads, monkeypatch):
     monkeypatch.setattr("solorl.run.usable_cores", lambda: 16)
-    with solorl.device.torch_threads(limit):
+    with torch_threads(limit):
         run_dir = train(sac, hidden_size=width, torch_threads=asked, total_timesteps=4, eval_episodes=0).run_dir
         assert torch.get_num_threads() == limit
     assert json.loads((run_dir / "config.json").read_text())["torch_threads"] == threads
@@ -107,7 +107,7 @@ def test_thread_count_fits_the_network(width, asked, limit, threads, monkeypatch
 
 @pytest.mark.parametrize(("copies", "threads"), [(511, 1), (1024, 4)])
 def test_many_copies_get_more_threads(copies, threads):
-    assert solorl.device.threads_that_fit([torch.nn.Linear(64, 64)], 8, copies) == threads
+    assert threads_that_fit([torch.nn.Linear(64, 64)], 8, copies) == threads
 
 
 @every_script
@@ -123,12 +123,15 @@ ON_THE_MOCK_DEVICE = """
 import mock_device, pytest
 from support import OFFLINE_SCRIPTS, SCRIPTS, edited, has_flag, train
 from test_offline import record, train as train_offline
-from algos import ars
+from algos import ars, dqn_atari
 
 for script in SCRIPTS:
     if not has_flag(script, "lstm_size"):  # its cell has a kernel of its own on every device but the CPU
         run_dir = train(script, device="auto", total_timesteps=128).run_dir
         script.train(script.Args(resume=str(run_dir), total_timesteps=192))
+mock_device.READS.clear()
+train(dqn_atari, device="auto", total_timesteps=64, eval_episodes=0)
+assert mock_device.READS and all(len(shape) < 3 for shape in mock_device.READS)  # no frames
 dataset = record("Pendulum-v1", max_episode_steps=10)
 for script in OFFLINE_SCRIPTS:
     train_offline(script, dataset=dataset, device="auto")

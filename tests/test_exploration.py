@@ -72,14 +72,15 @@ def test_noise_is_correlated_early_if_asked(correlation, monkeypatch):
 
 
 @pytest.mark.parametrize("max_hold", [1, 16])
-def test_flash_sac_holds_random_actions_in_full_and_later_noise_for_less(max_hold):
-    settings = on_probe(flash_sac, "Clock", length=50) | {"total_timesteps": 800, "learning_starts": 800}
-    replay = load(train(flash_sac, **settings, max_hold=max_hold).run_dir / "checkpoint.pt")["parts"]["replay"]
-    repeats = (torch.cat(replay["fields"]["action"]).diff(dim=0) == 0).float().mean()
-    assert repeats.item() == pytest.approx(1 - 1 / max_hold, abs=0.02)
-    held = flash_sac.HeldNoise(torch.empty(1))
-    repeats = (torch.cat([held(max_hold, in_full=False) for _ in range(2000)]).diff() == 0).float().mean()
-    assert 0.4 < repeats < 0.8 if max_hold > 1 else repeats == 0
+def test_flash_sac_holds_its_noise_only_where_the_state_moves_slowly(max_hold):
+    def repeats(in_full):
+        held, speeds = flash_sac.HeldNoise(torch.empty(3, 1)), torch.tensor([[0.01], [0.4], [1.0]]).expand(3, 5)
+        draws = torch.cat([held(speeds * t, max_hold, in_full) for t in range(2000)], 1)
+        return (draws.diff() == 0).float().mean(1).tolist()
+
+    assert repeats(in_full=True) == pytest.approx([1 - 1 / min(steps, max_hold) for steps in (16, 4, 1)], abs=0.01)
+    slow, _, quick = repeats(in_full=False)
+    assert quick == 0 and (0.4 < slow < 0.8 if max_hold > 1 else slow == 0)
 
 
 @pytest.mark.parametrize("how", ["--resume old", "--config old/config.json --run-dir new"])
@@ -101,3 +102,8 @@ def test_older_run_explores_and_takes_rewards_as_it_did(how):
 )
 def test_gets_up_the_mountain(script, settings, floor):
     assert script.train(script.Args(**settings)).evaluation.mean > floor
+
+
+@pytest.mark.slow
+def test_random_play_does_not_teach_the_cheetah_to_run_on_its_back():
+    assert flash_sac.train(flash_sac.Args(env_id="HalfCheetah-v5", total_timesteps=100_000)).evaluation.mean > 3000

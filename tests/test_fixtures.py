@@ -18,7 +18,7 @@ from solorl.migrations import implied_flags
 
 BY_NAME = {name_of(script): script for script in ALL_SCRIPTS}
 
-REPLACED = ("scale_rewards", "scale", "scale_bonus")  # running scales that a migration maps, or that nothing needs now
+REPLACED = ("scale_rewards", "scale_bonus")  # running scales that a migration maps, or that nothing needs now
 
 
 def saved(name):
@@ -65,13 +65,13 @@ def numbers(state, earlier):
 def test_checkpoint_opens_whole_and_trains_on(folder, monkeypatch):
     script, checkpoint = BY_NAME[folder.name], shutil.copytree(folder, Path("run")) / "checkpoint.pt"
     before = formats.load(checkpoint, "checkpoint")
+    budget = "total_updates" if issubclass(script.Args, solorl.OfflineArgs) else "total_timesteps"
     if (own := Path("run/script.py")).exists():  # its state has no place in today's script
         shutil.copytree(DATA, DATA.name)
         with pytest.raises(solorl.UserError, match=r"python run.script\.py --resume run"):
-            script.train(script.Args(resume="run", total_updates=512))
+            script.train(script.Args(resume="run", **{budget: 512}))
         script = import_script(own)
     shutil.copytree(DATA, DATA.name, dirs_exist_ok=True)
-    budget = "total_updates" if issubclass(script.Args, solorl.OfflineArgs) else "total_timesteps"
     with monkeypatch.context() as patch:  # open it, take no step, and save
         unfinished = solorl.Run.unfinished
         patch.setattr(solorl.Run, "unfinished", lambda run: unfinished(run) and False)
@@ -84,11 +84,10 @@ def test_checkpoint_opens_whole_and_trains_on(folder, monkeypatch):
     assert formats.load(checkpoint, "checkpoint")["step"] >= 512
 
 
-@pytest.mark.parametrize("name", ["ppo", "flash_sac"])
-def test_critic_of_format_2_keeps_the_units_that_it_learned(name):
-    parts = formats.load(FIXTURES / "format-2" / name / "checkpoint.pt", "checkpoint")["parts"]
-    old = parts["scale_rewards" if name == "ppo" else "scale"]
-    scale = old["returns.std"].maximum(old["returns.mean"].abs() / 10 if name == "ppo" else old["largest"] / 5)
+def test_critic_of_format_2_keeps_the_units_that_it_learned():
+    parts = formats.load(FIXTURES / "format-2/ppo/checkpoint.pt", "checkpoint")["parts"]
+    old = parts["scale_rewards"]
+    scale = old["returns.std"].maximum(old["returns.mean"].abs() / 10)
     (normalizer := solorl.RewardNormalizer(0.99)).load_state_dict(parts["reward_normalizer"])
     step = solorl.Transition(None, None, torch.ones(1), None, torch.tensor([False]), None)
     assert normalizer(step).item() == pytest.approx(1 / scale.item(), rel=0.02)

@@ -9,6 +9,7 @@ from support import ANY_SCRIPT, ASYNC, make_envs, needs_envpool, on_probe, same_
 
 import solorl
 from algos import flash_sac, mappo, sac
+from solorl.threads import torch_threads
 
 BACKENDS = ["sync", ASYNC, pytest.param("envpool", marks=needs_envpool)]
 PUSH = torch.ones(3, 1, dtype=torch.int64)
@@ -77,7 +78,7 @@ def test_torch_leaves_cores_to_environments_that_work_meanwhile(script, backend,
     for module in ("run", "envs.backend"):
         monkeypatch.setattr(f"solorl.{module}.usable_cores", lambda: 4)
     settings = {"env_id": "MountainCarContinuous-v0", "env_backend": backend, "total_timesteps": 4, "eval_episodes": 0}
-    with solorl.device.torch_threads(4):
+    with torch_threads(4):
         run_dir = train(script, **settings, hidden_size=256, critic_hidden_size=256).run_dir
     assert json.loads((run_dir / "config.json").read_bytes())["torch_threads"] == threads
 

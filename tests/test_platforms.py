@@ -83,7 +83,7 @@ def test_compile_names_what_it_lacks(device, capability, has_triton, message, mo
 @pytest.mark.thorough
 def test_each_update_has_its_own_variants_and_says_when_they_run_out(monkeypatch, capsys):
     graphs, compile_with = [], torch.compile
-    monkeypatch.setattr(torch, "compile", lambda f: compile_with(f, backend=lambda g, _: graphs.append(g) or g))
+    monkeypatch.setattr(torch, "compile", lambda f, **_: compile_with(f, backend=lambda g, _: graphs.append(g) or g))
     for _ in range(10):
         update = compile_update(lambda x, name: x + len(name), devices.CPU, {})
         assert update(torch.ones(()), "a") == 2

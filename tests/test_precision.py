@@ -10,7 +10,7 @@ from torch import nn
 
 import evals
 from algos import dqn, ppo, sac
-from solorl.nn.compile import lowered_forwards, with_forwards
+from solorl.nn.precision import lowered_forwards, with_forwards
 from solorl.tools.records import load_records
 
 WIDE = {"hidden_size": 256, "critic_hidden_size": 256, "total_timesteps": 128}
@@ -23,12 +23,13 @@ def precision_of(run_dir):
 def test_first_and_last_layers_keep_every_digit():
     torch.manual_seed(0)
     network = nn.Sequential(nn.Linear(3, 256), nn.ReLU(), nn.Linear(256, 256), nn.ReLU(), nn.Linear(256, 256))
+    network.append(nn.Tanh())
     types, x = [], torch.randn(9, 3)
     for layer in network:
         layer.register_forward_hook(lambda _, given, result: types.append(result.dtype))
     lowered = with_forwards(network, lowered_forwards([network]))(x)
     exact = network(x)
-    assert types == [torch.float32] * 2 + [torch.bfloat16] * 2 + [torch.float32] * 6
+    assert types == [torch.float32] * 2 + [torch.bfloat16] * 2 + [torch.float32] * 8
     torch.testing.assert_close(lowered, exact, atol=5e-3, rtol=0)
     gradients = (torch.autograd.grad(y.square().sum(), network[0].weight)[0].flatten() for y in (lowered, exact))
     assert torch.cosine_similarity(*gradients, 0) > 0.995
@@ -73,7 +74,15 @@ def test_narrow_networks_say_that_it_does_nothing(capsys):
 def test_reports_group_by_the_precision_that_was_used(monkeypatch):
     monkeypatch.setattr(sac.SCRIPT, "bfloat16", True)
     for seed, (asked, has_it) in enumerate([("auto", True), ("auto", False), ("fp32", True)]):
-        monkeypatch.setattr("solorl.run.has_fast_bfloat16", lambda _, has_it=has_it: has_it)
+        monkeypatch.setattr("solorl.speedups.has_fast_bfloat16", lambda _, has_it=has_it: has_it)
         train(sac, **WIDE, precision=asked, seed=seed, run_dir=f"runs/{seed}")
     records = load_records([Path("runs")], None, [])
     assert sorted(record.variant for record in records) == ["sac precision=bf16", *["sac precision=fp32"] * 2]
+
+
+def test_run_that_began_in_float32_goes_on_in_it(monkeypatch):
+    monkeypatch.setattr("solorl.speedups.has_fast_bfloat16", lambda _: False)
+    run_dir = train(sac, **WIDE).run_dir
+    monkeypatch.setattr("solorl.speedups.has_fast_bfloat16", lambda _: True)
+    sac.train(sac.Args(resume=str(run_dir), total_timesteps=160))
+    assert precision_of(run_dir) == "fp32"

@@ -301,5 +301,5 @@ def test_defaults_follow_the_budget_once_and_given_values_stay():
 
 
 def test_default_that_followed_the_budget_gives_way_to_an_environment_object():
-    flash_sac.train(args := flash_sac.Args(env=Gauge(), total_timesteps=100_000, max_seconds=0, eval_episodes=0))
+    flash_sac.train(args := flash_sac.Args(env=Gauge(), total_timesteps=50_000, max_seconds=0, eval_episodes=0))
     assert (args.num_envs, args.train_frequency) == (1, 5)

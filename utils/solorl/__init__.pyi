@@ -15,6 +15,7 @@ from .nn.normalize import Normalizer, ObsNormalizer
 from .nn.optim import Adam, RMSProp, StackedAdam, minimize, scale_lr
 from .nn.recurrent import Memory
 from .nn.rewards import RewardNormalizer, RewardScaler
+from .nn.soap import SOAP
 from .offline import OfflineRun
 from .population import Episodes, Lineage, play_episodes
 from .records import Transition, map_fields, minibatches, stack
@@ -27,6 +28,7 @@ from .script import Script
 from .spaces import Spaces
 
 __all__ = [
+    "SOAP",
     "ActionDistribution",
     "ActionScaler",
     "Adam",

@@ -234,13 +234,13 @@ class Args:
     """let text in the arguments of environments and wrappers go to the Hub and to Weights & Biases"""
 
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    """where the networks train; auto takes CUDA if it is there"""
+    """where the networks train; auto takes CUDA if it is there and the networks or batches are large"""
     cuda: bool = True
     """--no-cuda keeps --device auto on the CPU"""
-    compile: bool = False
-    """run each update through torch.compile; on a CPU this needs a C++ compiler"""
+    compile: bool | None = None
+    """compile the updates; by default, on a CPU with a C++ compiler if the run is long enough to repay it"""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """the precision of wide layers in updates; auto takes bf16 only in scripts tried with it, such as flash_sac.py"""
+    """the precision of wide networks' hidden layers in updates; auto takes bf16 where the processor has it"""
     torch_threads: Annotated[int, Range(1, 1024)] | None = None
     """CPU threads for torch; by default, chosen from the networks' size. Set it to 1 if runs share cores"""
 

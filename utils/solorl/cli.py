@@ -100,7 +100,8 @@ def parse(flags_type: type[Flags], words: list[str] | None = None, program: str 
         return None
 
     hints = {flag(name): hint for name, hint in get_type_hints(flags_type).items()}
-    words = _fold_switch_values(sys.argv[1:] if words is None else words, {n for n in hints if hints[n] is bool})
+    switches = {name for name, hint in hints.items() if hint in (bool, bool | None)}
+    words = _fold_switch_values(sys.argv[1:] if words is None else words, switches)
     words = _join_repeats(words, {n for n in hints if hints[n] in (tuple[str, ...], tuple[str, ...] | None)})
     return tyro.cli(flags_type, prog=program, args=words, registry=registry, config=(tyro.conf.DisallowNone,))
 

@@ -1,23 +1,24 @@
-"""torch on this machine: its device, threads and compiler, and the processes that share a run."""
+"""torch on this machine: its device and compiler, and the processes that share a run."""
 
 import os
 import shutil
 import sys
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from contextlib import AbstractContextManager, contextmanager, nullcontext
+from collections.abc import Callable, Iterable, Sequence
+from contextlib import AbstractContextManager, nullcontext
 from importlib.util import find_spec
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils.weak import WeakTensorKeyDictionary
 
 from solorl.errors import UserError
 from solorl.integrations import integration
 
 CPU = torch.device("cpu")
-WEIGHTS_PER_THREAD = 32_768  # on a smaller share of a layer, handing the work over costs more than it saves
-ENVS_PER_THREAD = 256  # so many environments make batches that are worth sharing, however small the layers
+GPU_WIDTH, GPU_ROWS = 256, 256  # with narrower layers and fewer environments, launching a kernel outlasts its work
+_UPLOADED_FROM = WeakTensorKeyDictionary()
 
 
 def pick_device(name: str, cuda: bool, compiles: bool) -> torch.device:
@@ -26,14 +27,21 @@ def pick_device(name: str, cuda: bool, compiles: bool) -> torch.device:
         name = "cuda" if available["cuda"] else "cpu"
     if not available[name]:
         raise UserError(f"--device {name}: torch {torch.__version__} finds no such device here. Use --device cpu.")
-    if compiles and (lacking := _what_compiling_lacks(name)):
+    if compiles and (lacking := what_compiling_lacks(name)):
         raise UserError(f"--compile needs {lacking}, or drop the flag.")
     if name == "cuda":
         torch.cuda.init()  # before the environments start, so that they get a CUDA generator apart from the learner's
     return torch.device(name)
 
 
-def _what_compiling_lacks(device: str) -> str:
+def fills_a_gpu(flags: dict[str, Any], has_images: bool) -> bool:
+    """The networks are not built yet, so this goes by the flags' usual names. Without them, it may."""
+    widths = [flags[name] for name in ("hidden_size", "critic_hidden_size", "lstm_size") if name in flags]
+    is_wide = not widths or any(not isinstance(width, int) or width >= GPU_WIDTH for width in widths)
+    return has_images or is_wide or flags["num_envs"] >= GPU_ROWS
+
+
+def what_compiling_lacks(device: str) -> str:
     if device == "mps":
         return "the CPU or CUDA. Use one of those"
     if device == "cuda" and torch.cuda.get_device_capability() < (7, 0):
@@ -56,30 +64,24 @@ def to_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
+def to_remembering_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
+    """Until it is changed, `to_array` gives `array` back for it, without waiting for the device."""
+    with torch.inference_mode(False):  # else it would not count its changes
+        tensor = to_tensor(array, device)
+    _UPLOADED_FROM[tensor] = (array, tensor._version)
+    return tensor
+
+
 def to_array(tensor: torch.Tensor) -> np.ndarray:
-    return tensor.numpy() if tensor.is_cpu and not tensor.requires_grad else tensor.numpy(force=True)
-
-
-@contextmanager
-def torch_threads(count: int) -> Iterator[None]:
-    before = torch.get_num_threads()
-    torch.set_num_threads(count)
-    try:
-        yield
-    finally:
-        torch.set_num_threads(before)
+    if tensor.is_cpu and not tensor.requires_grad:
+        return tensor.numpy()
+    array, version = _UPLOADED_FROM.get(tensor, (None, None))
+    return array if array is not None and version == tensor._version else tensor.numpy(force=True)
 
 
 def keep_freed_memory() -> None:
     """Having freed one block this large, glibc stops handing each update's tensors back to the system at a cost."""
     torch.empty(30_000_000, dtype=torch.uint8)
-
-
-def threads_that_fit(parts: Iterable[object], limit: int, num_envs: int = 1) -> int:
-    """As many as the largest CPU layer in `parts` keeps busy, or the batches from `num_envs` environments do."""
-    modules = nn.ModuleList(part for part in parts if isinstance(part, nn.Module))
-    largest = max((weights.numel() for weights in modules.parameters() if weights.is_cpu), default=0)
-    return max(1, min(limit, max(largest // WEIGHTS_PER_THREAD, bool(largest) * num_envs // ENVS_PER_THREAD)))
 
 
 class ProcessGroup:

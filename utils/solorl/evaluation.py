@@ -14,7 +14,6 @@ import gymnasium as gym
 import numpy as np
 import torch
 
-from solorl.device import torch_threads
 from solorl.envs.infos import InfoLog, Totals, parse_key, snapshot
 from solorl.envs.make import CUT_OFF, SUCCESSORS, EnvConfig
 from solorl.envs.wrappers import own_time_limit
@@ -24,6 +23,7 @@ from solorl.records import by_path, map_fields
 from solorl.schema import Reader, schema_of
 from solorl.seeding import ForkedRng, Stream, derive_seed, generators_kept, seed_globals
 from solorl.spaces import Spaces
+from solorl.threads import torch_threads
 
 FORMAT_VERSION = 1
 

@@ -202,6 +202,9 @@ class Loop:
         policy, config = self._cpu_copy_of_policy(), self._folder.config
         return describe_model(policy, self.steps.now, config, self.eval_config, self.experience)
 
+    def change_config(self, **entries: Any) -> None:
+        self._folder.change_config(**entries)
+
     def count_updates(self, phase: str, total: int, log_interval: int) -> Iterator[int]:
         self.leave_phase()
         has_just_finished = (self.steps.is_spent or self._why_it_ended) and self.steps.now > self.steps.at_start

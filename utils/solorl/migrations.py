@@ -21,7 +21,7 @@ BY_SCRIPT: dict[tuple[str, ...], dict[str, Any]] = {
     ("policy_noise", "alpha"): {"beta": 0.0},
     ("q_lambda",): {"norm_reward": False},
     ("norm_value",): {"norm_reward": False},
-    ("flash_sac",): {"gamma_warmup": 0, "anneal_std": False},
+    ("flash_sac",): {"gamma_warmup": 0, "anneal_std": False, "norm_first_layer": True, "optimizer": "adam"},
     ("ppo",): {"gamma_warmup": 0},
     ("ppo_continuous",): {"gamma_warmup": 0},
 }
@@ -127,15 +127,13 @@ def _obs_form_from_2(form: str) -> str:
 def _checkpoint_from_2(checkpoint: Contents) -> Contents:
     """Rewards were taken as they came, or only divided. The old part stays, for the script in the run's folder."""
     parts = checkpoint["parts"]
-    states = [parts.get(name) for name in ("scale_rewards", "scale")]
-    old = next((state for state in states if isinstance(state, dict) and state.get("returns.count")), None)
-    return checkpoint | {"parts": {"reward_normalizer": _dividing_as(old) if old else {}} | parts}
+    was_scaled = isinstance(old := parts.get("scale_rewards"), dict) and old.get("returns.count")
+    return checkpoint | {"parts": {"reward_normalizer": _dividing_as(old) if was_scaled else {}} | parts}
 
 
 def _dividing_as(old: Contents) -> Contents:
     """The statistics of a `RewardNormalizer` with no offset and the old scale: those of one-step episodes."""
-    floor = old["largest"] / 5 if "largest" in old else old["returns.mean"].abs() / 10
-    scale = old["returns.std"].maximum(floor)
+    scale = old["returns.std"].maximum(old["returns.mean"].abs() / 10)
     zero = scale.double().new_zeros(())
     variance = scale.double().mean().square()
     statistics = {"count": old["returns.count"], "mean": zero.new_tensor([0, 1]), "largest": 0 * scale.double()}

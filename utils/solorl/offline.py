@@ -53,6 +53,7 @@ class OfflineRun(Run):
         require_fit(self._script, args.dataset, schema.spaces, env_has_masks, "OfflineArgs")
         for line in describe_reading(schema):
             note(line)
+        self._leave_gpu_if_slower(schema.spaces)
         data = self._load_dataset(recorded, args.dataset, schema, args.action_mask and self._script.masks)
         self.dataset = replace(data, has_masks=data.has_masks or env_has_masks)  # an exported model takes either's
         if has_env:

@@ -14,7 +14,7 @@ from torch import Tensor, nn
 from solorl.args import Args, check_limits, check_memory, evaluation_interval
 from solorl.budget import Clock, fit_to_budget
 from solorl.checkpoint import check_storable, restore, unkept_among
-from solorl.device import keep_freed_memory, pick_device, processes, threads_that_fit, torch_threads
+from solorl.device import CPU, fills_a_gpu, keep_freed_memory, pick_device, processes
 from solorl.envs.backend import BackendRequest
 from solorl.envs.make import EnvConfig, fit_args_to_env, settle_env_id
 from solorl.envs.start import start_envs
@@ -29,7 +29,6 @@ from solorl.logger import PendingMetrics
 from solorl.loop import Loop
 from solorl.masks import WAY_OUT
 from solorl.model import Experience
-from solorl.nn.compile import compile_update, has_fast_bfloat16, lowered_forwards, with_forwards
 from solorl.replay.dataset import Dataset
 from solorl.resume import (
     fit_args_to_model,
@@ -42,7 +41,10 @@ from solorl.resume import (
 from solorl.schema import Schema
 from solorl.script import Script
 from solorl.seeding import Stream, derive_seed, generators_kept
+from solorl.spaces import Spaces
+from solorl.speedups import Speedups
 from solorl.system import Signals, usable_cores
+from solorl.threads import sleeping_when_crowded, threads_that_fit, torch_threads
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
@@ -72,7 +74,7 @@ class Run:
         self._kept: dict[str, Any] = {}  # networks, optimisers and replays by name, from `keep`
         self._envs: Envs | None = None  # `envs`, which a run on a dataset lacks
         self._loop: Loop | None = None
-        self._signals, self._warnings, self._uses_compile = Signals(is_alone=self._ranks.count == 1), set[str](), False
+        self._signals, self._said = Signals(is_alone=self._ranks.count == 1), set[str]()
         self._thread_limit = min(torch.get_num_threads(), usable_cores())  # torch's follows OMP_NUM_THREADS
 
     def __enter__(self) -> Self:
@@ -81,12 +83,9 @@ class Run:
         with ExitStack() as cleanup:
             cleanup.enter_context(generators_kept())
             self._settle_args(cleanup)
-            self.device = pick_device(args.device, args.cuda, args.compile)
-            self._config |= {"args": to_stored(args), "processes": self._ranks.count, "device": self.device.type}
-            self._config |= {
-                "precision": "fp32",
-                "is_copy": not self._script.code.is_shipped_as(self._config["algorithm"]),
-            }
+            self.device = pick_device(args.device, args.cuda, bool(args.compile))
+            is_copy = not self._script.code.is_shipped_as(self._config["algorithm"])
+            self._config |= {"args": to_stored(args), "processes": self._ranks.count, "is_copy": is_copy}
             if args.track:
                 integration("tracking").require_library()
             if args.upload_model:
@@ -96,7 +95,19 @@ class Run:
             self._steps = Clock(args.total_timesteps, self._checkpoint.get("step", 0))
             self._pending = PendingMetrics(self._steps)
             self._experience, self._evaluated_in = self._open_experience(cleanup)
-            self._eval_interval = evaluation_interval(args)
+            self._config["device"], self._eval_interval = self.device.type, evaluation_interval(args)
+            before = self._config if self._checkpoint else {}
+            self._speedups = Speedups(
+                args=args,
+                device=self.device,
+                kept=self._kept,
+                pending=self._pending,
+                allows_bfloat16=self._script.bfloat16 and before.get("precision") != "fp32",
+                may_compile=self.device.type == "cpu" and self._ranks.count == 1,
+                compiled=before.get("compiled", []),
+                say=self._note,
+                record=lambda **entries: self._loop.change_config(**entries) if self._loop else None,
+            )
             check_memory(args, self._experience.spaces.obs_bytes / self._ranks.count)
             if self._checkpoint:
                 require_same_task(self._checkpoint, self._experience.spaces)
@@ -132,6 +143,7 @@ class Run:
         if overrides := self._settle_read_as(env_config.default_read_as(example.env, example.obs)):
             example = (env_config := env_config.reading_also(overrides)).example()
         eval_config = prepare_evaluation(args, env_config)
+        self._leave_gpu_if_slower(example.spaces)
         request = BackendRequest(args, env_config, example, script.calls_envs, script.overlaps, self.device)
         share = self._ranks.share(args.num_envs)
         envs, backend, busy_cores = start_envs(request, script, eval_config, share, self._steps, self._signals)
@@ -142,6 +154,12 @@ class Run:
         self._config["env_backend"] = backend
         self._config["args"] |= env_config.settled_flags()
         return self.envs, eval_config
+
+    def _leave_gpu_if_slower(self, spaces: Spaces) -> None:
+        is_optional = self._args.device == "auto" and self.device.type == "cuda" and self._ranks.count == 1
+        if is_optional and not fills_a_gpu(vars(self._args), has_images=bool(spaces.images or spaces.frame_stack)):
+            self.device = CPU
+            note("Note: these networks and batches are too small to gain from the GPU. --device cuda takes it anyway.")
 
     def _settle_read_as(self, needed: list[str]) -> list[str]:
         """Store and give what is added to --read-as, such as "pressure=float64". A resumed run keeps its own."""
@@ -230,17 +248,13 @@ class Run:
         return self._ranks.average(tensors)
 
     def compile(self, update: Function) -> Function:
-        """Decorate an update, to apply --compile and --precision to it. Compiled, it returns no gradient."""
-        self._uses_compile, asked = True, self._args.precision
-        if self._args.compile:
-            update = cast(Function, compile_update(update, self.device, self._kept))
-        lowers = asked == "bf16" or (asked == "auto" and self._script.bfloat16 and has_fast_bfloat16(self.device))
-        if lowers and (wide := lowered_forwards(self._kept.values())):
-            self._config["precision"], update = "bf16", cast(Function, with_forwards(update, wide))
-        return update
+        """Decorate an update, to apply --compile and --precision to it. Compiled, what it returns has no gradient."""
+        return cast(Function, self._speedups.apply(update))
 
     def log(self, values: Mapping[str, Tensor | float]) -> None:
         """Log each value's mean over the interval between points. One that is not finite stops the run."""
+        if torch.compiler.is_compiling():
+            torch._dynamo.graph_break()  # else each step's number would make another graph
         self._pending.add(values)
 
     def histogram(self, tag: str, values: Tensor) -> None:
@@ -249,9 +263,12 @@ class Run:
 
     def warn(self, message: str) -> None:
         """Tell the user, once."""
-        if message not in self._warnings and not self._ranks.rank:
-            self._warnings.add(message)
-            note(f"Warning: {message}")
+        self._note(f"Warning: {message}")
+
+    def _note(self, message: str) -> None:
+        if message not in self._said and not self._ranks.rank:
+            self._said.add(message)
+            note(message)
 
     def unfinished(self) -> bool:
         """Whether budget is left. Also logs, evaluates and checkpoints. Call it once per pass of the loop."""
@@ -276,10 +293,9 @@ class Run:
             raise RuntimeError("Call run.keep(policy, ...) before the loop.")
         self._keep_or_refuse_the_rest()
         self._evaluated_in.require_playable(self._kept["policy"])
-        if self._args.compile and not self._uses_compile:
-            self.warn("--compile does nothing in this script.")
-        if self._args.precision == "bf16" and self._config["precision"] == "fp32":
-            self.warn("--precision bf16 does nothing here: no update goes through a wide layer in an nn.Sequential.")
+        self._config |= self._speedups.settle(self._cleanup)
+        if torch.get_num_threads() > 1:
+            self._cleanup.enter_context(sleeping_when_crowded())
         saved, self._checkpoint = self._checkpoint, {}  # it may be large, and has been restored
         self._loop = Loop(
             args=self._args,

@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from solorl.device import to_array, to_tensor
+from solorl.device import to_array, to_remembering_tensor
 from solorl.envs.backend import Backend, BackendRequest, StepResult
 from solorl.envs.infos import Info
 from solorl.envs.stats import EpisodeStatistics
@@ -76,7 +76,8 @@ class Envs:
         # gymnasium's own tasks check an action's range, and with a single one that would be a fair share of a step.
         checks_itself = type(example.env.unwrapped).__module__.startswith("gymnasium.") and request.args.num_envs == 1
         self._choices = np.array(() if checks_itself else self.spaces.action_choices, np.uint64)
-        self._to_tensor: Any = torch.from_numpy if device.type == "cpu" else partial(to_tensor, device=device)
+        upload = partial(to_remembering_tensor, device=device)  # a replay of frames wants each step back
+        self._to_tensor: Any = torch.from_numpy if device.type == "cpu" else upload
         self._sent: Callable[[], StepResult] | None = None
         self._is_closed = False
 

@@ -1,26 +1,37 @@
-"""--compile and --precision: making an update faster, with no change to its script."""
+"""Compiling an update, with no change to its script."""
 
-from collections.abc import Callable, Iterable
-from functools import partial
+from collections.abc import Callable
 from typing import Any
 
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 from torch.utils._pytree import tree_leaves, tree_map_only
 
 from solorl.errors import note
+from solorl.nn.optim import Optimizer
 
 TOO_MANY_VARIANTS = (
     "an update has been compiled {} times over, and runs uncompiled from here on. It depends on a Python number or a "
     "shape that keeps changing. Pass numbers as tensors; TORCH_LOGS=recompiles shows which."
 )
-WIDE_INPUTS, WIDE_OUTPUTS = 256, 64  # on less, converting costs more than the product saves
-TAKE_BFLOAT16 = (nn.ReLU, nn.Flatten, nn.LayerNorm)  # any other layer gets float32
+# With torch's own generator, compiling changes only the rounding. The rest drops checks that torch has already made.
+CPU_OPTIONS: dict[str, Any] = {"fallback_random": True, "size_asserts": False, "cpp.use_decompose_tanh": True}
 
 
-def compile_update(update: Callable[..., Any], device: torch.device, kept: dict[str, Any]) -> Callable[..., Any]:
-    """One graph for the loss, its gradient and the step. `kept` is all that the step may change in place."""
+def compile_update(
+    update: Callable[..., Any], device: torch.device, kept: dict[str, Any], gave_up: Callable[[], None] | None = None
+) -> Callable[..., Any]:
+    """One graph for the loss, its gradient and the step. `kept` is all that the step may change in place.
+
+    With `gave_up`, an update that cannot be compiled whole calls that, and runs as it is.
+    """
     from torch._dynamo import config
+    from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
+
+    if config.disable:  # by TORCH_COMPILE_DISABLE
+        if gave_up:
+            gave_up()
+        return update
 
     # A backward pass that is compiled apart can read running statistics that the forward pass has since overwritten.
     config.trace_autograd_ops = True
@@ -37,24 +48,30 @@ def compile_update(update: Callable[..., Any], device: torch.device, kept: dict[
 
     # torch counts variants by code object, so all updates of all runs in this process would share one allowance.
     detached.__code__ = detached.__code__.replace()
-    return within_limit(captured(detached, kept) if device.type == "cuda" else torch.compile(detached), detached)
+    if device.type == "cuda":
+        current = captured(detached, kept)
+    else:
+        current = torch.compile(detached, fullgraph=bool(gave_up), options=CPU_OPTIONS)
+    if not gave_up:  # else fullgraph does the same
+        current = config.patch(fail_on_recompile_limit_hit=True)(current)
 
-
-def within_limit(compiled: Callable[..., Any], eager: Callable[..., Any]) -> Callable[..., Any]:
-    """Say so when torch stops compiling."""
-    from torch._dynamo import config
-    from torch._dynamo.exc import FailOnRecompileLimitHit
-
-    strictly = config.patch(fail_on_recompile_limit_hit=True)(compiled)
+    optimizers = [part for part in kept.values() if isinstance(part, Optimizer)]
 
     def call(*args: Any, **kwargs: Any) -> Any:
-        nonlocal strictly
+        nonlocal current
         try:
-            return strictly(*args, **kwargs)
+            result = current(*args, **kwargs)
+            for optimizer in optimizers:
+                optimizer.after_step()
+            return result
         except FailOnRecompileLimitHit:
             note(f"Warning: {TOO_MANY_VARIANTS.format(config.recompile_limit)}")
-            strictly = eager
-            return eager(*args, **kwargs)
+        except TorchDynamoException:  # a whole graph fails before any of it has run
+            if not gave_up:
+                raise
+            gave_up()
+        current = detached
+        return detached(*args, **kwargs)
 
     return call
 
@@ -76,52 +93,3 @@ def captured(update: Callable[..., Any], kept: dict[str, Any]) -> Callable[..., 
         return tree_map_only(Tensor, Tensor.clone, compiled(*args, **kwargs))  # the next launch overwrites them
 
     return replay
-
-
-def has_fast_bfloat16(device: torch.device) -> bool:
-    """Other processors emulate it, more slowly than float32."""
-    return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
-
-
-def _is_wide(layer: nn.Module) -> bool:
-    inputs, outputs = getattr(layer, "in_features", 0), getattr(layer, "out_features", 0)
-    return isinstance(layer, nn.Conv2d) or (inputs >= WIDE_INPUTS and outputs >= WIDE_OUTPUTS)
-
-
-def lowered_forwards(parts: Iterable[object]) -> dict[nn.Module, Callable[[Tensor], Tensor]]:
-    """For each `nn.Sequential` with wide layers before its last one, a `forward` that takes and gives float32."""
-    forwards: dict[nn.Module, Callable[[Tensor], Tensor]] = {}
-    for network in nn.ModuleList(part for part in parts if isinstance(part, nn.Module)).modules():
-        layers = list(network) if type(network) is nn.Sequential else []
-        if any(wide := [_is_wide(layer) for layer in layers[:-1]]):
-            forwards[network] = partial(_forward, list(zip(layers, [*wide, False], strict=True)))
-    return forwards
-
-
-def _forward(layers: list[tuple[nn.Module, bool]], x: Any) -> Any:
-    for layer, is_wide in layers:
-        if is_wide:
-            with torch.autocast(x.device.type, torch.bfloat16, cache_enabled=False):
-                x = layer(x)
-        else:
-            x = layer(x if isinstance(layer, TAKE_BFLOAT16) else _restored(x))
-    return _restored(x)
-
-
-def _restored(x: Any) -> Any:
-    return x.float() if isinstance(x, Tensor) and x.dtype == torch.bfloat16 else x
-
-
-def with_forwards(update: Callable[..., Any], forwards: dict[nn.Module, Any]) -> Callable[..., Any]:
-    """The networks have these only during `update`, so acting, evaluation and saved models never meet them."""
-
-    def lowered(*args: Any, **kwargs: Any) -> Any:
-        for network, forward in forwards.items():
-            vars(network)["forward"] = forward
-        try:
-            return update(*args, **kwargs)
-        finally:
-            for network in forwards:
-                vars(network).pop("forward", None)
-
-    return lowered

@@ -52,6 +52,11 @@ class StackedLinear(nn.Module):
         self.bias = nn.Parameter(torch.stack([layer.bias for layer in layers])[:, None])
 
     def forward(self, x: Tensor) -> Tensor:
+        x, weight, bias = self.operands(x)
+        return torch.baddbmm(bias, x, weight)
+
+    def operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
+        """The input, weight and bias, each with a row for every member that takes part."""
         weight: Tensor = self.weight
         bias: Tensor = self.bias
         count = weight.shape[0]
@@ -59,7 +64,7 @@ class StackedLinear(nn.Module):
             x = x.expand(count, -1, -1)
         elif x.shape[0] < count:
             weight, bias = weight[: len(x)], bias[: len(x)]
-        return torch.baddbmm(bias, x, weight)
+        return x, weight, bias
 
 
 class _StackedLayerNorm(nn.Module):

@@ -79,11 +79,15 @@ class Optimizer(torch.optim.Optimizer):
             self._count.add_(self._one)
             gradients, norm = self._clipped(gradients, max_grad_norm)
             self._move(gradients)
+        for p, gradient in zip(self.weights, gradients, strict=True):
+            p.grad = gradient
         if not torch.compiler.is_compiling():
             self._opt_called = True  # else a scheduler warns that no step came before its own
-            for p, gradient in zip(self.weights, gradients, strict=True):
-                p.grad = gradient
+            self.after_step()
         return norm
+
+    def after_step(self) -> None:
+        """For work that only some steps have, and so no graph can hold. Each compiled update ends by calling it."""
 
     def _clipped(self, gradients: Sequence[Tensor], limit: float) -> tuple[Sequence[Tensor], Tensor | None]:
         if not limit:
@@ -144,11 +148,12 @@ class Adam(Optimizer):
             plain: dict[str, Any] = {"weight_decay": 0.0, "amsgrad": False, "maximize": False}
             torch._fused_adam_(*tensors, lr=lr, beta1=beta1, beta2=beta2, eps=eps, **plain)
             return
-        mean_bias, square_bias = 1 - beta1**self._count, 1 - beta2**self._count
+        root_of_bias = (1 - beta2**self._count).sqrt()
+        step_size = lr * root_of_bias / (1 - beta1**self._count)
         for weights, gradient, mean, square in zip(self.weights, gradients, self._means, self._squares, strict=True):
             mean.lerp_(gradient, 1 - beta1)
             square.lerp_(gradient.square(), 1 - beta2)
-            weights.sub_(lr * (mean / mean_bias) / ((square / square_bias).sqrt() + eps))
+            weights.sub_(step_size * mean / (square.sqrt() + eps * root_of_bias))
 
 
 def _can_fuse() -> bool:

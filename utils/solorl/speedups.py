@@ -1,0 +1,160 @@
+"""What `run.compile` does to a script's updates, as --compile and --precision ask."""
+
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.utils._pytree import tree_leaves
+
+from solorl.args import Args
+from solorl.budget import Clock
+from solorl.device import what_compiling_lacks
+from solorl.logger import PendingMetrics
+from solorl.nn.compile import compile_update
+from solorl.nn.optim import Optimizer
+from solorl.nn.precision import (
+    has_fast_bfloat16,
+    has_faster_float32,
+    lowered_forwards,
+    with_faster_float32,
+    with_forwards,
+)
+
+Update = Callable[..., Any]
+
+# Typical figures stand in for a stopwatch and for the state of the cache, so that a command always decides alike.
+SECONDS_TO_COMPILE, SAVED_PER_CALL, SAVED_PER_NUMBER = 15.0, 1e-3, 3e-9
+COMPILING = "Note: compiling the updates, which can take a minute the first time. --no-compile skips it."
+
+
+@dataclass
+class Speedups:
+    args: Args
+    device: torch.device
+    kept: dict[str, Any]
+    pending: PendingMetrics
+    """It has the clock that the loop follows."""
+    allows_bfloat16: bool
+    may_compile: bool
+    """Without being asked to."""
+    compiled: list[str]
+    """The updates that were, by name. A resumed run compiles them at once, and so rounds as an unbroken one does."""
+    say: Callable[[str], None]
+    record: Callable[..., None]
+    """Changes entries of the config."""
+    precision: str = field(init=False, default="fp32")
+    _is_used: bool = field(init=False, default=False)
+
+    def apply(self, update: Update) -> Update:
+        self._is_used, asked = True, self.args.precision
+        if self.args.compile:
+            update = compile_update(update, self.device, self.kept)
+        elif self.args.compile is None and self.may_compile:
+            update = self._compiled_if_it_pays(update)
+        if not (wide := lowered_forwards(self.kept.values())):
+            return update
+        if asked == "bf16" or (asked == "auto" and self.allows_bfloat16 and has_fast_bfloat16(self.device)):
+            self.precision, update = "bf16", with_forwards(update, wide)
+        return with_faster_float32(update) if has_faster_float32(self.device) else update
+
+    def settle(self, cleanup: ExitStack) -> dict[str, Any]:
+        """Once the script has built everything. Gives the config's entries."""
+        if self.args.compile and not self._is_used:
+            self.say("Warning: --compile does nothing in this script.")
+        if self.args.precision == "bf16" and self.precision == "fp32":
+            why = "no update goes through a wide layer in an nn.Sequential"
+            self.say(f"Warning: --precision bf16 does nothing here: {why}.")
+        if self.device.type == "cuda" and self.precision == "fp32":
+            cudnn, layers = torch.backends.cudnn, _networks(self.kept).modules()
+            if self.args.precision == "fp32":
+                cleanup.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
+                cudnn.allow_tf32 = False
+            elif cudnn.allow_tf32 and any(isinstance(layer, nn.Conv2d | nn.RNNBase) for layer in layers):
+                self.precision = "tf32"
+        return {"precision": self.precision, "compiled": self.compiled}
+
+    def _compiled_if_it_pays(self, update: Update) -> Update:
+        args, name = self.args, getattr(update, "__name__", "update")
+        may_end_early = any(limit is not None for limit in (args.stop_at_return, args.patience, args.max_seconds))
+        forecast, was_compiled = Forecast(self.kept, may_end_early), name in self.compiled
+
+        current: Update
+        trains = was_compiled  # else its caller may need the gradient of what it returns
+
+        def counted(*inputs: Any, **named: Any) -> Any:
+            nonlocal current, trains
+            pays = was_compiled or forecast.seconds_saved(self.pending.clock, [inputs, named]) >= SECONDS_TO_COMPILE
+            if pays and trains:
+                current = self._compiled(update, name)
+                return current(*inputs, **named)
+            before = self._changes() if not trains else 0
+            result = update(*inputs, **named)
+            trains = trains or self._changes() > before
+            return result
+
+        current = counted
+        return lambda *inputs, **named: current(*inputs, **named)
+
+    def _changes(self) -> int:
+        """A count that any optimiser's step raises."""
+        optimizers = [part for part in self.kept.values() if isinstance(part, torch.optim.Optimizer)]
+        weights = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
+        counts = [optimizer._count for optimizer in optimizers if isinstance(optimizer, Optimizer)]  # if it is fused
+        return sum(tensor._version for tensor in (*weights, *counts))
+
+    def _compiled(self, update: Update, name: str) -> Update:
+        if lacking := what_compiling_lacks("cpu"):
+            self.say(f"Note: compiled, these updates would be 1.3 to 2.5 times as fast. That needs {lacking}.")
+            return update
+
+        def record(names: set[str]) -> None:
+            self.compiled = sorted(names)
+            self.record(compiled=self.compiled)
+
+        def gave_up() -> None:
+            self.say(f"Note: torch cannot compile {name} whole, so it runs as it is.")
+            record({*self.compiled} - {name})
+
+        self.say(COMPILING)
+        record({*self.compiled, name})
+        try:
+            return compile_update(update, self.device, self.kept, gave_up)
+        except OSError:  # of the cache's folder
+            gave_up()
+            return update
+
+
+class Forecast:
+    """Counts the calls of an update, to tell by how much compiling it would shorten the rest of the run.
+
+    A run that `may_end_early` is not expected to make more calls than it has made.
+    """
+
+    def __init__(self, kept: dict[str, Any], may_end_early: bool) -> None:
+        self._kept, self._may_end_early = kept, may_end_early
+        self._clock: Clock | None = None
+
+    def seconds_saved(self, clock: Clock, inputs: Any) -> float:
+        if clock is not self._clock:
+            self._clock, self._first, self._latest, self._calls = clock, clock.now, clock.now, 0
+            self._per_call = SAVED_PER_CALL + SAVED_PER_NUMBER * self._numbers_in(inputs)
+        made, self._calls = self._calls, self._calls + 1
+        if clock.now == self._latest:  # only whole passes tell the rate
+            return 0.0
+        self._latest = clock.now
+        to_come = made / (clock.now - self._first) * (clock.total - clock.now)
+        return self._per_call * (min(made, to_come) if self._may_end_early else to_come)
+
+    def _numbers_in(self, inputs: Any) -> int:
+        """Those of the inputs, and of the layers' outputs for them. The smallest input has one for each row."""
+        opened = [vars(x) if hasattr(x, "__dataclass_fields__") else x for x in tree_leaves(inputs)]
+        sizes = [x.numel() for x in tree_leaves(opened) if isinstance(x, Tensor) and x.ndim]
+        units = sum(bias.numel() for name, bias in _networks(self._kept).named_parameters() if name.endswith("bias"))
+        return sum(sizes) + min(sizes, default=0) * units
+
+
+def _networks(kept: dict[str, Any]) -> nn.Module:
+    return nn.ModuleList(part for part in kept.values() if isinstance(part, nn.Module))

@@ -111,15 +111,14 @@ class Contender:
         return [(point.step, point.wall_time) for point in points]
 
     def measure(self) -> tuple[np.ndarray, float]:
-        """The speed in each of WINDOWS equal spans, and the time to the first mark less that of its steps."""
+        """The speed in each of WINDOWS equal spans, and the time to the first of them less that of its steps."""
         steps, wall_times = np.array([mark for mark in self.marks() if mark[0] > self.learning_starts]).T
         steps -= self.learning_starts  # the steps before it count as start-up
         times = np.interp(wall_times, *np.array(self.clock).T)
         warm = max(1, int(np.searchsorted(steps, self.warm_up_steps)))
-        start_up = times[0] - steps[0] * (times[warm] - times[0]) / (steps[warm] - steps[0])
         edges = np.linspace(times[warm], times[-1], WINDOWS + 1)
         speeds = np.diff(np.interp(edges, times, steps)) / np.diff(edges)
-        return speeds, start_up
+        return speeds, times[warm] - steps[warm] / speeds.mean()
 
 
 def race(work: Work, seconds: float) -> dict[str, tuple[np.ndarray, float]]:

@@ -57,8 +57,9 @@ class Work:
 
     @property
     def warm_up_steps(self) -> int:
-        """Steps of learning until all that compiles has compiled. For PPO that is two of the peers' rollouts."""
-        return 300 if self.wide else 4096
+        """Steps of learning until all that compiles has compiled, which PPO does in its second rollout."""
+        rollout = self.peer_kwargs.get("n_envs", 0) * self.peer_kwargs.get("n_steps", 0)
+        return 2 * rollout or (300 if self.wide else 4096)
 
 
 WORKS = {
@@ -180,7 +181,7 @@ WORKS = {
     "ppo_atari": Work(
         "ppo_atari",
         "BreakoutNoFrameskip-v4",
-        {"PPO, Breakout, the paper's hyperparameters": "", "PPO, Breakout, the same uncompiled": "--no-compile"},
+        {"PPO, Breakout, the paper's hyperparameters": "", "PPO, Breakout, the same in float32": "--precision fp32"},
         peer_kwargs={
             **{"n_steps": 128, "batch_size": 256, "n_epochs": 3, "learning_rate": 2.5e-4},
             **{"clip_range": 0.1, "vf_coef": 1.0, "ent_coef": 0.01},
@@ -194,7 +195,7 @@ WORKS = {
         "BreakoutNoFrameskip-v4",
         {
             "DQN, Breakout, Stable-Baselines3's hyperparameters": PEER_DQN_ATARI,
-            "DQN, Breakout, the same uncompiled": f"{PEER_DQN_ATARI} --no-compile",
+            "DQN, Breakout, the same in float32": f"{PEER_DQN_ATARI} --precision fp32",
         },
         peer_kwargs={"buffer_size": 100_000, "exploration_fraction": 1e-5},
         wide=True,
@@ -218,4 +219,5 @@ BATCHED = Work(
 
 
 def without_compiling(work: Work) -> Work:
-    return replace(work, rows={title: flags for title, flags in work.rows.items() if "--compile" not in flags})
+    rows = {title: f"{flags} --no-compile".strip() for title, flags in work.rows.items() if "--compile" not in flags}
+    return replace(work, rows=rows)

@@ -79,7 +79,7 @@ def test_torch_leaves_cores_to_environments_that_work_meanwhile(script, backend,
         monkeypatch.setattr(f"solorl.{module}.usable_cores", lambda: 4)
     settings = {"env_id": "MountainCarContinuous-v0", "env_backend": backend, "total_timesteps": 4, "eval_episodes": 0}
     with torch_threads(4):
-        run_dir = train(script, **settings, hidden_size=256, critic_hidden_size=256).run_dir
+        run_dir = train(script, **settings, hidden_size=512, critic_hidden_size=512).run_dir
     assert json.loads((run_dir / "config.json").read_bytes())["torch_threads"] == threads
 
 

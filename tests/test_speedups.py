@@ -1,11 +1,11 @@
 """What is done for speed without being asked: it is decided alike every time, and changes no more than the rounding."""
 
 import json
-import threading
 from contextlib import ExitStack
 from types import SimpleNamespace
 from unittest.mock import Mock
 
+import numpy as np
 import pytest
 import torch
 from support import ANY_SCRIPT, load, same_weights, train
@@ -56,6 +56,12 @@ def test_count_of_updates_decides(updates, flags, expected, compiled):
     assert config_of(run_of(updates, **flags))["compiled"] == compiled == expected
 
 
+def test_convolutions_are_left_as_they_are(compiled):
+    assert (
+        config_of(run_of(24, env_id="pixel_probes:DrawnCue-v0", env_kwargs={"actions": "discrete"}))["compiled"] == []
+    )
+
+
 def test_resumed_run_compiles_what_it_had_however_little_is_left(compiled):
     folder = run_of(24).run_dir
     dqn.train(dqn.Args(resume=str(folder), total_timesteps=62))
@@ -102,7 +108,7 @@ def test_large_batches_repay_in_fewer_updates():
             seconds = forecast.seconds_saved(clock, [torch.ones(rows, 4), torch.ones(rows)])
         return seconds
 
-    assert [saved(32), saved(32_000)] == pytest.approx([100 * (1e-3 + 3e-9 * rows * 69) for rows in (32, 32_000)])
+    assert [saved(32), saved(32_000)] == pytest.approx([100 * (1e-3 + 3e-9 * rows * 64) for rows in (32, 32_000)])
 
 
 @pytest.mark.parametrize("word", ["--compile", "--compile=True", "--no-compile", "--compile False"])
@@ -182,20 +188,26 @@ def test_config_says_whether_a_gpu_rounds_convolutions(layer, asked, recorded, r
     assert torch.backends.cudnn.allow_tf32
 
 
-@pytest.mark.skipif(not threads.TASKS.exists(), reason="needs Linux")
-def test_crowded_run_holds_an_idle_team_and_rounds_alike(monkeypatch):
-    def total():
-        with threads.torch_threads(2):
-            return torch.randn(10**6, generator=torch.Generator().manual_seed(0)).sum()
+def test_crowded_run_takes_one_thread_for_a_while(monkeypatch):
+    now, times = [0.0], np.zeros(2)
+    monkeypatch.setattr(threads, "time", SimpleNamespace(monotonic=lambda: now[0]))
+    monkeypatch.setattr(threads, "_time_on_and_off_cores", times.copy)
 
-    looks, is_held, expected, before = iter(range(10**9)), threading.Event(), total(), threading.active_count()
+    def threads_after(seconds, waited):
+        now[0] += seconds
+        times[:] += [seconds, waited]
+        crowding.gives_way()
+        return torch.get_num_threads()
 
-    def seconds_waited():
-        if threading.active_count() == before + 2:
-            is_held.set()
-        return next(looks)
+    with threads.torch_threads(4):
+        crowding = threads.Crowding()
+        spans = [(1, 0.1), (0.5, 0.5), (1.5, 0.5), (59, 0), (2, 60), (1, 0)]
+        assert [threads_after(*span) for span in spans] == [4, 4, 1, 1, 4, 4]
 
-    monkeypatch.setattr(threads, "_seconds_waited", seconds_waited)
-    with threads.sleeping_when_crowded():
-        assert is_held.wait(60) and total() == expected
-    assert threading.active_count() == before
+
+@pytest.mark.parametrize("asked", [None, 2])
+def test_only_threads_that_were_not_asked_for_give_way(asked, monkeypatch, capsys):
+    monkeypatch.setattr("solorl.run.threads_that_fit", lambda *_: 2)
+    monkeypatch.setattr(threads.Crowding, "gives_way", lambda _: True)
+    run_of(4, torch_threads=asked)
+    assert capsys.readouterr().err.count("takes one thread") == (not asked)

@@ -242,7 +242,7 @@ class Args:
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """the precision of wide networks' hidden layers in updates; auto takes bf16 where the processor has it"""
     torch_threads: Annotated[int, Range(1, 1024)] | None = None
-    """CPU threads for torch; by default, chosen from the networks' size. Set it to 1 if runs share cores"""
+    """CPU threads for torch; by default, chosen from the networks' size, and one while the cores are busy"""
 
     def __new__(cls, **given: Any) -> Self:
         for name in given.keys() - cls.__dataclass_fields__.keys():

@@ -44,12 +44,16 @@ from solorl.seeding import Stream, derive_seed, generators_kept
 from solorl.spaces import Spaces
 from solorl.speedups import Speedups
 from solorl.system import Signals, usable_cores
-from solorl.threads import sleeping_when_crowded, threads_that_fit, torch_threads
+from solorl.threads import Crowding, threads_that_fit, torch_threads
 
 Function = TypeVar("Function", bound=Callable[..., Any])
 
 STEPS_BETWEEN_POINTS = 1000
 OUT_OF_MEMORY = "The run is out of memory. Use smaller networks, batches or rollouts, or a larger machine."
+GIVING_WAY = (
+    "Note: other programs are using the cores, so this run takes one thread while they do. That changes its rounding. "
+    "For a run that repeats exactly, give --torch-threads."
+)
 
 
 class Run:
@@ -74,6 +78,7 @@ class Run:
         self._kept: dict[str, Any] = {}  # networks, optimisers and replays by name, from `keep`
         self._envs: Envs | None = None  # `envs`, which a run on a dataset lacks
         self._loop: Loop | None = None
+        self._crowding: Crowding | None = None
         self._signals, self._said = Signals(is_alone=self._ranks.count == 1), set[str]()
         self._thread_limit = min(torch.get_num_threads(), usable_cores())  # torch's follows OMP_NUM_THREADS
 
@@ -273,6 +278,8 @@ class Run:
     def unfinished(self) -> bool:
         """Whether budget is left. Also logs, evaluates and checkpoints. Call it once per pass of the loop."""
         (loop := self._loop or self._start_loop()).leave_phase()
+        if self._crowding and self._crowding.gives_way():
+            self._note(GIVING_WAY)
         return loop.between_passes(STEPS_BETWEEN_POINTS, self._eval_interval)
 
     def updates(self, name: str, total: int) -> Iterator[int]:
@@ -294,8 +301,8 @@ class Run:
         self._keep_or_refuse_the_rest()
         self._evaluated_in.require_playable(self._kept["policy"])
         self._config |= self._speedups.settle(self._cleanup)
-        if torch.get_num_threads() > 1:
-            self._cleanup.enter_context(sleeping_when_crowded())
+        if torch.get_num_threads() > 1 and not self._args.torch_threads:
+            self._crowding = Crowding()
         saved, self._checkpoint = self._checkpoint, {}  # it may be large, and has been restored
         self._loop = Loop(
             args=self._args,

@@ -52,7 +52,7 @@ class Speedups:
         self._is_used, asked = True, self.args.precision
         if self.args.compile:
             update = compile_update(update, self.device, self.kept)
-        elif self.args.compile is None and self.may_compile:
+        elif self.args.compile is None and self.may_compile and not self._has(nn.Conv2d):  # they would gain nothing
             update = self._compiled_if_it_pays(update)
         if not (wide := lowered_forwards(self.kept.values())):
             return update
@@ -68,13 +68,16 @@ class Speedups:
             why = "no update goes through a wide layer in an nn.Sequential"
             self.say(f"Warning: --precision bf16 does nothing here: {why}.")
         if self.device.type == "cuda" and self.precision == "fp32":
-            cudnn, layers = torch.backends.cudnn, _networks(self.kept).modules()
+            cudnn = torch.backends.cudnn
             if self.args.precision == "fp32":
                 cleanup.callback(setattr, cudnn, "allow_tf32", cudnn.allow_tf32)
                 cudnn.allow_tf32 = False
-            elif cudnn.allow_tf32 and any(isinstance(layer, nn.Conv2d | nn.RNNBase) for layer in layers):
+            elif cudnn.allow_tf32 and self._has(nn.Conv2d, nn.RNNBase):
                 self.precision = "tf32"
         return {"precision": self.precision, "compiled": self.compiled}
+
+    def _has(self, *kinds: type) -> bool:
+        return any(isinstance(layer, kinds) for layer in _networks(self.kept).modules())
 
     def _compiled_if_it_pays(self, update: Update) -> Update:
         args, name = self.args, getattr(update, "__name__", "update")
@@ -149,11 +152,11 @@ class Forecast:
         return self._per_call * (min(made, to_come) if self._may_end_early else to_come)
 
     def _numbers_in(self, inputs: Any) -> int:
-        """Those of the inputs, and of the layers' outputs for them. The smallest input has one for each row."""
+        """Of the layers' outputs. The smallest input has one number for each row."""
         opened = [vars(x) if hasattr(x, "__dataclass_fields__") else x for x in tree_leaves(inputs)]
         sizes = [x.numel() for x in tree_leaves(opened) if isinstance(x, Tensor) and x.ndim]
         units = sum(bias.numel() for name, bias in _networks(self._kept).named_parameters() if name.endswith("bias"))
-        return sum(sizes) + min(sizes, default=0) * units
+        return min(sizes, default=0) * units
 
 
 def _networks(kept: dict[str, Any]) -> nn.Module:

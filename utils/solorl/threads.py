@@ -1,19 +1,20 @@
-"""torch's CPU threads: how many a run takes, and how they wait when other programs want the cores."""
+"""torch's CPU threads: how many a run takes, and giving way when other programs want the cores."""
 
-import ctypes
-import threading
 import time
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 import torch
 from torch import nn
 
-WEIGHTS_PER_THREAD = 32_768  # on a smaller share of a layer, handing the work over costs more than it saves
+WEIGHTS_PER_THREAD = 131_072  # on a smaller share of a layer, a thread gains little, and loses much on a busy core
 ENVS_PER_THREAD = 256  # so many environments make batches that are worth sharing, however small the layers
 TASKS = Path("/proc/self/task")
-SECONDS_BETWEEN_LOOKS, CROWDED = 0.25, 0.15  # the share of the time that threads wait for a core
+SECONDS_BETWEEN_LOOKS = 1.0
+CROWDED = 0.3  # of time spent waiting for a core, to time spent on one
+PATIENCE = 30  # of time on one thread, to the time that it took to find the cores crowded
 
 
 @contextmanager
@@ -33,50 +34,35 @@ def threads_that_fit(parts: Iterable[object], limit: int, num_envs: int = 1) -> 
     return max(1, min(limit, max(largest // WEIGHTS_PER_THREAD, bool(largest) * num_envs // ENVS_PER_THREAD)))
 
 
-@contextmanager
-def sleeping_when_crowded() -> Iterator[None]:
-    """Between operations torch's threads spin, which is quick on idle cores and very slow on shared ones.
+class Crowding:
+    """Puts torch on one thread for a while whenever other programs keep its threads waiting for a core.
 
-    So they sleep instead while they are kept waiting. Fewer threads would do too, but would change the rounding.
-    It needs Linux, with GNU OpenMP.
+    Threads spin while they wait for each other, in oneDNN whatever OpenMP is told, so sharing a core is very slow.
     """
-    if not (TASKS.exists() and hasattr(openmp := ctypes.CDLL(torch._C.__file__), "GOMP_parallel")):
-        yield
-        return
-    closed = threading.Event()
 
-    def stay_while(is_crowded: bool) -> None:
-        waited, since = _seconds_waited(), time.monotonic()
-        while not closed.wait(SECONDS_BETWEEN_LOOKS):
-            before, waited, then, since = waited, _seconds_waited(), since, time.monotonic()
-            if (waited - before > CROWDED * (since - then)) != is_crowded:
-                return
+    def __init__(self) -> None:
+        self._count = torch.get_num_threads()
+        self._look_again(SECONDS_BETWEEN_LOOKS)
 
-    def hold_idle_team() -> None:
-        # OpenMP reads its wait policy only when it loads, but spins no more while it has more threads than cores.
-        # This team does nothing, and lasts as long as the thread that made it.
-        openmp.GOMP_parallel(openmp.omp_get_thread_num, None, openmp.omp_get_num_procs() + 1, 0)
-        stay_while(is_crowded=True)
+    def gives_way(self) -> bool:
+        """Call it between passes. Whether it has just gone down to one thread."""
+        if time.monotonic() < self._due:
+            return False
+        ran, waited = _time_on_and_off_cores() - self._times
+        is_crowded = torch.get_num_threads() > 1 and waited > CROWDED * ran
+        torch.set_num_threads(1 if is_crowded else self._count)
+        self._look_again(PATIENCE * (time.monotonic() - self._since) if is_crowded else SECONDS_BETWEEN_LOOKS)
+        return is_crowded
 
-    def watch() -> None:
-        stay_while(is_crowded=False)
-        while not closed.is_set():
-            (holder := threading.Thread(target=hold_idle_team, daemon=True)).start()
-            holder.join()
-            stay_while(is_crowded=False)
-
-    (watcher := threading.Thread(target=watch, daemon=True)).start()
-    try:
-        yield
-    finally:
-        closed.set()
-        watcher.join()
+    def _look_again(self, seconds: float) -> None:
+        self._since, self._times = time.monotonic(), _time_on_and_off_cores()
+        self._due = self._since + seconds
 
 
-def _seconds_waited() -> float:
-    """For a core, by this process's threads."""
-    nanoseconds = 0
-    for task in TASKS.iterdir():
+def _time_on_and_off_cores() -> np.ndarray:
+    """How long this process's threads have run, and how long they have waited to. Only Linux tells."""
+    total = np.zeros(2)
+    for task in TASKS.glob("*"):
         with suppress(OSError):  # it has just ended
-            nanoseconds += int((task / "schedstat").read_bytes().split()[1])
-    return nanoseconds / 1e9
+            total += [*map(int, (task / "schedstat").read_bytes().split()[:2])]
+    return total

@@ -2,10 +2,14 @@
 
 python benchmarks/time_to_score.py
 
-A seed decides the steps that are needed and the machine decides the speed, so the two are measured apart: the speed in
-speed.py's turns, with the whole machine, and the steps in one run per core. Run again, it goes on where it stopped.
+Ours are seconds on the clock from launch, with one run on each core and an empty compiler cache. SBX's are a million
+steps at its speed on the whole machine. Run again, it skips the runs that have ended.
 """
 
+import json
+import math
+import os
+import shutil
 import subprocess
 import sys
 import time
@@ -14,56 +18,52 @@ from dataclasses import replace
 from itertools import product
 from pathlib import Path
 from statistics import fmean
+from typing import NamedTuple
 
 import tyro
 from speed import race
-from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 from works import Work
 
-from algos.flash_sac import Args
 from solorl.system import usable_cores
+from solorl.tools.events import read_events
 
 # On the v4 tasks, over ten seeds.
 PUBLISHED = {"Hopper-v5": 2787, "Walker2d-v5": 4536, "HalfCheetah-v5": 11321, "Ant-v5": 5734, "Humanoid-v5": 4826}
 PEERS_STEPS, EPISODES = 1_000_000, 20
 TAG, SECONDS_BETWEEN_LOOKS = "charts/episodic_return", 20
-WORK = Work(
-    "flash_sac",
-    "",
-    {"ours": "--precision auto"},
-    peer_algorithm="SAC",
-    wide=True,
-    learning_starts=Args.learning_starts,
-    peers=("sbx",),
-)
+WORK = Work("sac", "", {}, wide=True, peers=("sbx",))
 
 
-def training_returns(folder: Path) -> list[tuple[int, float]]:
-    """The step at which each episode ended, and the mean return of the EPISODES up to it."""
-    events = EventAccumulator(str(folder), size_guidance={"scalars": 0})
-    has_episodes = folder.exists() and TAG in events.Reload().Tags()["scalars"]
-    episodes = events.Scalars(TAG) if has_episodes else []
-    spans = (episodes[end - EPISODES : end] for end in range(EPISODES, len(episodes) + 1))
-    return [(span[-1].step, fmean(episode.value for episode in span)) for span in spans]
+class Point(NamedTuple):
+    step: int
+    seconds: float
+    mean: float
 
 
-def steps_to_score(folder: Path, score: float) -> int | None:
-    return next((step for step, mean in training_returns(folder) if mean >= score), None)
+def best_point(folder: Path, launched: float, score: float) -> Point:
+    """The first at which EPISODES in a row average `score`, or else the nearest to it."""
+    rows = (events := read_events(folder, [TAG])).points[TAG]
+    spans = (rows[end - EPISODES : end] for end in range(EPISODES, len(rows) + 1))
+    points = (Point(int(span[-1, 0]), events.began - launched + span[-1, 1], fmean(span[:, 2])) for span in spans)
+    return max(points, key=lambda point: min(point.mean, score), default=Point(0, 0, -math.inf))
 
 
-def train(env_id: str, seed: int, out: Path) -> Path:
+def train(env_id: str, seed: int, out: Path) -> Point:
     """Until the run has scored, or has spent its budget."""
     folder, score = out / f"{env_id}__{seed}", PUBLISHED[env_id]
-    if not ((folder / "eval.json").exists() or steps_to_score(folder, score)):
-        flags = f"--env-id {env_id} --seed {seed} --torch-threads 1 --env-workers 1 --auto-resume --run-dir".split()
-        command = [sys.executable, "-m", "algos.flash_sac", *flags, str(folder)]
-        with subprocess.Popen(command, stdout=subprocess.DEVNULL) as process:
-            while process.poll() is None and not steps_to_score(folder, score):
+    if not (result := folder / "point.json").exists():
+        shutil.rmtree(folder, ignore_errors=True)  # a resumed run has no one clock
+        flags = f"--env-id {env_id} --seed {seed} --torch-threads 1 --env-workers 1 --run-dir".split()
+        command = [sys.executable, "-m", "algos.flash_sac", *flags, str(folder / "run")]
+        env, launched = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(folder.resolve() / "cache")}, time.time()
+        with subprocess.Popen(command, env=env, stdout=subprocess.DEVNULL) as process:
+            while process.poll() is None and best_point(folder / "run", launched, score).mean < score:
                 time.sleep(SECONDS_BETWEEN_LOOKS)
             if process.returncode:
                 raise subprocess.CalledProcessError(process.returncode, command)
             process.terminate()
-    return folder
+        result.write_text(json.dumps(best_point(folder / "run", launched, score)))
+    return Point(*json.loads(result.read_bytes()))
 
 
 def main(
@@ -75,18 +75,14 @@ def main(
     """A run has scored once 20 training episodes in a row average SAC's return."""
     with ThreadPoolExecutor(usable_cores()) as pool:
         runs = {run: pool.submit(train, *run, out) for run in product(env_ids, seeds)}
-    print("| Task | SAC's return | SBX's seconds | Our seconds to it, by seed | Thousands of steps | Our steps/s |")
-    print("|---|--:|--:|---|---|--:|")
+    print("| Task | SAC's return | SBX's seconds | Our seconds to it, by seed | Thousands of steps |")
+    print("|---|--:|--:|---|---|")
     for env_id in env_ids:
-        timings = race(replace(WORK, env_id=env_id), seconds)
-        (speeds, start_up), (peer_speeds, _) = timings["ours"], timings["sbx"]
-        times, counts = [], []
-        for folder in (runs[env_id, seed].result() for seed in seeds):
-            count, best = steps_to_score(folder, PUBLISHED[env_id]), max(mean for _, mean in training_returns(folder))
-            times.append(f"{start_up + count / speeds.mean():,.0f}" if count else f"never (best {best:,.0f})")
-            counts.append(f"{(count or Args.total_timesteps) / 1000:,.0f}")
-        cells = [env_id, f"{PUBLISHED[env_id]:,}", f"{PEERS_STEPS / peer_speeds.mean():,.0f}"]
-        print(f"| {' | '.join([*cells, ' / '.join(times), ' / '.join(counts)])} | {speeds.mean():,.0f} |", flush=True)
+        (peer_speeds, _), score = race(replace(WORK, env_id=env_id), seconds)["sbx"], PUBLISHED[env_id]
+        points = [runs[env_id, seed].result() for seed in seeds]
+        times = [f"{p.seconds:,.0f}" + f" to only {p.mean:,.0f}" * (p.mean < score) for p in points]
+        cells = [env_id, f"{score:,}", f"{PEERS_STEPS / peer_speeds.mean():,.0f}", " / ".join(times)]
+        print(f"| {' | '.join(cells)} | {' / '.join(f'{p.step / 1000:,.0f}' for p in points)} |", flush=True)
 
 
 if __name__ == "__main__":

@@ -64,7 +64,7 @@ SMALL = {
     "log_info": (),
 }
 # CEM-RL starts Adam afresh in each generation, and its first steps blow up the rounding of a tiny gradient.
-BRIEF = {"updates_per_step": 0.05}
+BRIEF = {"precision": "fp32", "updates_per_step": 0.05}
 
 
 def name_of(script):

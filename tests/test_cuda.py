@@ -33,7 +33,7 @@ class DrawsOnTheCpu(TorchDispatchMode):
 def test_same_draws_give_the_weights_that_they_give_on_the_cpu(script, monkeypatch):
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     with DrawsOnTheCpu():
-        runs = [train(script, **BRIEF, device=device, precision="fp32").run_dir for device in ("cuda", "cpu")]
+        runs = [train(script, **BRIEF, device=device).run_dir for device in ("cuda", "cpu")]
     torch.testing.assert_close(*(load(run / "model.pt")["policy"] for run in runs), atol=1e-4, rtol=1e-3)
 
 

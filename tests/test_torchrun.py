@@ -47,8 +47,8 @@ def test_ranks_keep_equal_weights_and_share_one_folder_and_axis_through_a_resume
 def test_two_ranks_take_the_steps_that_one_process_would():
     """With greedy actions and whole rollouts for minibatches, no random draw depends on the number of ranks."""
     greedy = edited(ppo_atari, "envs.mask, stochastic=True)", "envs.mask)", "greedy.py")
-    python(*TORCHRUN, "greedy.py", *flags(ppo_atari, num_minibatches=1, run_dir="two"))
-    alone = train(greedy, num_minibatches=1, run_dir="one")
+    python(*TORCHRUN, "greedy.py", *flags(ppo_atari, num_minibatches=1, precision="fp32", run_dir="two"))
+    alone = train(greedy, num_minibatches=1, precision="fp32", run_dir="one")
     torch.testing.assert_close(load("two/model.pt")["policy"], alone.policy.state_dict(), atol=2e-5, rtol=0)
     assert charts("two")["charts/episodic_return"] == charts("one")["charts/episodic_return"]
 
@@ -87,7 +87,8 @@ def test_mistake_gets_a_message_and_leaves_nothing(script, num_envs, message, mo
 @pytest.mark.slow
 def test_compiled_ranks_match_eager_ones():
     for name, compiled in (("eager", False), ("compiled", True)):
-        python(*TORCHRUN, ppo_atari.__file__, *flags(ppo_atari, compile=compiled, total_timesteps=64, run_dir=name))
+        words = flags(ppo_atari, compile=compiled, precision="fp32", total_timesteps=64, run_dir=name)
+        python(*TORCHRUN, ppo_atari.__file__, *words)
     torch.testing.assert_close(load("compiled/model.pt")["policy"], load("eager/model.pt")["policy"], atol=2e-4, rtol=0)
 
 

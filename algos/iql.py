@@ -30,7 +30,6 @@ SCRIPT = solorl.Script(
     actions=["discrete", "multi_discrete", "continuous", "mixed"],
     masks=True,
     images=True,
-    bfloat16=True,
 )
 MAX_WEIGHT = 100.0
 

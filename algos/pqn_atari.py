@@ -20,7 +20,7 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Repeats, Size, Width
 
-SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], masks=True, bfloat16=True)
+SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], masks=True)
 
 
 @dataclass(kw_only=True)

@@ -23,7 +23,7 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Rate, Size, Width
 
-SCRIPT = solorl.Script(globals(), family="td3", actions=["continuous"], needs_bounds=True, images=True, bfloat16=True)
+SCRIPT = solorl.Script(globals(), family="td3", actions=["continuous"], needs_bounds=True, images=True)
 LOG_WEIGHT_RANGE = (-3.0, 2.0)  # so that no few transitions decide an update
 
 

@@ -95,7 +95,7 @@ def test_updates_have_fixed_shapes_and_read_nothing_back(script, monkeypatch):
 
 
 @pytest.mark.parametrize(
-    ("width", "asked", "limit", "threads"), [(256, None, 8, 1), (512, None, 8, 4), (512, None, 3, 3), (32, 2, 1, 2)]
+    ("width", "asked", "limit", "threads"), [(32, None, 8, 1), (256, None, 8, 4), (256, None, 3, 3), (32, 2, 1, 2)]
 )
 def test_thread_count_fits_the_network(width, asked, limit, threads, monkeypatch):
     monkeypatch.setattr("solorl.run.usable_cores", lambda: 16)

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import nn
 
-WEIGHTS_PER_THREAD = 131_072  # on a smaller share of a layer, a thread gains little, and loses much on a busy core
+WEIGHTS_PER_THREAD = 32_768  # on a smaller share of a layer, handing the work over costs more than it saves
 ENVS_PER_THREAD = 256  # so many environments make batches that are worth sharing, however small the layers
 TASKS = Path("/proc/self/task")
 SECONDS_BETWEEN_LOOKS = 1.0

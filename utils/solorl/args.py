@@ -240,7 +240,7 @@ class Args:
     compile: bool | None = None
     """compile the updates; by default, on a CPU with a C++ compiler if the run is long enough to repay it"""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """the precision of wide networks' hidden layers in updates; auto takes bf16 where the processor has it"""
+    """the precision of wide hidden layers in updates; auto takes bf16 if the processor and the script allow it"""
     torch_threads: Annotated[int, Range(1, 1024)] | None = None
     """CPU threads for torch; by default, chosen from the networks' size, and one while the cores are busy"""
 

@@ -14,7 +14,8 @@ TOO_MANY_VARIANTS = (
     "an update has been compiled {} times over, and runs uncompiled from here on. It depends on a Python number or a "
     "shape that keeps changing. Pass numbers as tensors; TORCH_LOGS=recompiles shows which."
 )
-# With torch's own generator, compiling changes only the rounding. The rest drops checks that torch has already made.
+# With torch's own generator, compiling changes only the rounding. Its guards have checked the sizes already.
+# tanh is quicker when written with exp.
 CPU_OPTIONS: dict[str, Any] = {"fallback_random": True, "size_asserts": False, "cpp.use_decompose_tanh": True}
 
 

@@ -50,8 +50,8 @@ def test_capture_would_find_all_that_an_update_changes_at_a_fixed_address(script
         return graph
 
     backend, compile_with = aot_autograd(fw_compiler=inspect, keep_inference_input_mutations=True), torch.compile
-    monkeypatch.setattr(torch, "compile", lambda update, mode, dynamic: compile_with(update, backend=backend))
-    monkeypatch.setattr("solorl.nn.compile_update", lambda update, _, kept: compile_update(update, CUDA, kept))
+    monkeypatch.setattr(torch, "compile", lambda update, **_: compile_with(update, backend=backend))
+    monkeypatch.setattr("solorl.speedups.compile_update", lambda update, _, kept: compile_update(update, CUDA, kept))
     torch.compiler.reset()
     routed = train(script, **BRIEF, compile=True).policy.state_dict()
     assert changed and changed <= fixed

@@ -6,11 +6,11 @@ Kim et al., 2026, "FlashSAC: Fast and Stable Off-Policy Reinforcement Learning f
 --train-frequency 512 --tau 0.01 --n-atoms 101 --soft-target --alpha 0.01 --target-std 0.15 --no-anneal-std
 --gamma-warmup 0 --learning-starts 10000.
 
-Departures that remain with those flags: weights are not projected to unit length, and the learning rate falls linearly,
-and further. Rewards are centred as well as scaled, and the atoms are spaced unevenly. Observations are standardised and
-clipped to +-10, in place of a first batch normalisation. Noise is held for less where the state moves fast. Actions are
-in units where the bounds are -1 and 1. Each is chosen before a round of updates, and taken during it. Any images go
-through one encoder, which the critics' loss alone trains, and whose features are scaled by 0.25.
+Departures that remain with those flags: only the blocks' matrices are kept at unit length, and the learning rate falls
+linearly, and further. Rewards are centred as well as scaled, and the atoms are spaced unevenly. Observations are
+standardised and clipped to +-10, in place of a first batch normalisation. Noise is held for less where the state moves
+fast. Actions are in units where the bounds are -1 and 1. Each is chosen before a round of updates, and taken during it.
+Any images go through one encoder, which the critics' loss alone trains, and whose features are scaled by 0.25.
 
     python algos/flash_sac.py --env-id Walker2d-v5
 """
@@ -128,6 +128,14 @@ class Block(nn.Module):
 
     def forward(self, x: Tensor) -> Tensor:
         return x + self.layers(x)
+
+
+@torch.no_grad()
+def renormalize_blocks(layers: nn.Sequential) -> None:
+    """Each unit's weights get a length of 1. Under batch normalisation, longer ones would only learn more slowly."""
+    for layer in layers.modules():
+        if isinstance(layer, nn.Linear) and layer.bias is None:
+            layer.weight.div_(layer.weight.norm(dim=-1, keepdim=True))
 
 
 def network(inputs: int, outputs: int, width: int, args: Args) -> nn.Sequential:
@@ -340,6 +348,7 @@ def train(args: Args) -> solorl.Result:
             window.reward = reward_normalizer(window)
             loss, q_values = critic_loss(policy, critic, target, window, gamma, temperature(), args)
             solorl.minimize(loss, critic_optimizer)
+            renormalize_blocks(critic.layers)
             polyak_average(target_weights, weights, args.tau)
             return {"losses/qf_loss": loss, "losses/q_values": reward_normalizer.denormalize(q_values.mean())}
 
@@ -354,6 +363,7 @@ def train(args: Args) -> solorl.Result:
             target_entropy = envs.spaces.action_size * (math.sqrt(2 * math.pi * math.e) * target_std).log()
             alpha_loss = temperature.loss(entropy, target_entropy) if args.autotune else 0
             solorl.minimize(loss + alpha_loss, actor_optimizer)  # they share no weights, so this is a step on each
+            renormalize_blocks(policy.actor)
             return {"losses/actor_loss": loss, "losses/entropy": entropy, "losses/alpha": alpha}
 
         held_noise = HeldNoise(torch.empty(envs.num_envs, envs.spaces.action_size, device=run.device))

@@ -222,4 +222,7 @@ def test_flash_sac_trains_with_the_flags_of_its_paper():
     for name in ("policy", "critic", "target"):  # each has normalised by its batches
         means = [x for key, x in parts[name].items() if key.endswith("running_mean")]
         assert len(means) == 4 and all(mean.any() for mean in means)
+    for name in ("policy", "critic"):
+        lengths = [x.norm(dim=-1) for key, x in parts[name].items() if re.search(r"layers\.[03]\.weight", key)]
+        assert sum(torch.allclose(length, torch.ones(())) for length in lengths) == 4
     assert evals.evaluate("run", eval_episodes=2).mean == json.loads(Path("run/eval.json").read_bytes())["mean"]

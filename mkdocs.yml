@@ -13,6 +13,7 @@ nav:
   - Start:
       - getting-started.md
       - your-own-environment.md
+      - python.md
       - examples.md
       - troubleshooting.md
       - tutorial.md

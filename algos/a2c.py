@@ -29,6 +29,7 @@ SCRIPT = solorl.Script(
     actions=["discrete", "multi_discrete", "continuous", "mixed"],
     masks=True,
     images=True,
+    sb3="A2C",
 )
 
 
@@ -60,6 +61,8 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
+    image_features: Width = 256
+    """the features that the encoder makes of each image"""
     hidden_size: Width = 64
     """the width of each hidden layer"""
     num_layers: Depth = 2
@@ -89,7 +92,7 @@ class Policy(nn.Module):
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
         self.normalizer = solorl.ObsNormalizer(spaces, enabled=args.norm_obs)
-        self.encoder = solorl.Encoder(spaces)
+        self.encoder = solorl.Encoder(spaces, features=args.image_features)
         self.distribution = solorl.ActionDistribution(spaces, args.init_log_std)
         self.actor = network(self.encoder.size, self.distribution.size, args, output_gain=0.01)
 

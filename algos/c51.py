@@ -45,7 +45,9 @@ class Args(solorl.Args):
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = solorl.by_budget(16, under=100_000, towards=1)
-    """steps between updates; goes linearly to 1 for budgets under 100,000"""
+    """steps between rounds of updates; goes linearly to 1 for budgets under 100,000"""
+    gradient_steps: Size = 1
+    """updates after every --train-frequency steps"""
     batch_size: Size = 64
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
@@ -237,8 +239,9 @@ def train(args: Args) -> solorl.Result:
             obs = step.obs
 
             for n in run.new_updates(args.learning_starts, args.train_frequency):
-                run.log(update(replay.sample_windows(args.batch_size, args.n_step)))
-                # The update that completes each --target-network-frequency steps.
+                for _ in range(args.gradient_steps):
+                    run.log(update(replay.sample_windows(args.batch_size, args.n_step)))
+                # The round that completes each --target-network-frequency steps.
                 if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
                     polyak_average(target_weights, weights, args.tau)
                     target.normalizer.load_state_dict(policy.normalizer.state_dict())

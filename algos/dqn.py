@@ -31,7 +31,9 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Rate, Repeats, Size, Whole, Width
 
-SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], masks=True, images=True)
+SCRIPT = solorl.Script(
+    globals(), family="dqn", actions=["discrete"], masks=True, images=True, sb3="DQN", sample_efficient=True
+)
 
 
 @dataclass(kw_only=True)
@@ -47,7 +49,9 @@ class Args(solorl.Args):
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
-    """steps between updates; goes linearly to 1 for budgets under 100,000"""
+    """steps between rounds of updates; goes linearly to 1 for budgets under 100,000"""
+    gradient_steps: Size = 1
+    """updates after every --train-frequency steps"""
     batch_size: Size = 128
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
@@ -78,6 +82,8 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
+    image_features: Width = 256
+    """the features that the encoder makes of each image"""
     hidden_size: Width = 128
     """the width of each hidden layer"""
     num_layers: Depth = 2
@@ -106,7 +112,7 @@ class Policy(nn.Module):
         super().__init__()
         self.normalizer = solorl.ObsNormalizer(spaces, enabled=args.norm_obs)
         self.reward_normalizer = solorl.RewardNormalizer(args.gamma, enabled=args.norm_reward)
-        self.encoder = solorl.Encoder(spaces)
+        self.encoder = solorl.Encoder(spaces, features=args.image_features)
         self.q_network = network(self.encoder.size, spaces.action_choices[0], args)
 
     def features(self, obs: Tensor) -> Tensor:
@@ -221,8 +227,9 @@ def train(args: Args) -> solorl.Result:
             obs = step.obs
 
             for n in run.new_updates(args.learning_starts, args.train_frequency):
-                run.log(update(replay.sample_windows(args.batch_size, args.n_step)))
-                # The update that completes each --target-network-frequency steps.
+                for _ in range(args.gradient_steps):
+                    run.log(update(replay.sample_windows(args.batch_size, args.n_step)))
+                # The round that completes each --target-network-frequency steps.
                 if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
                     polyak_average(target_weights, weights, args.tau)
                     target.normalizer.load_state_dict(policy.normalizer.state_dict())

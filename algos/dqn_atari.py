@@ -25,7 +25,7 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Rate, Size, Whole, Width
 
-SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], masks=True, bfloat16=True)
+SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], masks=True, bfloat16=True, sb3="DQN")
 
 
 @dataclass(kw_only=True)
@@ -41,7 +41,9 @@ class Args(solorl.PixelArgs):
     learning_starts: Whole = solorl.by_budget(50_000, under=500_000, towards=0)
     """steps of random play before the first update; goes linearly to 0 for budgets under 500,000"""
     train_frequency: Count = 4
-    """steps between updates"""
+    """steps between rounds of updates"""
+    gradient_steps: Size = 1
+    """updates after every --train-frequency steps"""
     batch_size: Size = 32
     """transitions in each update"""
     optimizer: Literal["rmsprop", "adam"] = "rmsprop"
@@ -186,8 +188,9 @@ def train(args: Args) -> solorl.Result:
             obs = step.obs
 
             for n in run.new_updates(args.learning_starts, args.train_frequency):
-                run.log(update(replay.sample(args.batch_size)))
-                # The update that completes each --target-network-frequency steps.
+                for _ in range(args.gradient_steps):
+                    run.log(update(replay.sample(args.batch_size)))
+                # The round that completes each --target-network-frequency steps.
                 if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
                     polyak_average(target_weights, weights, args.tau)
             run.log({"charts/epsilon": epsilon})

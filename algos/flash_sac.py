@@ -37,6 +37,7 @@ SCRIPT = solorl.Script(
     overlaps=True,
     bfloat16=True,
     first_choice=True,
+    sample_efficient=True,
 )
 LOG_STD_RANGE = (-20.0, 2.0)  # keeps the deviation from overflowing or reaching zero
 LARGEST_REWARD = {True: 3, False: 1000}  # with normalisation and without

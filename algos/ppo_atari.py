@@ -26,7 +26,14 @@ import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Repeats, Size, Width
 
 SCRIPT = solorl.Script(
-    globals(), family="ppo", actions=["discrete"], masks=True, distributed=True, first_choice=True, bfloat16=True
+    globals(),
+    family="ppo",
+    actions=["discrete"],
+    masks=True,
+    distributed=True,
+    first_choice=True,
+    bfloat16=True,
+    sb3="PPO",
 )
 
 

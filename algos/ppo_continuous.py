@@ -25,7 +25,7 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Repeats, Size, Whole, Width
 
-SCRIPT = solorl.Script(globals(), family="ppo", actions=["continuous"], images=True, first_choice=True)
+SCRIPT = solorl.Script(globals(), family="ppo", actions=["continuous"], images=True, first_choice=True, sb3="PPO")
 
 
 @dataclass(kw_only=True)
@@ -70,6 +70,8 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
+    image_features: Width = 256
+    """the features that the encoder makes of each image"""
     hidden_size: Width = 64
     """the width of each hidden layer"""
     num_layers: Depth = 2
@@ -103,7 +105,7 @@ class Policy(nn.Module):
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
         self.normalizer = solorl.ObsNormalizer(spaces, enabled=args.norm_obs)
-        self.encoder = solorl.Encoder(spaces)
+        self.encoder = solorl.Encoder(spaces, features=args.image_features)
         self.actor = network(self.encoder.size, spaces.action_size, args, output_gain=0.01)
         self.log_std = nn.Parameter(torch.full((spaces.action_size,), float(args.init_log_std)))
         self.to_bounds = solorl.ActionScaler(spaces)

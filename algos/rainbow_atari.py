@@ -25,7 +25,7 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Rate, Repeats, Size, Whole, Width
 
-SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], masks=True, bfloat16=True)
+SCRIPT = solorl.Script(globals(), family="dqn", actions=["discrete"], masks=True, bfloat16=True, sample_efficient=True)
 
 
 @dataclass(kw_only=True)
@@ -41,7 +41,9 @@ class Args(solorl.PixelArgs):
     learning_starts: Whole = solorl.by_budget(20_000, under=200_000, towards=0)
     """steps of random play before the first update; goes linearly to 0 for budgets under 200,000"""
     train_frequency: Count = 4
-    """steps between updates"""
+    """steps between rounds of updates"""
+    gradient_steps: Size = 1
+    """updates after every --train-frequency steps"""
     batch_size: Size = 32
     """transitions in each update"""
     learning_rate: NonNegative = solorl.by_budget(6.25e-5, under=1_000_000, towards=4e-4)
@@ -276,11 +278,12 @@ def train(args: Args) -> solorl.Result:
             beta = args.prioritized_replay_beta + (1 - args.prioritized_replay_beta) * run.progress
 
             for n in run.new_updates(args.learning_starts, args.train_frequency):
-                index, chance = priorities.draw(args.batch_size)
-                priority, metrics = update(replay.windows_at(index, args.n_step), importance_weights(chance, beta))
-                run.log(metrics)
-                priorities.set(index, priority)
-                # The update that completes each --target-network-frequency steps.
+                for _ in range(args.gradient_steps):
+                    index, chance = priorities.draw(args.batch_size)
+                    priority, metrics = update(replay.windows_at(index, args.n_step), importance_weights(chance, beta))
+                    run.log(metrics)
+                    priorities.set(index, priority)
+                # The round that completes each --target-network-frequency steps.
                 if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
                     polyak_average(target_weights, weights, args.tau)
     return run.result

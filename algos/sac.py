@@ -21,7 +21,9 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Rate, Size, Whole, Width
 
-SCRIPT = solorl.Script(globals(), family="sac", actions=["continuous"], needs_bounds=True, images=True, bfloat16=True)
+SCRIPT = solorl.Script(
+    globals(), family="sac", actions=["continuous"], needs_bounds=True, images=True, bfloat16=True, sb3="SAC"
+)
 LOG_STD_RANGE = (-20.0, 2.0)  # keeps the deviation from overflowing or reaching zero
 
 
@@ -65,6 +67,8 @@ class Args(solorl.Args):
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
+    image_features: Width = 256
+    """the features that the encoder makes of each image"""
     hidden_size: Width = 256
     """the width of each hidden layer"""
     num_layers: Depth = 2
@@ -90,7 +94,7 @@ class Policy(nn.Module):
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
         self.normalizer = solorl.ObsNormalizer(spaces, enabled=args.norm_obs)
-        self.encoder = solorl.Encoder(spaces)
+        self.encoder = solorl.Encoder(spaces, features=args.image_features)
         self.actor = network(self.encoder.size, 2 * spaces.action_size, args)
         self.to_bounds = solorl.ActionScaler(spaces, require_bounds=True)
 

@@ -42,7 +42,9 @@ class Args(solorl.Args):
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
     """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
     train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
-    """steps between updates; goes linearly to 1 for budgets under 100,000"""
+    """steps between rounds of updates; goes linearly to 1 for budgets under 100,000"""
+    gradient_steps: Size = 1
+    """updates after every --train-frequency steps"""
     batch_size: Size = 128
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
@@ -244,7 +246,7 @@ def train(args: Args) -> solorl.Result:
             replay.add(step.transition(obs, action))
             obs = step.obs
 
-            for _ in run.new_updates(args.learning_starts, args.train_frequency):
+            for _ in run.new_updates(args.learning_starts, args.train_frequency, args.gradient_steps):
                 run.log(update(replay.sample(args.batch_size), entropy_scale))
     return run.result
 

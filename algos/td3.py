@@ -22,7 +22,9 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Rate, Size, Whole, Width
 
-SCRIPT = solorl.Script(globals(), family="td3", actions=["continuous"], needs_bounds=True, images=True, bfloat16=True)
+SCRIPT = solorl.Script(
+    globals(), family="td3", actions=["continuous"], needs_bounds=True, images=True, bfloat16=True, sb3="TD3"
+)
 
 
 @dataclass(kw_only=True)
@@ -67,6 +69,8 @@ class Args(solorl.Args):
     """centre and scale rewards by running statistics"""
     layer_norm: bool = True
     """normalise the critics' hidden layers, which bounds the value of actions that they have not seen"""
+    image_features: Width = 256
+    """the features that the encoder makes of each image"""
     hidden_size: Width = 256
     """the width of each hidden layer"""
     num_layers: Depth = 2
@@ -88,7 +92,7 @@ class Policy(nn.Module):
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
         self.normalizer = solorl.ObsNormalizer(spaces, enabled=args.norm_obs)
-        self.encoder = solorl.Encoder(spaces)
+        self.encoder = solorl.Encoder(spaces, features=args.image_features)
         self.actor = network(self.encoder.size, spaces.action_size, args)
         self.exploration_noise = args.exploration_noise
         self.to_bounds = solorl.ActionScaler(spaces, require_bounds=True)

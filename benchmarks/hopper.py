@@ -23,7 +23,7 @@ from tensorboard.backend.event_processing.event_accumulator import EventAccumula
 from works import Work
 
 from solorl.tools.estimates import mean_curve
-from solorl.tools.figures import draw_curves
+from solorl.tools.figures import Layout, draw_curves
 
 NAMES = {"solorl": "solorl", "stable_baselines3": "Stable-Baselines3", "sbx": "SBX"}
 WORK, BUDGET = Work("ppo_continuous", "Hopper-v5", {}, peer_kwargs={"normalize": True}), 1_000_000
@@ -91,7 +91,9 @@ def main(
         )
         print(f"| {name} | {' | '.join(cells)} |")
     curves = {name: mean_curve([(run[:, 1], run[:, 2]) for run in own]) for name, own in runs.items()}
-    picture.write_bytes(draw_curves({f"PPO on {WORK.env_id}, one core": curves}, list(runs), against_time=True)["png"])
+    picture.write_bytes(
+        draw_curves({f"PPO on {WORK.env_id}, one core": curves}, Layout(list(runs)), against_time=True)["png"]
+    )
 
 
 if __name__ == "__main__":

@@ -29,6 +29,8 @@ class Score:
     """What `code_of` gave when it ran."""
     seconds: int | None = None
     """How long it took on whichever machine ran it, as a guide for sizing budgets."""
+    warnings: list[str] | None = None
+    """Those that the run ended with, if they were recorded."""
 
 
 Scores = dict[tuple[str, int], Score]

@@ -40,8 +40,8 @@ from score_tasks import PEER, TABLES, TASKS, Problem, Task, peer_of
 import solorl
 from solorl.cli import parse
 from solorl.envs.make import EnvConfig
+from solorl.events import read_events
 from solorl.system import usable_cores
-from solorl.tools.events import read_events
 from solorl.tools.random_play import play
 
 CURVE_POINTS, RANDOM_EPISODES = 20, 200
@@ -84,8 +84,8 @@ def train(task: Task, seed: int, folder: Path) -> Score:
     python("-m", f"algos.{task.script}", *words)
     tag = "eval/episodic_return" if task.skilled else "charts/episodic_return"
     steps, _, returns = read_events(folder, [tag]).points[tag].T
-    mean = json.loads((folder / "eval.json").read_bytes())["mean"]
-    return Score(task.name, seed, round(mean, 3), curve_of(steps, returns, task.budget))
+    final, curve = json.loads((folder / "eval.json").read_bytes()), curve_of(steps, returns, task.budget)
+    return Score(task.name, seed, round(final["mean"], 3), curve, warnings=final["warnings"])
 
 
 def train_peer(task: Task, seed: int, folder: Path) -> Score:

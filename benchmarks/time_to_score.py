@@ -24,8 +24,8 @@ import tyro
 from speed import race
 from works import Work
 
+from solorl.events import read_events
 from solorl.system import usable_cores
-from solorl.tools.events import read_events
 
 # On the v4 tasks, over ten seeds.
 PUBLISHED = {"Hopper-v5": 2787, "Walker2d-v5": 4536, "HalfCheetah-v5": 11321, "Ant-v5": 5734, "Humanoid-v5": 4826}

@@ -12,6 +12,7 @@ import re
 import sys
 import textwrap
 from collections.abc import Iterator
+from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
 from typing import Any
@@ -26,6 +27,7 @@ import score_pages  # noqa: E402
 
 GENERATED = re.compile(r"(<!-- generated: (\w+) ?(.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
 FLAG = re.compile(r"--[a-z][a-z-]*(?: (?:\d[\d.e-]*|tanh|cso|ray)\b)?")
+PROPERTIES = (property, cached_property)
 # Members that only the package itself uses. Listed, they would fall under the promise that names keep working.
 INTERNAL = {
     "Envs.stats_type",
@@ -36,6 +38,7 @@ INTERNAL = {
     "Hindsight.load",
     "Lineage.files",
     "Evaluation.outlasts",
+    "Evaluation.cancels_out",
 }
 INTERNAL |= {"Replay.attach", "Step.acted_mask", "Step.reached_mask"}
 INTERNAL |= {f"Spaces.{name}" for name in ("obs_layout", "obs_fields", "frame_stack", "frame_shape")}
@@ -110,8 +113,8 @@ def members(cls: type) -> Iterator[str]:
     yield from (f"`{name}`: {prose(text)}" for name, text in fields.items() if text)
     for name, member in vars(cls).items():
         is_public = not name.startswith("_") and f"{cls.__name__}.{name}" not in INTERNAL
-        if is_public and (inspect.isfunction(member) or isinstance(member, property)) and member.__doc__:
-            yield f"`{name if isinstance(member, property) else signature(name, member)}`: {prose(member.__doc__)}"
+        if is_public and (inspect.isfunction(member) or isinstance(member, PROPERTIES)) and member.__doc__:
+            yield f"`{name if isinstance(member, PROPERTIES) else signature(name, member)}`: {prose(member.__doc__)}"
 
 
 def reference(_: Path, names: str) -> str:

@@ -1,3 +1,4 @@
 from .models import evaluate, load_policy, make_env
+from .predict import Model, load
 
-__all__ = ["evaluate", "load_policy", "make_env"]
+__all__ = ["Model", "evaluate", "load", "load_policy", "make_env"]

@@ -2,9 +2,11 @@
 
 import itertools
 import json
+import os
 import sys
 from collections.abc import Sequence
 from contextlib import closing, nullcontext
+from copy import deepcopy
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,13 +15,12 @@ import gymnasium as gym
 import torch
 
 from evals.scripts import import_script, shipped_script
-from solorl import evaluation
 from solorl.args import NO_ENV, ResetOptions, flag, words_of
 from solorl.envs.check import note_evaluation
 from solorl.envs.lookup import accepted_kwargs, name_of
 from solorl.envs.make import EnvConfig
 from solorl.errors import UserError, command_line, note
-from solorl.evaluation import with_env_metadata
+from solorl.evaluation import ORIGIN, Arena, Evaluation, with_origin
 from solorl.formats import decoded, from_stored
 from solorl.integrations.minari_recording import recording
 from solorl.integrations.video import prepare_to_film, require_frames
@@ -29,6 +30,15 @@ from solorl.privacy import completed, require_values
 from solorl.schema import schema_of
 from solorl.seeding import ForkedRng, Stream, generators_kept
 from solorl.spaces import Spaces
+
+UNKNOWN_ORIGIN: dict[str, Any] = {
+    "algorithm": "policy",
+    "args": {"env_id": NO_ENV, "seed": 1, "log_info": ()},
+    "env": EnvConfig(NO_ENV).to_stored(),
+    "spaces": None,
+    "longest_episode": 0,
+    "is_own": True,
+}
 
 
 def load_policy(path: str | Path, *, script: str | Path | None = None) -> Any:
@@ -55,12 +65,12 @@ def _build_policy(model: dict[str, Any], path: Path, script: str | Path | None) 
             raise UserError(f"{mismatch}: it gives other outputs for the same observations. {advice}")
     if model["is_copy"] and not script:
         note(f"Note: an edited copy trained {path}. solorl's script gives the same outputs, but may sample otherwise.")
-    return with_env_metadata(policy, Spaces.from_stored(model["spaces"]), EnvConfig.from_stored(model["env"]))
+    return with_origin(policy, model, is_own=False)
 
 
 @generators_kept()
 def evaluate(
-    path: str | Path,
+    path: Any,
     *,
     eval_episodes: int = 10,
     seed: int | None = None,
@@ -78,19 +88,23 @@ def evaluate(
     env: Any = None,
     opponent: str | None = None,
     save_dataset: str | None = None,
-) -> evaluation.Evaluation:
+) -> Evaluation:
     """Play episodes with a model file or run folder. The arguments are the flags of `python -m evals`.
 
-    `env` is an environment or a function that makes one, in place of the model's own.
+    In place of the path, it takes `result.policy`, what `load` or `load_policy` gave, or a function from an observation
+    to an action. `env` is an environment or a function that makes one, in place of the model's own.
     """
-    model, path = read_model(path), model_file(path)
     if eval_episodes < 1:
         raise UserError(f"--eval-episodes must be at least 1, not {eval_episodes}.")
-    if epsilon and not model["spaces"]["action_kind"].endswith("discrete"):
-        raise UserError(f"--epsilon needs one agent with discrete actions, which {path} does not have.")
     if capture_video:
         prepare_to_film()
-    policy = _build_policy(model, path, script)
+    is_file = isinstance(path, str | os.PathLike)
+    policy = load_policy(path, script=script) if is_file else _policy_in_memory(path, stochastic)
+    if not hasattr(policy, ORIGIN) and env is None and env_id is None:
+        raise UserError("This policy does not say what it was trained on. Give env or env_id.")
+    model = getattr(policy, ORIGIN, UNKNOWN_ORIGIN)
+    if epsilon and not (model["spaces"] and model["spaces"]["action_kind"].endswith("discrete")):
+        raise UserError("--epsilon needs a model of one agent with discrete actions, and this is not one.")
 
     overrides: dict[str, Any] = {
         "env_id": env_id,
@@ -101,30 +115,51 @@ def evaluate(
         "sticky_actions": sticky_actions,
         "opponent": opponent,
     }
-    env_config = _env_config_of(model, overrides, env)
+    env_config = _env_config_of(model, overrides, env, model["is_own"])
     note_evaluation(env_config.env_id)
     if capture_video:
         require_frames(env_config)
+    if model["spaces"]:
+        _require_spaces(model, env_config)
+
+    seed = model["args"]["seed"] if seed is None else seed
+    video = _unused_video_path(model_file(path).parent if is_file else Path()) if capture_video else None
+    keys = words_of(model["args"]["log_info"] if log_info is None else log_info)
+    with (
+        recording(save_dataset, env_config, model["algorithm"]) if save_dataset is not None else nullcontext() as record
+    ):
+        stream = Stream.RECORDING if record else Stream.EVALUATION
+        arena = Arena(env_config, seed, stream, keys, model["longest_episode"])
+        with arena.opened(policy, bool(video), record):
+            outcomes = [arena.play(policy, k, stochastic, epsilon, None if k else video) for k in range(eval_episodes)]
+        result = arena.summary(model["algorithm"], outcomes)
+    if video:
+        note(f"Video: {video}")
+    return result
+
+
+def _policy_in_memory(given: Any, stochastic: bool) -> Any:
+    """A copy of a network, so that one in training keeps its device and its mode."""
+    policy = given if callable(given) else getattr(given, "policy", None)
+    if isinstance(policy, torch.nn.Module) and hasattr(policy, "act"):
+        return deepcopy(policy).cpu().eval()
+    if isinstance(policy, torch.nn.Module) or not callable(policy):
+        raise UserError(
+            f"evaluate takes a path, a solorl policy or a function from an observation to an action, and not a "
+            f"{type(given).__name__}."
+        )
+    if stochastic:
+        raise UserError("--stochastic cannot reach into a function. Let the function sample by itself.")
+    return policy
+
+
+def _require_spaces(model: dict[str, Any], env_config: EnvConfig) -> None:
     with ForkedRng(0), closing(env_config.make()) as made:
         if (found := schema_of(made).spaces) != (trained := Spaces.from_stored(model["spaces"])):
             raise UserError(
                 f"The model needs {trained}, but {env_config.env_id} has {found}. It was trained on "
                 f"{model['args']['env_id']}: check --env-id, --env-kwargs and --env-wrapper."
             )
-
-    seed = model["args"]["seed"] if seed is None else seed
-    video = _unused_video_path(path) if capture_video else None
-    keys = words_of(model["args"]["log_info"] if log_info is None else log_info)
-    task = (model["algorithm"], env_config, eval_episodes, seed, video)
-    with (
-        recording(save_dataset, env_config, model["algorithm"]) if save_dataset is not None else nullcontext() as record
-    ):
-        stream = Stream.RECORDING if record else Stream.EVALUATION
-        how = {"longest_episode": model["longest_episode"], "record": record, "stream": stream}
-        result = evaluation.evaluate(policy, *task, stochastic, epsilon, keys, **how)
-    if video:
-        note(f"Video: {video}")
-    return result
 
 
 def make_env(
@@ -142,7 +177,7 @@ def make_env(
     return _env_config_of(read_model(path), overrides, env).make(render)
 
 
-def _env_config_of(model: dict[str, Any], flags: dict[str, Any], env: Any) -> EnvConfig:
+def _env_config_of(model: dict[str, Any], flags: dict[str, Any], env: Any, is_own: bool = False) -> EnvConfig:
     trained, overrides = model["env"], {name: value for name, value in flags.items() if value is not None}
     args = model["args"]
     is_held_out = any(args.get(name) for name in ("eval_env", "eval_env_id", "eval_env_kwargs"))
@@ -180,9 +215,8 @@ def _env_config_of(model: dict[str, Any], flags: dict[str, Any], env: Any) -> En
     if overrides.keys() & {"env_id", "env_kwargs"}:
         for name in sorted(stored.keys() - overrides.keys()):
             note(f"Note: {command_line(flag(name), json.dumps(stored[name]))} carries over from the run.")
-    if ("env_id" not in overrides and env_config.id_runs_code(sys.modules)) or (
-        "env_wrapper" not in overrides and env_config.env_wrapper
-    ):
+    names_code = "env_wrapper" not in overrides and env_config.env_wrapper
+    if not is_own and (names_code or ("env_id" not in overrides and env_config.id_runs_code(sys.modules))):
         raise UserError(
             "This model's environment is built by code that runs only if you name it again. If you trust it, add: "
             + command_line(*env_config.flags_that_run_code())
@@ -192,6 +226,6 @@ def _env_config_of(model: dict[str, Any], flags: dict[str, Any], env: Any) -> En
     return env_config
 
 
-def _unused_video_path(model_path: Path) -> Path:
-    names = (model_path.parent / "videos" / f"eval-{number}.mp4" for number in itertools.count(1))
+def _unused_video_path(folder: Path) -> Path:
+    names = (folder / "videos" / f"eval-{number}.mp4" for number in itertools.count(1))
     return next(name for name in names if not name.exists())

@@ -31,7 +31,7 @@ import solorl
 from algos import dqn_atari, ppo_atari
 from solorl.envs.backend import BackendRequest, SubEnv
 from solorl.envs.make import EnvConfig
-from solorl.evaluation import evaluate
+from solorl.evaluation import Arena
 from solorl.integrations import envpool, integration
 from solorl.integrations.envpool import DIFFERING_GAMES
 
@@ -167,7 +167,8 @@ class NeverFires:
 )
 def test_policy_that_never_fires_stalls_only_if_nothing_fires_for_it(env_id, press_fire):
     source = source_of(env_id, press_fire=press_fire, max_episode_steps=400)
-    lengths = evaluate(NeverFires(), "", source, episodes=3, seed=0, video=None).lengths
+    with Arena(source, seed=0).opened(None) as arena:
+        lengths = [arena.play(NeverFires(), k).length for k in range(3)]
     assert (max(lengths) < 400) == press_fire
 
 

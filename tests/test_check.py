@@ -10,8 +10,12 @@ import probes
 import pytest
 from support import SCRIPTS, name_of, python, solorl_command, spaces_of, words_of
 
+import solorl
+from solorl.envs.make import EnvConfig
+from solorl.errors import CALLER
 from solorl.script import scripts_that_fit
-from solorl.tools import advice
+from solorl.tools import advice, hidden_state, planning
+from solorl.tools.hidden_state import TELLING, gain_from_history
 
 
 class Faulty(gym.Env):
@@ -47,9 +51,14 @@ def run_check(monkeypatch, capsys):
     def run(env_id, **kwargs):
         status = solorl_command("check", "--env-id", env_id, "--env-kwargs", json.dumps(kwargs))
         out = capsys.readouterr().out.replace("\n  ", " ")
-        return status, [line for line in out.splitlines() if line.startswith(("Problem", "Warning", "Harmless"))], out
+        return (
+            status,
+            [line for line in out.splitlines() if line.startswith(("Problem", "Warning", "Note", "Harmless"))],
+            out,
+        )
 
-    monkeypatch.setattr(advice, "_speed", lambda name, *_: {"sync": 100, "async": 110}.get(name, 50))
+    monkeypatch.setattr(advice, "_speed", lambda name, *_: {"sync": 1e4, "async": 1.1e4}.get(name, 50))
+    monkeypatch.setattr(planning, "_training_speed", lambda *_: 5000)
     return run
 
 
@@ -57,7 +66,7 @@ def run_check(monkeypatch, capsys):
 @pytest.mark.parametrize(
     ("fault", "level", "message"),
     [
-        ("outside", "Problem", "['x'] has 1.5 in entry 1 at step 3 of episode 0, outside the declared -1 to 1"),
+        ("outside", "Note", "['x'] has 1.5 in entry 1 at step 3 of episode 0, outside the declared -1 to 1"),
         ("cell", "Problem", "['cell'] is 3 at step 0 of episode 0, which is outside Discrete(3)"),
         ("float64", "Harmless", "is float64, where float32 is declared"),
         ("list", "Harmless", "is a list"),
@@ -135,3 +144,55 @@ def test_it_times_each_backend_and_its_command_trains():
     (command,) = [line for line in lines if "algos.ppo" in line]
     trained = python(*words_of(command)[1:], "--total-timesteps", 64)
     assert "Mean return on CartPole-v1" in trained.stdout and "sutton_barto_reward" in command
+
+
+@pytest.mark.parametrize(
+    ("env_id", "speed", "flags", "said"),
+    [
+        (
+            "CartPole-v1",
+            46,
+            "--total-timesteps 2e4",
+            ["dqn.py, as the simulator takes only 46", "about 7 minutes, 100%"],
+        ),
+        ("Pendulum-v1", 46, "", ["flash_sac.py", "--total-timesteps 200000 --train-frequency 1"]),
+        ("CartPole-v1", 1e5, "--total-timesteps 2e4", ["dqn.py, as a budget of 20,000", "about 4 seconds, 5% of it"]),
+        ("CartPole-v1", 1e3, "--max-seconds 30", ["dqn.py, as a budget of 30,000", "--max-seconds 30 may end it"]),
+        ("Pendulum-v1", 1e5, "--total-timesteps 1e8", ["ppo_continuous.py, as steps are many", "about 6 hours"]),
+        ("CartPole-v1", 46, "--clip-coef 0.1", ["at least 72 minutes"]),
+    ],
+)
+def test_advice_follows_speed_and_budget(env_id, speed, flags, said, monkeypatch, capsys):
+    monkeypatch.setattr(advice, "_speed", lambda name, *_: speed if name == "sync" else 1)
+    monkeypatch.setattr(advice, "gain_from_history", lambda *_: ("", 0))
+    monkeypatch.setattr(planning, "_training_speed", lambda *_: 5000)
+    assert solorl_command("check", "--env-id", env_id, "--episodes", 1, *flags.split()) == 0
+    out = " ".join(capsys.readouterr().out.split())
+    assert all(words in out for words in said), out
+
+
+def without_speeds():
+    space = gym.spaces.Box(-np.inf, np.inf, (2,))
+    return gym.wrappers.TransformObservation(gym.make("CartPole-v1"), lambda obs: obs[::2], space)
+
+
+@pytest.mark.parametrize(
+    ("env_id", "is_hidden"),
+    [("test_check:without_speeds", True), ("CartPole-v1", False), ("Acrobot-v1", False), ("FrozenLake-v1", False)],
+)
+def test_history_tells_more_only_where_state_is_hidden(env_id, is_hidden, monkeypatch):
+    monkeypatch.setattr(hidden_state, "MOST_SECONDS", np.inf)
+    assert (gain_from_history(EnvConfig(env_id), 1)[1] > TELLING) == is_hidden
+
+
+@pytest.mark.thorough
+def test_check_from_python_recommends_memory_and_its_code_trains(monkeypatch, capsys):
+    monkeypatch.setattr(CALLER, "is_a_command", False)
+    monkeypatch.setattr(hidden_state, "MOST_SECONDS", np.inf)
+    env = without_speeds()
+    assert solorl.check(env, total_timesteps=256).problems == []
+    out = capsys.readouterr().out
+    assert "Start with ppo_lstm.py, as it has memory" in out and not list(Path().iterdir())
+    scope = {"env": env}
+    exec("\n".join(line.strip() for line in out.splitlines() if line.startswith(("  from", "  result"))), scope)
+    assert scope["result"].evaluation.algorithm == "ppo_lstm"

@@ -127,3 +127,16 @@ def test_flags_that_the_advice_names_exist():
     texts = [page("troubleshooting.md"), *(p.read_text("utf-8") for p in (ROOT / "docs/algorithms").glob("*.md"))]
     named = {flag.replace("--no-", "--") for text in texts for flag in re.findall(r"`(--[a-z0-9-]+)", text)}
     assert named - known == set()
+
+
+@pytest.mark.thorough
+def test_python_page():
+    assert float(python("-c", block("python.md", "python")).stdout.split()[-1]) > 100
+
+
+def test_settings_for_each_task():
+    Path("a.toml").write_text(block("experiments.md", "toml"))
+    budgets = [
+        parsed(ppo.Args, "--config", "a.toml", *words).total_timesteps for words in ([], ["--env-id", "Acrobot-v1"])
+    ]
+    assert budgets == [100_000, 500_000]

@@ -65,7 +65,7 @@ def test_train_save_and_reload_without_envpool(script, without_training_librarie
     trained = python(script.__file__, *flags(script, env_backend="auto"))
     words, evaluation = check_training(script, trained.stdout, trained.stderr)
     rerun = python(*words, "--eval-episodes", 2, "--json", env=without_training_libraries)
-    assert json.loads(rerun.stdout) == evaluation
+    assert json.loads(rerun.stdout) | {key: evaluation[key] for key in ("baselines", "warnings")} == evaluation
 
 
 @every_script

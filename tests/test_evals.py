@@ -68,7 +68,7 @@ def test_stored_environment_flags_apply_until_overridden(capsys):
     assert evals.evaluate(run_dir, eval_episodes=1, max_episode_steps=2).lengths == [2]
     kwargs = '{"actions": "discrete", "length": 5}'
     assert evals_command("--model-path", run_dir, "--eval-episodes", 1, "--env-kwargs", kwargs) == 0
-    assert capsys.readouterr().out.endswith("in 1 episode: 50.00\n")
+    assert capsys.readouterr().out.endswith("in 1 episode: 50.00\nMean length: 5. Terminated: 100%\n")
 
 
 @pytest.mark.thorough

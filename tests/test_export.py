@@ -29,9 +29,9 @@ import evals
 import solorl
 from algos import c51, dqn, mappo, pbt_ppo, ppo, ppo_continuous, ppo_lstm, td3
 from evals import export, onnx_files
-from solorl import evaluator
+from solorl.evaluation import Arena
 from solorl.schema import Reader, schema_of
-from solorl.seeding import Stream
+from solorl.seeding import Stream, derive_seed
 
 
 def check_export(script, **settings):
@@ -92,16 +92,17 @@ def test_export_never_writes_over_the_model(capsys):
 
 
 def test_each_evaluations_model_is_kept_and_the_best_outlasts_a_resume(monkeypatch):
-    means, played, evaluate = iter([1, 5, 2, 3, 4, 0]), [], evaluator.evaluate
+    means, played, summary = iter([1, 5, 2, 3, 4, 0]), [], Arena.summary
 
-    def with_those_means(policy, *given, stream, **options):
-        result = evaluate(policy, *given, stream=Stream.EVALUATION, **options)
-        if stream != Stream.VALIDATION:
+    def with_those_means(arena, *given):
+        result = summary(arena, *given)
+        if arena.stream != Stream.VALIDATION:
             return result
         played.append(result)
         return replace(result, mean=next(means))
 
-    monkeypatch.setattr(evaluator, "evaluate", with_those_means)
+    monkeypatch.setattr(Arena, "summary", with_those_means)
+    monkeypatch.setattr("solorl.evaluation.derive_seed", lambda seed, _, *k: derive_seed(seed, Stream.EVALUATION, *k))
     train(ppo_continuous, keep_models=True, eval_interval=64, run_dir="run")
     ppo_continuous.train(ppo_continuous.Args(resume="run", total_timesteps=384))
     assert [evals.evaluate(f"run/models/step-{64 * n}.pt", eval_episodes=2) for n in range(1, 7)] == played

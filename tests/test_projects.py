@@ -201,7 +201,7 @@ def test_runs_own_config_repeats_it():
         ("a.toml", "learning-rat = 1", "Did you mean learning_rate?"),
         ("a.yaml", "seed: 1\nseed: 2", 'line 2: found duplicate key "seed"'),
         ("a.json", '{"num-envs": 1, "num_envs": 2}', "--num-envs twice"),
-        ("a.yaml", "ppo:\n  seed: 1", "no sections"),
+        ("a.yaml", "ppo:\n  seed: 1", "only section is tasks"),
         ("a.toml", "env_kwargs = {start = 2020-01-01}", "cannot hold the date"),
         ("a.json", '{"seed": 1,}', "line 1"),
         ("a.yaml", "", "holds no flags"),
@@ -219,7 +219,7 @@ def test_bad_config_names_its_cause(name, text, message, capsys):
 @pytest.mark.parametrize(
     ("line", "status", "said"),
     [
-        ("--env-id CartPole-v1 --num-envs 2 --n-step 2 --total-timesteps 64 --patience 2", 0, "algos.c51"),
+        ("--env-id CartPole-v1 --num-envs 2 --n-step 2 --total-timesteps 64 --patience 2", 0, "algos.dqn"),
         ("--config a.toml --total-timesteps 64 --num-envs 1", 0, "camera: an image"),
         ('--env-id own_probes:Habit-v0 --env-kwargs {"habit":"alone"} --total-timesteps 64', 0, "--num-envs 1"),
         ("--env-id own_probes:Drive-v0 --total-timesteps 64 --num-envs 1", 0, "Start with ppo.py"),
@@ -229,7 +229,8 @@ def test_bad_config_names_its_cause(name, text, message, capsys):
 )
 def test_check_takes_a_scripts_flags_and_its_command_trains(line, status, said, capsys, monkeypatch):
     Path("a.toml").write_text('env-id = "own_probes:Cockpit-v0"')
-    monkeypatch.setattr(advice, "_speed", lambda name, *_: 100 if name == "sync" else 1)
+    monkeypatch.setattr(advice, "_speed", lambda name, *_: 1e4 if name == "sync" else 1)
+    monkeypatch.setattr("solorl.tools.planning._training_speed", lambda *_: 5000)
     assert solorl_command("check", *line.split()) == status
     out, err = capsys.readouterr()
     assert said in " ".join((out + err).split())

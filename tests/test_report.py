@@ -19,9 +19,9 @@ from torch.utils.tensorboard import SummaryWriter
 import solorl
 from algos import ppo
 from solorl import formats
+from solorl.events import EVALUATION, RETURN, read_events
 from solorl.logger import EventWriter
 from solorl.tools import estimates, figures
-from solorl.tools.events import EVALUATION, RETURN, read_events
 from solorl.tools.records import load_records
 
 NUMBERS = itertools.count()
@@ -55,7 +55,7 @@ def table(name):
 
 @pytest.fixture
 def no_figures(monkeypatch):
-    monkeypatch.setattr(figures, "_as_files", lambda _: {"png": b"", "svg": b""})
+    monkeypatch.setattr(figures, "_as_files", lambda *_: {"png": b"", "svg": b""})
 
 
 def test_reader_agrees_with_tensorboards_on_a_run_that_crashed_and_resumed(tripwire):
@@ -300,3 +300,42 @@ def test_mistakes_lose_nothing(capsys, no_figures):
     Path("out").mkdir()
     Path("out/report.md").write_text("mine")
     assert report() == 2 and Path("out/report.md").read_text() == "mine"
+
+
+def test_paper_gets_its_labels_order_size_and_tables():
+    for seed, env_id, (algorithm, score) in itertools.product(
+        (1, 2), ("A-v0", "B-v0"), {"dqn": 10, "ppo": 2000}.items()
+    ):
+        fake_run(score + seed, seed, env_id, algorithm)
+    label = r"[Ours] 50% & $x_1$ \input{a}"
+    flags = ["--labels", "ppo", label, "--titles", "B-v0", "Maze #2", "--order", "ppo", "Maze #2", "--size", 5, 2]
+    assert report(*flags, "--score-ranges", "A-v0", 0, 1, "B-v0", 0, 1) == 0
+    assert [(row["Environment"], row["Variant"]) for row in table("scores")] == [
+        *itertools.product(("Maze #2", "A-v0"), (label, "dqn"))
+    ]
+    lines = Path("out/scores.tex").read_text().splitlines()
+    assert lines[2] == r" & {[}Ours] 50\% \& \$x\_1\$ \textbackslash{}input\{a\} & dqn \\"
+    assert lines[4] == r"Maze \#2 & $1{,}001 \pm 3$ & $5.75 \pm 3.18$ \\"
+    pdf = Path("out/curves-steps.pdf").read_bytes()
+    assert b"/MediaBox [ 0 0 360 144 ]" in pdf and b"/Type3" not in pdf
+
+
+@pytest.mark.parametrize(
+    ("flags", "words"),
+    [
+        ("--labels pp x", "Did you mean ppo?"),
+        ("--labels ppo dqn", "same name"),
+        ("--order C", "no 'C'"),
+        ("--size 0 1", "inches"),
+    ],
+)
+def test_mistaken_names_and_sizes_are_refused(flags, words, capsys):
+    fake_run(1, 1), fake_run(1, 1, algorithm="dqn")
+    assert report(*flags.split()) == 2 and words in capsys.readouterr().err
+
+
+def test_smoothing_evens_out_noise_and_moves_no_trend():
+    x = np.arange(1.0, 42)
+    _, (line, *_) = estimates.mean_at_points([(x, 3 * x)], smoothing=0.5)
+    _, (zigzag, *_) = estimates.mean_at_points([(x, x % 2)], smoothing=0.1)
+    assert line == pytest.approx(3 * x) and zigzag[2:6] == pytest.approx([0.6, 0.4, 0.6, 0.4])

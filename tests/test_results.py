@@ -27,7 +27,7 @@ from support import (
 import evals
 import solorl
 from algos import bc, dqn, ppo, ppo_continuous
-from solorl import evaluator
+from solorl.evaluation import Arena
 from solorl.integrations.minari import folder_of, open_dataset
 from solorl.seeding import Stream
 
@@ -35,13 +35,13 @@ from solorl.seeding import Stream
 @pytest.fixture
 def validations(monkeypatch):
     """Give the means that the evaluations along the way are to have."""
-    means, evaluate = [], evaluator.evaluate
+    means, summary = [], Arena.summary
 
-    def scripted(*given, stream, **options):
-        result = evaluate(*given, stream=stream, **options)
-        return replace(result, mean=means.pop(0)) if stream == Stream.VALIDATION else result
+    def scripted(arena, *given):
+        result = summary(arena, *given)
+        return replace(result, mean=means.pop(0)) if arena.stream == Stream.VALIDATION else result
 
-    monkeypatch.setattr(evaluator, "evaluate", scripted)
+    monkeypatch.setattr(Arena, "summary", scripted)
     return means
 
 

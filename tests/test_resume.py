@@ -187,11 +187,11 @@ def test_resumed_episodes_are_new_ones():
 
 
 def test_auto_resume_starts_then_continues(tripwire):
-    words = [*flags(ppo, **on_probe(ppo, "Tripwire"), run_dir="run"), "--auto-resume"]
+    words = [*flags(ppo, **on_probe(ppo, "Tripwire"), run_dir="run", eval_episodes=0), "--auto-resume"]
     tripwire(128, "SIGTERM")
     assert script_command(ppo, *words) == 143
     assert script_command(ppo, *words) == 0
-    assert probes.STEPS["Tripwire"] == 256 + 2
+    assert probes.STEPS["Tripwire"] == 256
 
 
 @pytest.mark.thorough

@@ -16,6 +16,8 @@ TABLE = (ROOT / "docs/architecture.md").read_text().partition("| Modules | Job |
 LAYERS = ["integrations", *re.findall(r"`(\w+)/?`", " ".join(re.findall(r"^\|[^|]*", TABLE, re.MULTILINE)))]
 MODULES = {".".join(path.relative_to(PACKAGE.parent).with_suffix("").parts): path for path in PACKAGE.rglob("*.py")}
 
+LAZY = {f"solorl.{name}" for name in ("formats", "events", "nn.compile", "envs.make")}
+
 
 def imports_of(path):
     """Those inside functions too."""
@@ -43,14 +45,14 @@ def test_core_imports_downwards_and_reaches_integrations_through_their_table():
 
 
 def test_core_has_its_imports_at_the_top():
-    """Three import a large library only when they need it."""
+    """Some import a large library only when they need it."""
     for name, path in MODULES.items():
         if name.split(".")[1] not in ("integrations", "tools"):
             body = (tree := ast.parse(path.read_bytes())).body
             inner = [
                 node for node in ast.walk(tree) if isinstance(node, ast.Import | ast.ImportFrom) and node not in body
             ]
-            assert not inner or name in ("solorl.formats", "solorl.nn.compile", "solorl.envs.make"), name
+            assert not inner or name in LAZY, name
 
 
 @pytest.mark.parametrize("folder", ["algos", "utils/solorl"])

@@ -260,3 +260,24 @@ def test_a_killed_run_a_killed_sweep_and_ctrl_c_lose_nothing_and_leave_nothing(w
     total = load(run_dir / "model.pt")["step"]
     assert total >= 128 and steps_of(charts(run_dir)["charts/episodic_return"]) == list(range(1, total + 1))
     assert json.loads((run_dir / "config.json").read_text())["command"].startswith("python -m algos.ppo ")
+
+
+def test_each_task_gets_its_own_settings_and_seeds_come_in_ranges(capsys):
+    Path("a.toml").write_text("gamma = 0.9\n[tasks.Acrobot-v1]\ngamma = 0.5\nnum-envs = 2")
+    flags = sweep.Flags(algos=("ppo",), env_ids=("Acrobot-v1", "CartPole-v1"), out=Path("out"), seeds=("2-4", 9))
+    jobs = sweep.plan(flags, ["--config", "a.toml"])
+    assert [job.seed for job in jobs[::2]] == [2, 3, 4, 9]
+    assert {job.env_id: job.flags for job in jobs} == {
+        "Acrobot-v1": ("--gamma=0.5", "--num-envs=2"),
+        "CartPole-v1": ("--gamma=0.9",),
+    }
+    assert "nothing under tasks for CartPole-v1" in capsys.readouterr().err
+    Path("zoo.yml").write_text("Acrobot-v1: {policy: MlpPolicy, n_epochs: 3}\ndefault: {policy: MlpPolicy}")
+    first, second, *_ = sweep.plan(flags, ["--config", "zoo.yml"])
+    assert "--update-epochs=3" in first.flags and "--update-epochs=10" in second.flags
+
+
+@pytest.mark.parametrize("seeds", ["5-1", "1-", "one", "1-1000000"])
+def test_bad_range_of_seeds_is_refused(seeds, capsys):
+    assert run_sweep("--algos", "ppo", "--env-ids", "CartPole-v1", "--seeds", seeds) == 2
+    assert "ranges such as 1-10" in capsys.readouterr().err

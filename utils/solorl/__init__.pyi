@@ -3,7 +3,7 @@ from .budget import by_budget
 from .cli import main
 from .envs.vector import Envs, Step
 from .errors import NonFiniteError, UserError
-from .evaluation import Evaluation, Player, Result
+from .evaluation import Evaluation, Player
 from .integrations.atari import PixelArgs
 from .integrations.games import GameArgs, GameEnvs
 from .integrations.team_schema import agents_obs
@@ -23,9 +23,11 @@ from .replay.buffer import Replay
 from .replay.dataset import Dataset
 from .replay.hindsight import Hindsight
 from .replay.prioritized import Priorities
+from .result import Result
 from .run import Run
 from .script import Script
 from .spaces import Spaces
+from .tools.advice import check
 
 __all__ = [
     "SOAP",
@@ -80,6 +82,7 @@ __all__ = [
     "agents_obs",
     "any_allowed",
     "by_budget",
+    "check",
     "main",
     "map_fields",
     "member_weights",

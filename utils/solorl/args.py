@@ -4,6 +4,7 @@ import dataclasses
 import math
 import sys
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import NoneType, UnionType
@@ -104,6 +105,14 @@ def check_ranges(args: Any) -> None:
             setattr(args, name, int(value))
 
 
+def _as_bounds(given: Any) -> tuple[float, float]:
+    with suppress(TypeError, ValueError):
+        low, high = map(float, given)
+        if -math.inf < low < high < math.inf:
+            return low, high
+    raise UserError(f"--action-bounds takes two finite numbers, the lower one first, not {given!r}.")
+
+
 def check_limits(args: Any) -> None:
     """Hold a new run to each `Limit` in its flags' types, and in those that they redeclare."""
     for base in type(args).__mro__:
@@ -169,6 +178,8 @@ class Args:
     """how to read an observation or its parts, as [NAME=]hwc, chw, hw, thwc, tchw, vector, float64 or skip"""
     action_mask: bool = True
     """honour the environment's action masks, if it gives any"""
+    action_bounds: tuple[float, float] | None = None
+    """LOW HIGH: narrower bounds for continuous actions than the environment declares"""
     log_info: tuple[str, ...] = ()
     """info entries to log and evaluate: KEY for its last step, or KEY:sum, :max, :min, :mean or :any of an episode"""
     max_episode_steps: Count | None = None
@@ -238,7 +249,7 @@ class Args:
     cuda: bool = True
     """--no-cuda keeps --device auto on the CPU"""
     compile: bool | None = None
-    """compile the updates; by default, on a CPU with a C++ compiler if the run is long enough to repay it"""
+    """compile the updates; by default, if there is a compiler and the run is long enough to repay it"""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """the precision of wide hidden layers in updates; auto takes bf16 if the processor and the script allow it"""
     torch_threads: Annotated[int, Range(1, 1024)] | None = None
@@ -255,6 +266,8 @@ class Args:
     def __post_init__(self) -> None:
         check_ranges(self)
         self.env_wrapper, self.log_info = words_of(self.env_wrapper), words_of(self.log_info)
+        if self.action_bounds is not None:
+            self.action_bounds = _as_bounds(self.action_bounds)
         if not self.eval_episodes and (self.stop_at_return is not None or self.patience):
             raise UserError("--stop-at-return and --patience need --eval-episodes of at least 1.")
         if isinstance(self.reset_options, list) and len(self.reset_options) != self.num_envs and not self.resume:
@@ -305,6 +318,7 @@ class OfflineArgs(Args):
     env_backend: Literal["sync"] = field(init=False, default="sync")
     env_workers: None = field(init=False, default=None)
     ray_address: None = field(init=False, default=None)
+    action_bounds: None = field(init=False, default=None)
 
     def __post_init__(self) -> None:
         if isinstance(self.reset_options, list):

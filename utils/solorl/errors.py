@@ -7,13 +7,21 @@ import re
 import shlex
 import sys
 from collections.abc import Iterable
-from types import ModuleType
+from types import ModuleType, SimpleNamespace
 
 from tqdm import tqdm
+
+CALLER = SimpleNamespace(is_a_command=False)  # else it is a program, or a notebook
+VALUE = r"-?\d+(?:\.\d+)?(?:e[+-]?\d+)?|cpu|cuda|mps|sync|async|envpool|native|ray|jax|fp32|bf16"
+FLAG = rf"(?<![^\s(])--(?P<no>no-)?(?P<name>[a-z][a-z\d-]*)(?P<values>(?: (?:{VALUE})(?![\w%/-]))*)"
+COMMAND_OR_FLAG = re.compile(rf"\b(?:python|pip|solorl) .*|{FLAG}")
 
 
 class UserError(Exception):
     """A mistake in the command or its files. The message names the cause and the fix."""
+
+    def __str__(self) -> str:
+        return in_callers_words(super().__str__())
 
 
 class WrongScript(UserError):
@@ -48,7 +56,22 @@ class Interrupted(KeyboardInterrupt):
 
 def note(message: str) -> None:
     """Print to standard error without tearing the progress bar."""
-    tqdm.write(message, file=sys.stderr)
+    tqdm.write(in_callers_words(message), file=sys.stderr)
+
+
+def in_callers_words(message: str) -> str:
+    """Messages are written with flags. To a caller in Python they name keywords, except in a command to paste."""
+    return message if CALLER.is_a_command else COMMAND_OR_FLAG.sub(_as_keyword, message)
+
+
+def _as_keyword(found: re.Match[str]) -> str:
+    if not found["name"]:
+        return found[0]
+    name, values = found["name"].replace("-", "_"), found["values"].split()
+    if found["no"]:
+        return f"{name}=False{found['values']}"
+    typed = ", ".join(repr(value) if value[0].isalpha() else value for value in values)
+    return name + (f"=({typed})" if len(values) > 1 else f"={typed}" if values else "")
 
 
 def rounded(score: float, decimals: int = 2) -> str:

@@ -3,12 +3,12 @@
 import dataclasses
 import json
 import math
-from collections.abc import Callable, Sequence
-from contextlib import AbstractContextManager, ExitStack, closing, nullcontext
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import AbstractContextManager, closing, contextmanager, nullcontext
 from dataclasses import dataclass, field
 from pathlib import Path
 from statistics import fmean
-from typing import Any, Self
+from typing import Any, NamedTuple, Self
 
 import gymnasium as gym
 import numpy as np
@@ -17,7 +17,7 @@ import torch
 from solorl.envs.infos import InfoLog, Totals, parse_key, snapshot
 from solorl.envs.make import CUT_OFF, SUCCESSORS, EnvConfig
 from solorl.envs.wrappers import own_time_limit
-from solorl.errors import NonFiniteError, UserError, note, rounded
+from solorl.errors import NonFiniteError, UserError, in_callers_words, note, rounded
 from solorl.integrations import integration
 from solorl.records import by_path, map_fields
 from solorl.schema import Reader, schema_of
@@ -26,11 +26,14 @@ from solorl.spaces import Spaces
 from solorl.threads import torch_threads
 
 FORMAT_VERSION = 1
+ORIGIN = "solorl_origin"
+BASELINES = {"random": "random play", "zero": "the zero action"}
 
 
-def with_env_metadata(policy: Any, spaces: Spaces, config: EnvConfig) -> Any:
-    """So that a `Player` reads any environment as training did, and can refuse one that differs."""
-    vars(policy)["solorl_trained_on"] = spaces, config.obs_form, config.read_as
+def with_origin(policy: Any, origin: dict[str, Any], is_own: bool) -> Any:
+    """So that the policy alone tells how to read and build its environment. It `is_own` if this process trained it."""
+    facts = {name: value for name, value in origin.items() if name not in ("policy", "fingerprint")}
+    vars(policy)[ORIGIN] = facts | {"is_own": is_own}
     return policy
 
 
@@ -40,15 +43,17 @@ class Player:
     def __init__(
         self, policy: Any, env: gym.Env, stochastic: bool = False, epsilon: float = 0.0, action_mask: bool = True
     ) -> None:
-        trained, *reading = getattr(policy, "solorl_trained_on", [None])
+        origin = getattr(policy, ORIGIN, None)
+        reading = (origin["env"]["obs_form"], origin["env"].get("read_as", ())) if origin else ()
         self._schema = schema_of(env, *reading)
         self._read = Reader(self._schema, None if action_mask else "ignored", env)
-        if trained and self._schema.spaces != trained:
+        if origin and self._schema.spaces != (trained := Spaces.from_stored(origin["spaces"])):
             raise UserError(
                 f"The policy needs {trained}, but this environment has {self._schema.spaces}. The order of keys counts."
             )
         self._policy = policy
         self._stochastic, self._epsilon, self._state = stochastic, epsilon, None
+        self.latest = np.zeros(0)  # the last action, as the policy gave it
 
     @torch.no_grad()
     def __call__(self, obs: Any, info: dict[str, Any]) -> Any:
@@ -61,7 +66,34 @@ class Player:
             choices = list(self._schema.spaces.action_choices)
             chances = rows.get("mask", torch.ones(1, sum(choices))).float()
             action = torch.cat([part.multinomial(1) for part in chances.split(choices, 1)], 1)
-        return self._schema.decode(action.numpy())[0]
+        self.latest = action.numpy()
+        return self._schema.decode(self.latest)[0]
+
+
+class FunctionPlayer:
+    """The same for a plain function from an observation to an action."""
+
+    latest = np.zeros(1)
+
+    def __init__(self, function: Callable[[Any], Any]) -> None:
+        self._function = function
+
+    def __call__(self, obs: Any, info: dict[str, Any]) -> Any:
+        return self._function(obs)
+
+
+class Outcome(NamedTuple):
+    """Of one episode."""
+
+    total: float
+    length: int
+    terminated: bool
+    was_cut_off: bool
+    last_reward: float
+    largest_action: np.ndarray
+    """In size, for each entry."""
+    last_infos: Any
+    agent_returns: dict[str, float]
 
 
 @dataclass(frozen=True)
@@ -83,6 +115,12 @@ class Evaluation:
     """The length at which an episode was cut off, for lack of a time limit, if any was."""
     normalized_score: float | None = None
     """The mean, where a dataset's reference returns count as 0 and 100."""
+    terminated: float | None = None
+    """The share of episodes that terminated. The others met a time limit."""
+    baselines: dict[str, float] | None = field(default=None, compare=False)
+    """In a run's final evaluation: the mean returns of "random" play and of the "zero" action, if they were played."""
+    warnings: list[str] | None = field(default=None, compare=False)
+    """In a run's final evaluation: what seems wrong with the run."""
 
     @classmethod
     def of(cls, algorithm: str, env_id: str, returns: list[float], lengths: list[int]) -> Self:
@@ -100,6 +138,12 @@ class Evaluation:
     def agent_means(self) -> dict[str, float]:
         return _means(self.agents)
 
+    @property
+    def cancels_out(self) -> bool:
+        """Whether the agents' returns sum to 0, as they would for any policy in a zero-sum game."""
+        stakes = max((abs(own or 0) for returns in self.agents.values() for own in returns), default=0)
+        return max(map(abs, self.returns)) < 1e-6 * stakes
+
     def outlasts(self, cut_off_at: int) -> bool:
         """Whether a score whose episodes were cut off there says nothing beside this one."""
         return 0 < cut_off_at < max(self.lengths)
@@ -107,8 +151,9 @@ class Evaluation:
     def to_json(self) -> str:
         optional = ("infos", "agents", "cut_off_at")
         contents = {key: value for key, value in dataclasses.asdict(self).items() if value or key not in optional}
-        if self.normalized_score is None:
-            del contents["normalized_score"]
+        for key in ("normalized_score", "terminated", "baselines", "warnings"):
+            if contents[key] is None:
+                del contents[key]
         return json.dumps({"format_version": FORMAT_VERSION, **contents})
 
     def __str__(self) -> str:
@@ -120,6 +165,15 @@ class Evaluation:
             name = key if parse_key(key)[1] else f"{key} at the last step"
             lines.append(f"Mean {name} over {count} of {len(self.returns)} episodes: {mean:.4g}")
         lines += [f"Mean return of {agent}: {rounded(mean)}" for agent, mean in self.agent_means().items()]
+        if self.terminated is not None:
+            lines.append(f"Mean length: {fmean(self.lengths):,.0f}. Terminated: {self.terminated:.0%}")
+        if self.baselines:
+            lines.append(
+                ". ".join(f"{BASELINES[name].capitalize()}: {rounded(x)}" for name, x in self.baselines.items())
+            )
+        lines += [f"Warning: {in_callers_words(warning)}" for warning in self.warnings or ()]
+        if self.baselines and not self.warnings:
+            lines.append(f"It has learned: it beats {' and '.join(map(BASELINES.__getitem__, self.baselines))}.")
         return "\n".join(lines)
 
     def _return_line(self) -> str:
@@ -127,15 +181,6 @@ class Evaluation:
             return f"Return on {self.env_id} in 1 episode: {rounded(self.mean)}"
         spread = f"std {rounded(self.std or 0)}, 95% interval {rounded(self.ci95[0])} to {rounded(self.ci95[1])}"
         return f"Mean return on {self.env_id} over {len(self.returns)} episodes: {rounded(self.mean)} ({spread})"
-
-
-@dataclass(frozen=True)
-class Result:
-    """What `train` returns. `policy` is on the CPU, in evaluation mode."""
-
-    run_dir: Path
-    policy: Any
-    evaluation: Evaluation | None
 
 
 def _means(columns: dict[str, list[float | None]]) -> dict[str, float]:
@@ -150,73 +195,83 @@ def _student_quantile(degrees: int) -> float:
     return float(degrees**0.5 * np.tan(np.interp(0.95 * mass[-1], mass, angles[1:])))
 
 
-def evaluate(
-    policy: Any,
-    algorithm: str,
-    config: EnvConfig,
-    episodes: int,
-    seed: int,
-    video: Path | None,
-    stochastic: bool = False,
-    epsilon: float = 0.0,
-    log_info: Sequence[str] = (),
-    each_step: Callable[[], None] = lambda: None,
-    longest_episode: int = 0,
-    record: Callable[[gym.Env], gym.Env] | None = None,
-    stream: Stream = Stream.EVALUATION,
-) -> Evaluation:
-    """Play `episodes`, filming the first if `video` is given, and leave the global random generators as they were.
+@dataclass
+class Arena:
+    """An environment in which episode k has the same seed for every policy. `each_step` may raise.
 
     Episodes run one at a time on one thread: batching changes rounding, which physics turns into another score.
     With no time limit, one is cut off at CUT_OFF steps, or at training's `longest_episode` if that is more.
     """
-    returns, lengths, last_infos, by_agent, was_cut = [], [], [], [], 0
-    config = dataclasses.replace(config, log_info=log_info)
-    # The environment has the global generators, so the policy's noise needs its own if that may reseed them.
-    needs_own_noise = (stochastic or epsilon) and not config.is_builtin
-    with ExitStack() as cleanup:
-        cleanup.enter_context(generators_kept())
-        cleanup.enter_context(ForkedRng(0))
-        cleanup.enter_context(torch_threads(1))
-        seed_globals(derive_seed(seed, stream))
-        env = cleanup.enter_context(closing(config.make(render=video is not None)))
-        env = config.for_evaluation(env, policy)
-        env = record(env) if record else env
-        limit = config.spec().max_episode_steps or own_time_limit(env) or max(CUT_OFF, longest_episode)
-        for k in range(episodes):
-            seed_globals(episode_seed := derive_seed(seed, stream, k))
-            noise = ForkedRng(derive_seed(episode_seed, Stream.GLOBAL)) if needs_own_noise else nullcontext()
-            obs, info = env.reset(seed=episode_seed, options=config.options_of(k))
-            player, total, length, ended = Player(policy, env, stochastic, epsilon, config.action_mask), 0.0, 0, False
-            totals = Totals(log_info, 1)
-            with _filming(env, video if k == 0 else None) as film:
-                while not ended and length < limit:
-                    with noise:
-                        action = player(obs, info)
-                    obs, reward, terminated, truncated, info = env.step(action)
-                    total, length, ended = total + np.asarray(reward, float).item(), length + 1, terminated or truncated
-                    if not math.isfinite(total):
-                        raise NonFiniteError(f"At step {length} of evaluation episode {k}, the reward is {reward}.")
-                    totals.add([info])
-                    film()
-                    each_step()
-            returns.append(total)
-            lengths.append(length)
-            last_infos.append(snapshot(config.last_infos(info | totals.of(0))))
-            by_agent.append(config.agent_returns(env))
-            was_cut += not ended
-    if was_cut:
-        note(
-            f"Note: {config.env_id} has no time limit, so {was_cut} of {episodes} episodes were cut off "
-            f"at {limit:,} steps. --max-episode-steps sets another length."
+
+    config: EnvConfig
+    seed: int
+    stream: Stream = Stream.EVALUATION
+    log_info: Sequence[str] = ()
+    longest_episode: int = 0
+    each_step: Callable[[], None] = lambda: None
+
+    @contextmanager
+    def opened(
+        self, policy: Any, render: bool = False, record: Callable[[gym.Env], gym.Env] | None = None
+    ) -> Iterator[Self]:
+        """Any other players may copy `policy`. Afterwards, the global random generators are as they were."""
+        config = dataclasses.replace(self.config, log_info=self.log_info)
+        with generators_kept(), ForkedRng(0), torch_threads(1):
+            seed_globals(derive_seed(self.seed, self.stream))
+            with closing(config.make(render)) as made:
+                env = config.for_evaluation(made, policy)
+                self._env = record(env) if record else env
+                own_limit = config.spec().max_episode_steps or own_time_limit(self._env)
+                self.limit = own_limit or max(CUT_OFF, self.longest_episode)
+                yield self
+
+    def play(
+        self, policy: Any, k: int, stochastic: bool = False, epsilon: float = 0.0, video: Path | None = None
+    ) -> Outcome:
+        env, config = self._env, self.config
+        seed_globals(episode_seed := derive_seed(self.seed, self.stream, k))
+        # The environment has the global generators, so the policy's noise needs its own if that may reseed them.
+        needs_own_noise = (stochastic or epsilon) and not config.is_builtin
+        noise = ForkedRng(derive_seed(episode_seed, Stream.GLOBAL)) if needs_own_noise else nullcontext()
+        obs, info = env.reset(seed=episode_seed, options=config.options_of(k))
+        has_act = hasattr(policy, "act")
+        player = Player(policy, env, stochastic, epsilon, config.action_mask) if has_act else FunctionPlayer(policy)
+        totals, total, actions, ended = Totals(self.log_info, 1), 0.0, list[np.ndarray](), False
+        with _filming(env, video) as film:
+            while not ended and len(actions) < self.limit:
+                with noise:
+                    action = player(obs, info)
+                actions.append(player.latest)
+                obs, given, terminated, truncated, info = env.step(action)
+                total, ended = total + (reward := np.asarray(given, float).item()), terminated or truncated
+                if not math.isfinite(total):
+                    raise NonFiniteError(f"At step {len(actions)} of evaluation episode {k}, the reward is {given}.")
+                totals.add([info])
+                film()
+                self.each_step()
+        at_end = snapshot(config.last_infos(info | totals.of(0))), config.agent_returns(env)
+        largest = np.abs(np.concatenate(actions)).max(0)
+        return Outcome(total, len(actions), bool(terminated), not ended, reward, largest, *at_end)
+
+    def summary(self, algorithm: str, outcomes: list[Outcome]) -> Evaluation:
+        env_id, by_agent = self.config.env_id, [own.agent_returns for own in outcomes]
+        if was_cut := sum(own.was_cut_off for own in outcomes):
+            note(
+                f"Note: {env_id} has no time limit, so {was_cut} of {len(outcomes)} episodes were cut off "
+                f"at {self.limit:,} steps. --max-episode-steps sets another length."
+            )
+        returns, lengths = [own.total for own in outcomes], [own.length for own in outcomes]
+        result = Evaluation.of(algorithm, SUCCESSORS.get(env_id, env_id), returns, lengths)
+        if self.config.reference_returns:
+            low, high = self.config.reference_returns
+            result = dataclasses.replace(result, normalized_score=100 * (result.mean - low) / (high - low))
+        return dataclasses.replace(
+            result,
+            infos=InfoLog(self.log_info).columns([own.last_infos for own in outcomes]),
+            agents={agent: [own.get(agent) for own in by_agent] for agents in by_agent for agent in agents},
+            cut_off_at=self.limit if was_cut else 0,
+            terminated=fmean(own.terminated for own in outcomes),
         )
-    result = Evaluation.of(algorithm, SUCCESSORS.get(config.env_id, config.env_id), returns, lengths)
-    result = dataclasses.replace(result, cut_off_at=limit if was_cut else 0)
-    if config.reference_returns:
-        low, high = config.reference_returns
-        result = dataclasses.replace(result, normalized_score=100 * (result.mean - low) / (high - low))
-    result.agents.update({agent: [own.get(agent) for own in by_agent] for agents in by_agent for agent in agents})
-    return dataclasses.replace(result, infos=InfoLog(log_info).columns(last_infos))
 
 
 def _filming(env: gym.Env, path: Path | None) -> AbstractContextManager[Callable[[], None]]:

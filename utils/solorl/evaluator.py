@@ -6,7 +6,8 @@ import time
 from collections.abc import Callable
 from contextlib import suppress
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import partial
 from pathlib import Path
 from statistics import fmean
 from typing import Any
@@ -14,19 +15,25 @@ from typing import Any
 from torch import nn
 
 from solorl.args import NO_ENV, Args, evaluation_interval
+from solorl.baselines import baselines_of, play_within
 from solorl.envs.make import EnvConfig, evaluation_config
 from solorl.errors import command_line, note, rounded
-from solorl.evaluation import Evaluation, Result, evaluate
+from solorl.evaluation import Arena, Evaluation, Outcome
+from solorl.events import read_events
 from solorl.folder import BEST, RunFolder
 from solorl.formats import load
 from solorl.integrations import integration
 from solorl.logger import Logger
 from solorl.migrations import load_state
 from solorl.model import Experience, describe_model
+from solorl.result import Result
 from solorl.seeding import Stream
 from solorl.system import write_bytes
+from solorl.verdict import EPSILON, TAGS, Evidence, warnings_of
 
 EachStep = Callable[[], None]
+BASELINES_SHARE, SECONDS_TO_START = 1 / 20, 5.0  # of a run's time, which is never taken for less than that
+EARLIER = 2 / 3
 OTHER_RETURNS = (
     "this run had finished, so nothing was trained, and {} keeps its mean of {}. The returns differ now. If you have "
     "changed the environment, train on it in another run folder."
@@ -108,14 +115,15 @@ class Evaluator:
     folder: RunFolder
     logger: Logger
     stopping: EarlyStopping
+    earlier_policy: nn.Module | None = None
+    """As it was after EARLIER of the budget, unless the run resumed later."""
     _validated_step: int = -1
     _is_zero_sum: bool = False
 
     def evaluate_along_the_way(self, policy: nn.Module, step: int, has_updated: bool, each_step: EachStep) -> None:
         result = self._validate(policy, step, video := self._video(step), each_step)
         self._log(step, result, video)
-        stakes = max((abs(own or 0) for returns in result.agents.values() for own in returns), default=0)
-        if max(map(abs, result.returns)) < 1e-6 * stakes and not self._is_zero_sum:
+        if result.cancels_out and not self._is_zero_sum:
             self._is_zero_sum = True
             note(ZERO_SUM)
         if not self._is_zero_sum:
@@ -126,7 +134,7 @@ class Evaluator:
         policy, evaluation = self._chosen(last, step, each_step), None
         if self.args.eval_episodes:
             print(evaluation := self._evaluate_finally(policy, step, policy is last, each_step))
-        return Result(self.folder.path, policy, evaluation)
+        return Result(self.folder.path, policy, evaluation, self._arena(Stream.EVALUATION))
 
     def hand_over(self, result: Result, step: int) -> None:
         """Say how to use the model, and upload it if that is asked for."""
@@ -141,14 +149,35 @@ class Evaluator:
     def _video(self, step: int) -> Path | None:
         return self.folder.path / "videos" / f"step-{step}.mp4" if self.args.capture_video else None
 
+    def _arena(self, stream: Stream) -> Arena:
+        return Arena(self.env_config, self.args.seed, stream, self.args.log_info, self.experience.longest_episode)
+
     def _play(self, policy: nn.Module, stream: Stream, video: Path | None, each_step: EachStep) -> Evaluation:
-        args, started = self.args, time.monotonic()
-        task = (self.folder.config["algorithm"], self.env_config, args.eval_episodes, args.seed, video)
-        how: dict[str, Any] = {"log_info": args.log_info, "longest_episode": self.experience.longest_episode}
-        result = evaluate(policy, *task, each_step=each_step, stream=stream, **how)
+        started, trained_for = time.monotonic(), self.stopping.state()["seconds"]
+        with replace(self._arena(stream), each_step=each_step).opened(policy, bool(video)) as arena:
+            outcomes = [arena.play(policy, k, video=None if k else video) for k in range(self.args.eval_episodes)]
+            result = arena.summary(self.folder.config["algorithm"], outcomes)
+            if stream is Stream.EVALUATION:
+                seconds = max(trained_for + time.monotonic() - started, SECONDS_TO_START)
+                result = self._judged(result, outcomes, policy, arena, BASELINES_SHARE * seconds)
         self.logger.skip(seconds := time.monotonic() - started)
         self.stopping.skip(seconds)
         return result
+
+    def _judged(
+        self, result: Evaluation, final: list[Outcome], policy: nn.Module, arena: Arena, seconds: float
+    ) -> Evaluation:
+        if result.cancels_out:
+            return replace(result, baselines={}, warnings=[])
+        spaces, metrics = self.experience.spaces, read_events(self.folder.path, TAGS).points
+        contenders, so_far = baselines_of(spaces, arena), Evidence(self.args, spaces, final, metrics, {})
+        if so_far.late_rise and self.earlier_policy:
+            contenders["earlier"] = partial(arena.play, self.earlier_policy)
+        if so_far.trained_better:
+            epsilon = metrics[EPSILON][-1, 2] if len(metrics[EPSILON]) and spaces.action_choices else 0.0
+            contenders["sampled"] = partial(arena.play, policy, stochastic=True, epsilon=epsilon)
+        evidence = Evidence(self.args, spaces, final, metrics, play_within(seconds, arena, contenders, len(final)))
+        return replace(result, baselines=evidence.baselines, warnings=warnings_of(evidence))
 
     def _validate(self, policy: nn.Module, step: int, video: Path | None, each_step: EachStep) -> Evaluation:
         """The best of many scores is the luckiest too, so these episodes are not the final evaluation's."""
@@ -189,7 +218,7 @@ class Evaluator:
         result = self._play(policy, Stream.EVALUATION, video, each_step)
         if not stored and is_last:
             self._log(step, result, video)
-        if not stored or result.returns[: len(stored)] == stored:
+        if not stored or (result.returns[: len(stored)] == stored and result.returns != stored):
             write_bytes(path, result.to_json().encode() + b"\n")
         elif result.returns != stored[: len(result.returns)]:
             note(f"Warning: {OTHER_RETURNS.format(path, rounded(fmean(stored)))}")

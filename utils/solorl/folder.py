@@ -1,15 +1,12 @@
 """A run's folder: claiming it, recording what is run, and keeping models so that no result is lost."""
 
 import itertools
-import platform
 import re
 import shutil
 import sys
 import time
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from functools import cache
-from importlib import metadata
 from pathlib import Path
 from typing import Any
 
@@ -19,14 +16,13 @@ from solorl.args import BUDGET_FLAGS, CONSENT, GIVEN, Args, flag
 from solorl.errors import UserError, command_line, note
 from solorl.evaluation import Evaluation
 from solorl.formats import load, save
-from solorl.provenance import Code, sha256
+from solorl.provenance import Code, sha256, versions_with
 from solorl.system import delete, write_bytes
 
 RUN_FILES = (
     *("config.json", "script.py", "model.pt", "checkpoint.pt", "eval.json"),
     *("events.out.tfevents.*", "videos", "models/*.pt", "phases"),
 )
-PACKAGES = ("solorl", "torch", "gymnasium", "numpy", "envpool", "mujoco", "ale-py", "pettingzoo")
 BEST = "models/best.pt"
 
 
@@ -45,7 +41,7 @@ class RunFolder:
 
     def _record(self, config: dict[str, Any], step: int) -> dict[str, Any]:
         """Write config.json and the code. A resume adds to the record, and keeps earlier code under its hash."""
-        code, versions = self.code, _versions()
+        code, versions = self.code, versions_with(*config.get("env_modules", ()))
         provenance: dict[str, Any]
         provenance = {"command": command_line(*sys.orig_argv), "versions": versions, "git_commit": code.git_commit()}
         config = config | {"script_package": (code.module or "").rpartition(".")[0]}
@@ -106,15 +102,6 @@ class RunFolder:
         launcher = ["solorl", "torchrun", "--nproc-per-node", processes] if processes > 1 else ["python"]
         program = ["-m", code.module] if code.module else [code.shown_path()]
         return command_line(*launcher, *program, "--resume", self.path, *map(flag, consent))
-
-
-@cache
-def _versions() -> dict[str, str]:
-    versions = {"python": platform.python_version()}
-    for package in PACKAGES:
-        with suppress(metadata.PackageNotFoundError):
-            versions[package] = metadata.version(package)
-    return versions
 
 
 def refuse_used(folder: Path) -> None:

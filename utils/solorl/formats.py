@@ -10,7 +10,7 @@ from pathlib import Path
 from typing import Any, get_origin, get_type_hints
 
 from solorl.args import GIVEN, AnyArgs, Args, kinds_in, plain_number
-from solorl.errors import UserError, is_out_of_memory
+from solorl.errors import UserError, command_line, is_out_of_memory
 from solorl.migrations import migrated
 from solorl.system import memory_bytes, replacing
 
@@ -46,6 +46,9 @@ def load(path: Path, kind: str) -> dict[str, Any]:
                 f"{path} needs {path.stat().st_size / 1e9:,.1f} GB of memory to open, which is more than this process "
                 "can get. Close other programs, raise its limit, or use a larger machine."
             ) from error
+        if zipfile.is_zipfile(path) and zipfile.Path(path, "_stable_baselines3_version").exists():
+            command = command_line("solorl", "import-sb3", path, "--env-id", "ID", "--out", "DIR")
+            raise UserError(f"{path} is a model of Stable-Baselines3. Convert it with: {command}") from error
         detail = f" ({error})" if kind == "config" else ""
         raise UserError(f"{path} is cut short, damaged or not a solorl {kind} file{detail}.") from error
     return _current(path, kind, contents)

@@ -23,13 +23,14 @@ from solorl.envs.make import EnvConfig
 from solorl.envs.stats import mean_metrics
 from solorl.envs.vector import Envs
 from solorl.errors import CannotWrite, Interrupted, NonFiniteError, UserError, WorkerDied, note
-from solorl.evaluation import Result, with_env_metadata
-from solorl.evaluator import EarlyStopping, Evaluator
+from solorl.evaluation import with_origin
+from solorl.evaluator import EARLIER, EarlyStopping, Evaluator
 from solorl.folder import RunFolder
 from solorl.integrations import integration
 from solorl.logger import Logger, PendingMetrics
-from solorl.model import Experience, describe_model
+from solorl.model import Experience, describe_model, origin_of
 from solorl.provenance import Code
+from solorl.result import Result
 from solorl.seeding import random_state
 from solorl.system import Signals
 
@@ -74,6 +75,7 @@ class Loop:
         self._first_policy = (
             self._cpu_copy_of_policy() if steps.now == steps.at_start else None
         )  # else it may have changed
+        self._awaits_earlier = not self.ranks.rank and steps.progress < EARLIER
         self._stopping, self._why_it_ended = EarlyStopping(args, saved.get("ending", {})), ""
         self._failure: Exception | None = None  # an evaluation's
         self._seconds_between_saves = args.checkpoint_seconds
@@ -105,6 +107,8 @@ class Loop:
             self._logger.add_episodes(episodes)
         if clock.is_spent:
             return False
+        if self._awaits_earlier and self.steps.progress >= EARLIER:
+            self._awaits_earlier, self._evaluator.earlier_policy = False, self._cpu_copy_of_policy()
         if clock.has_passed(log_interval):
             self._log()
         time_before = self.steps.time_fraction
@@ -173,7 +177,8 @@ class Loop:
             raise self._failure
 
     def _cpu_copy_of_policy(self) -> nn.Module:
-        return with_env_metadata(deepcopy(self.kept["policy"]).cpu().eval(), self.experience.spaces, self.eval_config)
+        origin = origin_of(self.config, self.eval_config, self.experience)
+        return with_origin(deepcopy(self.kept["policy"]).cpu().eval(), origin, is_own=True)
 
     def _has_changed(self, policy: nn.Module) -> bool:
         first = self._first_policy

@@ -54,8 +54,10 @@ class MaskReader:
                 "The environment gives an action mask with some observations and not with others. "
                 f"Give one from every reset and every step. {WAY_OUT}"
             )
-        if not found:
-            return None
+        return self.checked(found, truncated) if found else None
+
+    def checked(self, found: list[Any], truncated: bool) -> np.ndarray:
+        """The row of choices that pass all of these masks."""
         mask = self._to_row(found[0])
         for other in found[1:]:
             mask &= self._to_row(other)

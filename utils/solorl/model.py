@@ -32,20 +32,23 @@ class Experience(Protocol):
     def longest_episode(self) -> int: ...
 
 
-def describe_model(
-    policy: Any, step: int, config: dict[str, Any], env_config: EnvConfig, experience: Experience
-) -> dict[str, Any]:
-    """The contents of model.pt. `config` is the run's, and `env_config` is of the environment for evaluation."""
+def origin_of(config: dict[str, Any], env_config: EnvConfig, experience: Experience) -> dict[str, Any]:
+    """What a policy was trained with. `config` is the run's, and `env_config` is of the environment for evaluation."""
     return {
         **{key: config[key] for key in ("algorithm", "family", "is_copy", "args")},
         "env": env_config.to_stored(),
         "spaces": asdict(experience.spaces),
         "has_masks": experience.has_masks,
-        "step": step,
         "longest_episode": experience.longest_episode,
-        "policy": policy.state_dict(),
-        "fingerprint": fingerprint(policy, experience.example_obs),
     }
+
+
+def describe_model(
+    policy: Any, step: int, config: dict[str, Any], env_config: EnvConfig, experience: Experience
+) -> dict[str, Any]:
+    """The contents of model.pt."""
+    weights = {"policy": policy.state_dict(), "fingerprint": fingerprint(policy, experience.example_obs)}
+    return origin_of(config, env_config, experience) | {"step": step} | weights
 
 
 @torch.no_grad()

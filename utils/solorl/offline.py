@@ -39,6 +39,7 @@ class OfflineRun(Run):
             eval_config = prepare_evaluation(args, env_config)
             note(f"Evaluation: {eval_config} {eval_config.env_kwargs or ''}")
             example = eval_config.example()
+            self._config["env_modules"] = eval_config.modules(example.env)
             schema, env_has_masks = example.schema, example.masks == "given"
             needed = eval_config.default_read_as(example.env, first_obs)
         else:

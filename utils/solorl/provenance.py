@@ -1,15 +1,22 @@
-"""The code that a run comes from: a script, and the user's modules that it imports."""
+"""The code that a run comes from: a script, the user's modules that it imports, and packages' versions."""
 
 import ast
 import hashlib
 import json
+import platform
 import subprocess
+import sys
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, field
+from functools import cache
+from importlib import metadata
 from importlib.util import find_spec
 from itertools import accumulate
 from pathlib import Path
 from typing import Any, Self
+
+PACKAGES = ("solorl", "torch", "gymnasium", "numpy", "envpool", "mujoco", "ale-py", "pettingzoo")
 
 
 @dataclass(frozen=True)
@@ -79,6 +86,20 @@ def version_of(hashes: dict[str, Any]) -> str:
     """One hash for a script and its modules."""
     script, modules = hashes["script_sha256"], hashes["modules_sha256"]
     return sha256(json.dumps([script, modules], sort_keys=True).encode()) if modules else script
+
+
+@cache
+def versions_with(*modules: str) -> dict[str, str]:
+    """Of Python, the usual packages, and the installed packages that these imported modules are part of."""
+    names, versions = [*PACKAGES], {"python": platform.python_version()}
+    for top in sorted({module.partition(".")[0] for module in modules} - {name.replace("-", "_") for name in PACKAGES}):
+        # The search takes a second, and finds no editable package, which mostly has its module's name.
+        is_installed = "-packages" in str(getattr(sys.modules.get(top), "__spec__", ""))
+        names += metadata.packages_distributions().get(top, [top]) if is_installed else [top]
+    for name in names:
+        with suppress(metadata.PackageNotFoundError):
+            versions[name] = metadata.version(name)
+    return versions
 
 
 def shipped_scripts() -> dict[str, Path]:

@@ -22,7 +22,10 @@ from solorl.provenance import Code, version_of
 from solorl.seeding import seed_globals, set_random_state
 from solorl.spaces import Spaces
 
-NETWORK_FLAGS = {"hidden_size", "num_layers", "num_blocks", "norm_first_layer", "activation", "norm_reward"}
+NETWORK_FLAGS = {
+    *("hidden_size", "num_layers", "num_blocks", "image_features"),
+    *("norm_first_layer", "activation", "norm_reward"),
+}
 # With another value of these the weights would load and act as before, and then learn wrongly.
 BUILT_INTO_WEIGHTS = {"norm_obs", "v_min", "v_max", "n_atoms"}
 REWARDS = "reward_normalizer."

@@ -20,7 +20,6 @@ from solorl.envs.make import EnvConfig, fit_args_to_env, settle_env_id
 from solorl.envs.start import start_envs
 from solorl.envs.vector import Envs
 from solorl.errors import Interrupted, UserError, WorkerDied, is_out_of_memory, note
-from solorl.evaluation import Result
 from solorl.evaluator import prepare_evaluation
 from solorl.folder import claim, lock, refuse_used
 from solorl.formats import to_stored
@@ -30,6 +29,7 @@ from solorl.loop import Loop
 from solorl.masks import WAY_OUT
 from solorl.model import Experience
 from solorl.replay.dataset import Dataset
+from solorl.result import Result
 from solorl.resume import (
     fit_args_to_model,
     folder_to_resume,
@@ -156,7 +156,7 @@ class Run:
         self.envs.stats.resume(self._checkpoint)
         self._schema = example.schema
         self._thread_limit = min(self._thread_limit, usable_cores() - busy_cores)
-        self._config["env_backend"] = backend
+        self._config |= {"env_backend": backend, "env_modules": env_config.modules(example.env)}
         self._config["args"] |= env_config.settled_flags()
         return self.envs, eval_config
 

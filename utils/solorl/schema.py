@@ -48,7 +48,7 @@ class Schema:
         actions, asked = action_entries(action_space), asked_of(read_as)
         for leaf in leaves(observation_space):
             named = Leaf((*prefix, *leaf.keys), leaf.space)
-            wish = next((asked[name] for name in _names_over(named.name) if name in asked), None)
+            wish = next((asked[name] for name in names_over(named.name) if name in asked), None)
             self.notes[named.name] = self._place(leaf, named, wish, form)
         if not (self.own or self.joined):
             raise UserError(
@@ -115,7 +115,7 @@ class Schema:
         return np.fromiter(rows, object)
 
     def require_parts(self, read_as: Sequence[str]) -> None:
-        for name in asked_of(read_as).keys() - {name for part in self.notes for name in _names_over(part)}:
+        for name in asked_of(read_as).keys() - {name for part in self.notes for name in names_over(part)}:
             known = ", ".join(filter(None, self.notes)) or "a single part, which needs no NAME="
             raise UserError(f"--read-as {name}: the observation has no part of that name. It has {known}.")
 
@@ -124,7 +124,7 @@ class Schema:
         asked, words = asked_of(read_as), []
         for leaf in (*self.joined, *(leaf for leaf, field in self.own.values() if not field.axes)):
             is_wide = isinstance(leaf.space, Box) and not np.can_cast(leaf.space.low.dtype, np.float32)
-            if is_wide and asked.keys().isdisjoint(_names_over(leaf.name)):
+            if is_wide and asked.keys().isdisjoint(names_over(leaf.name)):
                 with suppress(LookupError, TypeError, ValueError):  # reading it will name the fault
                     limit = LARGE_FLOAT if leaf.space.low.dtype.kind == "f" else LARGE_INTEGER
                     words += [f"{leaf.name}=float64"] * bool(np.abs(leaf.of(obs)).max() >= limit)
@@ -160,7 +160,7 @@ def asked_of(read_as: Sequence[str]) -> dict[str, str]:
     return asked
 
 
-def _names_over(name: str) -> list[str]:
+def names_over(name: str) -> list[str]:
     """A part's name, and then those of the Dicts and Tuples around it."""
     return [name.rsplit("/", depth)[0] for depth in range(name.count("/") + 1)]
 

@@ -1,6 +1,7 @@
 """What a script declares of itself, and the advice that follows from the declarations of solorl's own."""
 
 import ast
+import importlib
 from collections.abc import Iterable, Sequence
 from dataclasses import KW_ONLY, InitVar, dataclass
 from typing import Any
@@ -45,6 +46,10 @@ class Script:
     """It is known to learn with its wide layers in bfloat16, so --precision auto may take that."""
     first_choice: bool = False
     """Advice names it before the other scripts that fit."""
+    sample_efficient: bool = False
+    """Advice names it first where steps are few or slow."""
+    sb3: str = ""
+    """Its algorithm's name in Stable-Baselines3, if it takes the RL Zoo's files and that library's models."""
 
     def __post_init__(self, script_globals: dict[str, Any]) -> None:
         self.code = Code.of(script_globals)
@@ -70,6 +75,10 @@ class Entry:
     script: Script
     flags: set[str]
     """Those that its `Args` add or redefine."""
+
+    def module(self) -> Any:
+        """For a tool that runs the script in its own process."""
+        return importlib.import_module(f"algos.{self.name}")
 
 
 def catalog() -> list[Entry]:

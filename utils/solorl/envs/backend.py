@@ -45,7 +45,8 @@ class BackendRequest:
         """The flag, if any, that needs a backend with a Python object for each sub-environment."""
         needs: dict[str, Any]
         needs = {"--reset-options": self.config.reset_options, "--env-wrapper": self.config.env_wrapper}
-        return next((name for name, given in (needs | {"calls_envs=True": self.calls_envs}).items() if given), "")
+        needs |= {"--action-bounds": self.config.action_bounds, "calls_envs=True": self.calls_envs}
+        return next((name for name, given in needs.items() if given), "")
 
     def lacks_id(self) -> str:
         """The `unsupported_reason` of a backend that builds gymnasium's environments."""

@@ -25,7 +25,16 @@ from solorl.envs.lookup import (
     spec_for_id,
     spec_for_object,
 )
-from solorl.envs.wrappers import Guard, KeptOpen, load_wrappers, own_time_limit, refuse_misleading, wrapped
+from solorl.envs.wrappers import (
+    Guard,
+    KeptOpen,
+    NarrowActions,
+    core_of,
+    load_wrappers,
+    own_time_limit,
+    refuse_misleading,
+    wrapped,
+)
 from solorl.errors import UserError, WrongScript, note
 from solorl.formats import decoded, encoded, to_stored
 from solorl.integrations import integration
@@ -69,6 +78,7 @@ class EnvConfig:
     max_episode_steps: int | None = None
     env_wrapper: Sequence[str] = ()
     action_mask: bool = True
+    action_bounds: Sequence[float] | None = None
     read_as: Sequence[str] = ()
     log_info: Sequence[str] = ()
     obs_form: str = "flat"
@@ -116,6 +126,12 @@ class EnvConfig:
         """The reset options of a copy in training, or of an episode in evaluation."""
         options = self.reset_options
         return options[number % len(options)] if isinstance(options, list) else options
+
+    def modules(self, env: gym.Env) -> list[str]:
+        """Those that its id, its wrappers and the class of `env`, which it has made, come from."""
+        wrappers = (wrapper.__module__ for wrapper, _ in load_wrappers(self.env_wrapper))
+        names = {module_of(self.env_id) if self.given is None else "", type(core_of(env)).__module__, *wrappers}
+        return sorted(names - {"", "__main__"})
 
     def id_runs_code(self, imported: Container[str] = ()) -> bool:
         """Whether a model file may not choose this id. Finding out imports no module of the user's."""
@@ -190,6 +206,7 @@ class EnvConfig:
         if not isinstance(env, gym.Env):
             raise wrong_kind(self.env_id, env)
         refuse_misleading(env := wrap(Guard(env)) if wrap else env)
+        env = NarrowActions(env, *self.action_bounds) if self.action_bounds else env
         return Guard(env, self.schema_for(env))
 
     def schema_for(self, env: gym.Env) -> Schema:

@@ -94,6 +94,21 @@ def require_one_reward(reward: Any) -> None:
         )
 
 
+class NarrowActions(gym.Wrapper):
+    """Declares bounds that lie within the environment's own. Actions keep their units."""
+
+    def __init__(self, env: gym.Env, low: float, high: float) -> None:
+        super().__init__(env)
+        if not (isinstance(space := env.action_space, gym.spaces.Box) and space.low.dtype.kind == "f"):
+            raise UserError(f"--action-bounds needs actions in one Box of floats, and these are in {space}.")
+        lows, highs = (x.astype(space.dtype) for x in (np.maximum(space.low, low), np.minimum(space.high, high)))
+        if (lows >= highs)[space.low < space.high].any():
+            raise UserError(f"--action-bounds {low:g} {high:g} leaves nothing of a dimension of {space}.")
+        self.action_space = gym.spaces.Box(
+            np.minimum(lows, space.high), np.maximum(highs, space.low), dtype=space.dtype
+        )
+
+
 class KeptOpen(gym.Wrapper):
     """An environment that was given as an object is its owner's to close."""
 

@@ -25,6 +25,7 @@ MODULES = {
     "tracking": "integrations.wandb",
     "distributed": "integrations.torchrun",
     "video": "integrations.video",
+    "plots": "integrations.plots",
 }
 # Each has `find(name, module, kwargs, adapter)`, which gives the spec for an id of its own, and else None.
 FINDERS = ("jax", "pool_tasks", "pixels", "multiagent")

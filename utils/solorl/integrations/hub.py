@@ -11,7 +11,7 @@ import torch
 
 from solorl.args import CONSENT, DERIVED, GIVEN, NO_ENV, Args, flag
 from solorl.budget import fit_to_budget
-from solorl.cli import words_for
+from solorl.configs import words_for
 from solorl.errors import UserError, command_line, import_extra
 from solorl.evaluation import Evaluation
 from solorl.formats import load, to_stored

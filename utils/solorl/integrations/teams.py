@@ -206,6 +206,8 @@ class TeamConfig(EnvConfig):
     def adapt(self, env: Any, spec: EnvSpec, wrap: Callable[[Any], Any] | None) -> gym.Env:
         if not is_team(env):
             raise wrong_kind(self.env_id, env)
+        if self.action_bounds:
+            raise UserError("--action-bounds is for one agent. Narrow the agents' own action spaces.")
         env = to_parallel(env)
         team = Team(wrap(with_masks_in_infos(env)) if wrap else env, self, spec.max_episode_steps)
         return Guard(team, team.schema)

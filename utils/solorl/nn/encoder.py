@@ -9,20 +9,19 @@ from torch import Tensor, nn
 from solorl.schema import image_shape
 from solorl.spaces import VECTOR, Field, Spaces
 
-FEATURES = 256  # for each image
 GAIN = 0.25  # at full size, so many features drown a few dials, and a new critic's errors drown rare rewards
 PIXELS_IN_CACHE = 2**20  # a whole rollout at once would spend more on fresh memory than on arithmetic
 
 
 class Encoder(nn.Module):
-    """Takes what `ObsNormalizer` gives, and returns [..., size]: each image's features, then the vector."""
+    """Takes what `ObsNormalizer` gives, and returns [..., size]: each image's `features`, then the vector."""
 
-    def __init__(self, spaces: Spaces, layer_norm: bool = False) -> None:
+    def __init__(self, spaces: Spaces, layer_norm: bool = False, features: int = 256) -> None:
         super().__init__()
         self._names, self.size, self.networks = list(spaces.images), spaces.obs_size, nn.ModuleList()
         for field in spaces.images.values():
-            self.networks.append(ImageEncoder(field, layer_norm))
-            self.size += FEATURES
+            self.networks.append(ImageEncoder(field, layer_norm, features))
+            self.size += features
 
     def __call__(self, x: Any) -> Tensor:
         return super().__call__(x) if self._names else x  # a module's call is slow beside a small network's work
@@ -34,18 +33,18 @@ class Encoder(nn.Module):
 
 
 class ImageEncoder(nn.Module):
-    """From [..., channel, height, width] to [..., FEATURES]."""
+    """From [..., channel, height, width] to [..., features]."""
 
-    def __init__(self, field: Field, layer_norm: bool) -> None:
+    def __init__(self, field: Field, layer_norm: bool, features: int) -> None:
         super().__init__()
-        self.layers = _convolutions(*image_shape(field), layer_norm)
+        self.layers = _convolutions(*image_shape(field), layer_norm, features)
 
     def forward(self, images: Tensor) -> Tensor:
         rows = images.reshape(-1, *images.shape[-3:])
         is_rollout = rows.is_cpu and not torch.is_grad_enabled() and not torch.compiler.is_compiling()
         parts = rows.split(PIXELS_IN_CACHE // math.prod(rows.shape[1:]) + 1) if is_rollout else [rows]
         features = torch.cat([self.layers(part) for part in parts]) if len(parts) > 1 else self.layers(rows)
-        return GAIN * features.reshape(*images.shape[:-3], FEATURES)
+        return GAIN * features.reshape(*images.shape[:-3], features.shape[-1])
 
 
 class _Flatten(nn.Module):
@@ -55,7 +54,7 @@ class _Flatten(nn.Module):
         return x.permute(0, 2, 3, 1).flatten(1)
 
 
-def _convolutions(channels: int, height: int, width: int, layer_norm: bool) -> nn.Sequential:
+def _convolutions(channels: int, height: int, width: int, layer_norm: bool, features: int) -> nn.Sequential:
     """The layers of Mnih et al., 2015, where they fit, and else two small ones."""
     layers: list[nn.Conv2d]
     if (side := min(height, width)) >= 36:
@@ -68,8 +67,8 @@ def _convolutions(channels: int, height: int, width: int, layer_norm: bool) -> n
     network = nn.Sequential()
     for layer in layers:
         network.extend([layer, *[nn.GroupNorm(1, layer.out_channels)] * layer_norm, nn.ReLU(inplace=True)])
-    last = nn.Linear(network(torch.zeros(1, channels, height, width)).numel(), FEATURES)
-    network.extend([_Flatten(), last, *[nn.LayerNorm(FEATURES)] * layer_norm, nn.ReLU()])
+    last = nn.Linear(network(torch.zeros(1, channels, height, width)).numel(), features)
+    network.extend([_Flatten(), last, *[nn.LayerNorm(features)] * layer_norm, nn.ReLU()])
     for weighted in (*layers, last):
         nn.init.orthogonal_(cast(Tensor, weighted.weight), gain=math.sqrt(2))
         nn.init.zeros_(cast(Tensor, weighted.bias))

@@ -8,23 +8,26 @@ from typing import Any, get_args, get_type_hints
 
 import numpy as np
 
-from solorl.args import Args, ResetOptions, flag
-from solorl.cli import by_flag, parse, with_configs
+from solorl.args import Args, ResetOptions, flag, given_names
+from solorl.baselines import random_actions
+from solorl.cli import parse, parse_args
+from solorl.configs import Recipient, by_flag, with_configs, words_for
 from solorl.envs.backend import BackendRequest, SubEnv
 from solorl.envs.check import can_be_open_together, require_same_spaces
-from solorl.envs.make import EnvConfig, settle_env_id
+from solorl.envs.make import EnvConfig, fit_args_to_env, settle_env_id
 from solorl.envs.wrappers import OLD_API
-from solorl.errors import UserError, WrongScript, command_line, near_match
+from solorl.errors import CALLER, UserError, WrongScript, command_line, in_callers_words, near_match
 from solorl.evaluator import prepare_evaluation
+from solorl.formats import encoded
 from solorl.integrations import integration
 from solorl.integrations.atari import PixelArgs
 from solorl.integrations.games import GameArgs
 from solorl.integrations.teams import TeamArgs
 from solorl.script import Entry, catalog, listed, scripts_that_fit
-from solorl.seeding import ForkedRng
-from solorl.spaces import Spaces
+from solorl.seeding import ForkedRng, generators_kept
 from solorl.tools.findings import LEVELS, Findings, examine
-from solorl.tools.random_play import random_actions
+from solorl.tools.hidden_state import gain_from_history
+from solorl.tools.planning import Task, choose, duration, flags_for_speed
 
 KINDS = Args, TeamArgs, GameArgs, PixelArgs
 # Ray is left out, since it would start a cluster.
@@ -38,15 +41,26 @@ class Options:
     reset_options: ResetOptions = field(default_factory=dict)
 
 
-def check(words: list[str], episodes: int) -> int:
+def check(env: Any, *, episodes: int = 10, **settings: Any) -> Findings:
+    """Print what `solorl check` does, for an environment, a function that makes one, or an id.
+
+    `settings` are any of a script's `Args`, such as `total_timesteps`. The result's `problems` is a list of sentences.
+    """
+    settings = ({"env_id": env} if isinstance(env, str) else {}) | settings
+    words = [word for name, value in settings.items() for word in words_for(name, encoded(value, name))]
+    return check_command(words, episodes, None if isinstance(env, str) else env)
+
+
+@generators_kept()
+def check_command(words: list[str], episodes: int, env: Any = None) -> Findings:
     """`words` are a script's command line."""
     findings = Findings()
     known = {name for kind in KINDS for name in kind.__dataclass_fields__}.union(*(entry.flags for entry in catalog()))
-    flags = by_flag(with_configs(words, dict.fromkeys(known)))
+    flags = by_flag(with_configs(words, Recipient(dict.fromkeys(known))))
     for name in dict(flags).keys() - known:
         raise UserError(f"No script has {flag(name)}.{near_match(flag(name), map(flag, known))}")
     try:
-        args, config = _config_of(flags)
+        args, config = _config_of(flags, env)
         with ForkedRng(args.seed):
             examine(config, episodes, args.seed, findings)
         if (eval_config := prepare_evaluation(args, config)) != config:
@@ -57,17 +71,25 @@ def check(words: list[str], episodes: int) -> int:
         findings.add("Problem", "refused", str(error))
     for level in LEVELS:
         for text in findings.of_level(level):
-            print(textwrap.fill(f"{level}: {text}", 120, subsequent_indent="  ", break_long_words=False))
-    if problems := len(findings.of_level("Problem")):
+            _say(f"{level}: {text}", indent="  ")
+    if problems := len(findings.problems):
         print(f"\nFix {'that problem' if problems == 1 else f'those {problems} problems'} before training.")
     else:
         print("Nothing found that would break training.")
     if findings.can_be_stepped:
-        _advise(words, dict(flags), args, config)
-    return int(bool(problems))
+        _advise(words, dict(flags), args, config, is_sound=not problems)
+    return findings
 
 
-def _config_of(flags: list[tuple[str, list[str]]]) -> tuple[Args, EnvConfig]:
+def _say(text: str, indent: str = "") -> None:
+    print(
+        textwrap.fill(
+            in_callers_words(text), 120, subsequent_indent=indent, break_long_words=False, break_on_hyphens=False
+        )
+    )
+
+
+def _config_of(flags: list[tuple[str, list[str]]], env: Any) -> tuple[Args, EnvConfig]:
     """As the kind of script that takes this environment and these flags would build it."""
     of_pixels = dict(flags).keys() & PixelArgs.__dataclass_fields__.keys() - Args.__dataclass_fields__.keys()
     for kind in (PixelArgs,) if of_pixels else KINDS:
@@ -80,7 +102,9 @@ def _config_of(flags: list[tuple[str, list[str]]]) -> tuple[Args, EnvConfig]:
             else words,
             program="solorl check",
         )
-        settle_env_id(args)
+        args._given &= dict(flags).keys()  # the parser passes every flag
+        args.env = env
+        fit_args_to_env(args) if env is not None else settle_env_id(args)
         try:
             prepare_evaluation(args, config := EnvConfig.of(args, "images"))
             config.make().close()
@@ -91,12 +115,12 @@ def _config_of(flags: list[tuple[str, list[str]]]) -> tuple[Args, EnvConfig]:
     return args, config
 
 
-def _advise(words: list[str], flags: dict[str, list[str]], args: Args, config: EnvConfig) -> None:
+def _advise(words: list[str], flags: dict[str, list[str]], args: Args, config: EnvConfig, is_sound: bool) -> None:
     is_alone = not can_be_open_together(config, config)
     subenvs = args.num_envs if "num_envs" in flags else 1 if is_alone else COPIES
     request = BackendRequest(Args(num_envs=subenvs, env_workers=args.env_workers), config, example := config.example())
     spaces, has_masks, speeds = example.spaces, example.masks == "given", {}
-    print(f"\nSteps per second, with {subenvs} environments and random actions:")
+    print(f"\nSteps per second, with {subenvs} environment{'s' * (subenvs > 1)} and random actions:")
     for name in BACKENDS:
         try:
             module = integration(name)
@@ -105,7 +129,7 @@ def _advise(words: list[str], flags: dict[str, list[str]], args: Args, config: E
             speeds[name] = _speed(name, request)
             print(f"  {name:8}{speeds[name]:>10,.0f}")
         except (UserError, RuntimeError) as error:
-            print(f"  {name:8}{'-':>10}  {str(error).strip().splitlines()[-1]}")
+            print(f"  {name:8}{'-':>10}  {in_callers_words(str(error).strip().splitlines()[-1])}")
 
     base, own = type(args).__name__, flags.keys() - args.__dataclass_fields__.keys()
     fitting = scripts_that_fit(base, spaces, has_masks)
@@ -117,25 +141,34 @@ def _advise(words: list[str], flags: dict[str, list[str]], args: Args, config: E
         )
     if not (scripts and speeds):
         return
-    more: dict[str, Any] = {"num_envs": args.num_envs if is_alone or isinstance(args.reset_options, list) else None}
     best = max(speeds, key=lambda name: speeds[name] / (WORTH_WORKERS if name == "async" else 1))
-    more["env_backend"] = best if best in ("async", "native") else None
-    added = [word for name, value in more.items() if value and name not in flags for word in (flag(name), value)]
-    command = command_line("python", "-m", f"algos.{scripts[0]}", *words, *added)
-    print(f"\nStart with {scripts[0]}.py, as {_reason(entries[scripts[0]], spaces, has_masks)}:\n  {command}")
+    budgets = [args.total_timesteps] * ("total_timesteps" in flags) + [
+        speeds[best] * x for x in [args.max_seconds] if x
+    ]
+    history = gain_from_history(config, args.seed) if is_sound else ("", 0.0)
+    task = Task(spaces, has_masks, speeds[best], min(budgets, default=None), history)
+    entry, reason = choose([entries[name] for name in scripts], task)
+    more: dict[str, Any] = {"num_envs": args.num_envs if is_alone or isinstance(args.reset_options, list) else None}
+    more |= {"env_backend": best if best in ("async", "native") else None} | flags_for_speed(entry, task)
+    words = words + [str(x) for name, value in more.items() if value and name not in flags for x in (flag(name), value)]
+    planned = parse_args(entry.module().Args, words)
+    print()
+    _say(f"Start with {entry.name}.py, as {reason}:")
+    print(textwrap.indent(_way_to_start(entry, words, planned, args.env is not None), "  "))
+    if is_sound:
+        planned.env = args.env
+        _say(duration(entry, planned, task))
+    if task.hidden_state and not entry.script.memory:
+        _say(f"In random play {task.hidden_state}. Add what the observation lacks, or stack a few.")
     if len(scripts) > 1:
-        print(textwrap.fill(f"Others that fit: {listed(scripts[1:])}.", 120))
+        _say(f"Others that fit: {listed(name for name in scripts if name != entry.name)}.")
 
 
-def _reason(entry: Entry, spaces: Spaces, has_masks: bool) -> str:
-    if entry.script.goals:
-        return "the observations have goals, and it learns from those that it misses"
-    if entry.args_base != "Args":
-        made_for = {"TeamArgs": "agents that act at once", "GameArgs": "players who take turns", "PixelArgs": "frames"}
-        return f"it is made for {made_for[entry.args_base]}"
-    task = f"{spaces.action_kind.replace('_', '-')} actions"
-    task += " with masks" * has_masks + " from images" * bool(spaces.images)
-    return f"it is the first choice for {task}" if entry.script.first_choice else f"it takes {task} and your flags"
+def _way_to_start(entry: Entry, words: list[str], args: Args, has_env: bool) -> str:
+    if CALLER.is_a_command and not has_env:
+        return command_line("python", "-m", f"algos.{entry.name}", *words)
+    given = ["env=env"] * has_env + [f"{name}={getattr(args, name)!r}" for name in sorted(given_names(args))]
+    return f"from algos import {entry.name}\nresult = {entry.name}.train({entry.name}.Args({', '.join(given)}))"
 
 
 def _speed(name: str, request: BackendRequest) -> float:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from solorl.args import Count, ResetOptions, Whole
-from solorl.cli import by_flag
+from solorl.configs import by_flag
 
 
 @dataclass(kw_only=True)
@@ -43,6 +43,6 @@ def split(words: list[str]) -> tuple[list[str], list[str]]:
 
 
 def main(flags: Flags, words: list[str]) -> int:
-    from solorl.tools.advice import check  # only now, as --help needs no torch
+    from solorl.tools.advice import check_command  # only now, as --help needs no torch
 
-    return check(words, flags.episodes)
+    return int(bool(check_command(words, flags.episodes).problems))

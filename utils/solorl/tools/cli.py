@@ -12,6 +12,8 @@ COMMANDS = {
     "sweep": "train scripts on environments with seeds",
     "tune": "search a script's flags",
     "report": "draw and compare runs",
+    "bundle": "pack a run's code and flags into an archive that trains by itself",
+    "import-sb3": "convert a Stable-Baselines3 model",
     "torchrun": "train in several processes on this machine",
 }
 
@@ -19,12 +21,12 @@ COMMANDS = {
 def main() -> None:
     name, *words = sys.argv[1:] or ["--help"]
     if name in ("-h", "--help"):
-        print("usage: solorl COMMAND --help", *(f"  {name:10}{job}" for name, job in COMMANDS.items()), sep="\n")
+        print("usage: solorl COMMAND --help", *(f"  {name:12}{job}" for name, job in COMMANDS.items()), sep="\n")
         return
     with clean_exit():
         if name not in COMMANDS:
             raise UserError(f"There is no command {name}. Choose from: {', '.join(COMMANDS)}.")
-        tool = importlib.import_module(f"solorl.tools.{name}")
+        tool = importlib.import_module(f"solorl.tools.{name.replace('-', '_')}")
         if hasattr(tool, "split"):
             words, more = tool.split(words)
             check_ranges(flags := parse(tool.Flags, words=words, program=f"solorl {name}"))

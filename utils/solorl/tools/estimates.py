@@ -61,7 +61,7 @@ def probability_of_improvement(ours: Sequence[np.ndarray], theirs: Sequence[np.n
     return Estimate(value, plausible[0], plausible[-1])
 
 
-def mean_curve(runs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, Estimate]:
+def mean_curve(runs: Sequence[tuple[np.ndarray, np.ndarray]], smoothing: float = 0.0) -> tuple[np.ndarray, Estimate]:
     """From each run's (x, y). Runs are averaged within equal bins of x, over the span that they all cover."""
     end = min(x.max() for x, _ in runs)
     bins = int(np.clip(min(len(x) for x, _ in runs) // 4, 2, MOST_BINS))
@@ -74,10 +74,19 @@ def mean_curve(runs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarra
             np.interp(centres, centres[filled], sums[filled] / counts[filled]) if len(filled) else 0 * centres + y[0]
         )
         first = max(first, filled[0] if len(filled) else bins - 1)
-    return centres[first:], _bootstrap([np.array(curves).T[first:]], np.mean, RESAMPLES // 5)
+    return centres[first:], _band(np.array(curves).T[first:], smoothing)
 
 
-def mean_at_points(runs: Sequence[tuple[np.ndarray, np.ndarray]]) -> tuple[np.ndarray, Estimate]:
+def mean_at_points(
+    runs: Sequence[tuple[np.ndarray, np.ndarray]], smoothing: float = 0.0
+) -> tuple[np.ndarray, Estimate]:
     """The same without bins, for evaluations, which are few and are means already."""
     at = np.unique(runs[0][0].clip(max=min(x.max() for x, _ in runs)))
-    return at, _bootstrap([np.array([np.interp(at, x, y) for x, y in runs]).T], np.mean, RESAMPLES // 5)
+    return at, _band(np.array([np.interp(at, x, y) for x, y in runs]).T, smoothing)
+
+
+def _band(curves: np.ndarray, smoothing: float) -> Estimate:
+    """From [point, seed]. The moving average narrows towards both ends, so that it shifts no trend."""
+    reaches = (min(int(smoothing * len(curves) / 2), i, len(curves) - 1 - i) for i in range(len(curves)))
+    smoothed = np.array([curves[i - reach : i + reach + 1].mean(0) for i, reach in enumerate(reaches)])
+    return _bootstrap([smoothed], np.mean, RESAMPLES // 5)

@@ -4,7 +4,7 @@ import io
 import math
 import textwrap
 from collections.abc import Sequence
-from typing import Any
+from typing import Any, NamedTuple
 
 import matplotlib as mpl
 import numpy as np
@@ -19,16 +19,23 @@ Curves = dict[str, dict[str, tuple[np.ndarray, Estimate]]]  # by environment, th
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 DASHES = ("-", "--", ":", "-.")
 STYLE: dict[Any, Any] = {
-    "font.size": 9,
-    "axes.titlesize": 10,
+    "axes.titlesize": "medium",
     "axes.spines.top": False,
     "axes.spines.right": False,
     "axes.grid": True,
     "axes.axisbelow": True,
     "grid.color": "#E6E6E6",
     "text.parse_math": False,  # a name with dollar signs is a name
+    "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     "svg.hashsalt": "solorl",
 }
+
+
+class Layout(NamedTuple):
+    variants: Sequence[str]
+    """In the order of their colours."""
+    size: tuple[float, float] | None = None
+    font_size: float = 9
 
 
 def _look(variant: str, variants: Sequence[str]) -> dict:
@@ -36,23 +43,23 @@ def _look(variant: str, variants: Sequence[str]) -> dict:
     return {"color": COLOURS[place], "linestyle": DASHES[lap % len(DASHES)]}
 
 
-def _as_files(figure: Figure) -> dict[str, bytes]:
-    contents = {}
-    for kind, metadata in (("png", None), ("svg", {"Date": None})):
-        figure.savefig(file := io.BytesIO(), format=kind, dpi=200, metadata=metadata, bbox_inches="tight")
+def _as_files(figure: Figure, layout: Layout) -> dict[str, bytes]:
+    contents, margins = {}, None if layout.size else "tight"
+    for kind, metadata in (("png", None), ("svg", {"Date": None}), ("pdf", {"CreationDate": None})):
+        figure.savefig(file := io.BytesIO(), format=kind, dpi=200, metadata=metadata, bbox_inches=margins)
         contents[kind] = file.getvalue()
     return contents
 
 
 @mpl.rc_context(STYLE)
-def draw_curves(
-    curves: Curves, variants: Sequence[str], against_time: bool, label: str = "Episode return"
-) -> dict[str, bytes]:
+def draw_curves(curves: Curves, layout: Layout, against_time: bool, label: str = "Episode return") -> dict[str, bytes]:
+    variants, mpl.rcParams["font.size"] = layout.variants, layout.font_size
     columns = len(curves) if len(curves) <= 3 else 2 if len(curves) == 4 else 3
     rows, longest = math.ceil(len(curves) / columns), max(min(len(variant), 60) for variant in variants)
-    width = max(4.6, 3.3 * columns)
-    legend_columns = max(1, min(len(variants), int(width / (0.6 + 0.07 * longest))))
-    figure = Figure((width, 2.7 * rows + 0.22 * math.ceil(len(variants) / legend_columns)), layout="constrained")
+    width, height = layout.size or (max(4.6, 3.3 * columns), 0)
+    legend_columns = max(1, min(len(variants), int(width / (0.6 + 0.07 * longest) * 9 / layout.font_size)))
+    height = height or 2.7 * rows + 0.22 * math.ceil(len(variants) / legend_columns)
+    figure = Figure((width, height), layout="constrained")
     for place, (env_id, own) in enumerate(curves.items()):
         axes, end = figure.add_subplot(rows, columns, place + 1), max(x[-1] for x, _ in own.values())
         unit, size = ("hours", 3600) if end > 3 * 3600 else ("minutes", 60) if end > 180 else ("seconds", 1)
@@ -65,23 +72,24 @@ def draw_curves(
             title=textwrap.fill(env_id, 36), xlabel=f"Training time, {unit}" if against_time else "Environment steps"
         )
         axes.set(ylabel="" if place % columns else textwrap.fill(label, 30), xlim=(0, None))
-        axes.xaxis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+        axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 2.5, 5, 10]))
         if not against_time:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     handles = [Line2D([], [], linewidth=2, **_look(variant, variants)) for variant in variants]
     labels = [textwrap.fill(variant, 60) for variant in variants]
     figure.legend(handles, labels, loc="outside lower center", ncols=legend_columns, frameon=False)
-    return _as_files(figure)
+    return _as_files(figure, layout)
 
 
 @mpl.rc_context(STYLE)
 def draw_intervals(
-    rows: dict[str, tuple[str, Estimate]], variants: Sequence[str], label: str, even: float | None = None
+    rows: dict[str, tuple[str, Estimate]], layout: Layout, label: str, even: float | None = None
 ) -> dict[str, bytes]:
     """`rows` has, for each line's text, the variant whose colour it takes and its estimate."""
-    texts = [textwrap.fill(text, 50) for text in rows]
+    variants, mpl.rcParams["font.size"] = layout.variants, layout.font_size
+    texts, (width, _) = [textwrap.fill(text, 50) for text in rows], layout.size or (6.4, 0)
     figure = Figure(
-        (6.4, 0.7 + len(rows) * (0.15 + 0.17 * max(t.count("\n") + 1 for t in texts))), layout="constrained"
+        (width, 0.7 + len(rows) * (0.15 + 0.17 * max(t.count("\n") + 1 for t in texts))), layout="constrained"
     )
     axes = figure.add_subplot()
     for place, (variant, estimate) in enumerate(rows.values()):
@@ -97,4 +105,4 @@ def draw_intervals(
     axes.tick_params(axis="y", length=0)
     axes.spines.left.set_visible(False)
     axes.grid(False, axis="y")
-    return _as_files(figure)
+    return _as_files(figure, layout)

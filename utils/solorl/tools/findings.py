@@ -23,8 +23,8 @@ from solorl.records import by_path
 from solorl.seeding import Stream, derive_seed, seed_globals
 from solorl.tools.random_play import Moment, play
 
-Level = Literal["Problem", "Warning", "Harmless"]
-LEVELS: tuple[Level, ...] = ("Problem", "Warning", "Harmless")
+Level = Literal["Problem", "Warning", "Note", "Harmless"]
+LEVELS: tuple[Level, ...] = ("Problem", "Warning", "Note", "Harmless")
 MOST_STEPS, MOST_SECONDS, REPLAYED_STEPS = 20_000, 20, 200
 # What the libraries say of things that are examined here, or that make no difference to solorl.
 COVERED = re.compile(
@@ -43,6 +43,13 @@ class Findings:
 
     def add(self, level: Level, kind: str, text: str) -> None:
         self._found.setdefault(kind, (level, text))
+
+    def __repr__(self) -> str:
+        return ", ".join(f"{level}: {len(self.of_level(level))}" for level in LEVELS)
+
+    @property
+    def problems(self) -> list[str]:
+        return self.of_level("Problem")
 
     def of_level(self, level: Level) -> list[str]:
         return [text for found, text in self._found.values() if found == level]
@@ -135,7 +142,7 @@ def _examine_value(space: gym.Space, value: Any, name: str, when: str, findings:
         findings.add("Problem", "nan", f"{name} has {entries[i]} in entry {i} {when}. Training would stop there.")
     for i in (np.isfinite(entries) & ((entries < low) | (entries > high))).nonzero()[0][:1]:
         text = f"{name} has {entries[i]:g} in entry {i} {when}, outside the declared {low[i]:g} to {high[i]:g}."
-        findings.add("Problem", "outside", f"{text} Either the value or the space is wrong.")
+        findings.add("Note", "bounds", f"{text} solorl learns from the value as it is, but check that it is meant.")
 
 
 def _examine_endings(endings: list[Moment], config: EnvConfig, findings: Findings) -> None:

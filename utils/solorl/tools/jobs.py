@@ -15,14 +15,15 @@ from pathlib import Path
 from typing import Any, Self
 
 from solorl.args import ADJUSTABLE, BUDGET, Args, flag
-from solorl.cli import DESCRIBE, by_flag, with_configs
+from solorl.cli import DESCRIBE
+from solorl.configs import Recipient, by_flag, with_configs
 from solorl.errors import UserError, near_match
 from solorl.formats import load
 from solorl.provenance import Code, shipped_scripts, version_of
 from solorl.system import write_bytes
 
 SET_BY_THE_TOOL = ("--env-id", "--seed", "--run-dir", "--resume", "--auto-resume", "--help", "--h")  # the last is -h
-LONGEST_NAME = 60
+LONGEST_NAME, MOST_SEEDS = 60, 10_000
 SHARED = set(map(flag, Args.__dataclass_fields__))
 
 
@@ -50,10 +51,14 @@ def flag_names(words: Sequence[str]) -> set[str]:
     return {flag(name) for name, (first, *_) in by_flag([*words]) if first.startswith("-")}
 
 
-def spelt_out(words: list[str], settings: Sequence[str]) -> list[str]:
+def spelt_out(words: list[str], settings: Sequence[str], algo: Algo, env_id: str) -> list[str]:
     """With the flags of any --config in its place, so that the record of a run shows when the file has changed."""
     check_passed_on(words)
-    return with_configs(words, None, without=[*SET_BY_THE_TOOL, *(flag(own.partition("=")[0]) for own in settings)])
+    if "--config" not in flag_names(words):
+        return words
+    known = dict.fromkeys(name[2:].replace("-", "_") for name in flags_of(algo))
+    recipient = Recipient(known or None, _describe(algo, algo.code.source, ()).get("sb3", ""), env_id)
+    return with_configs(words, recipient, [*SET_BY_THE_TOOL, *(flag(own.partition("=")[0]) for own in settings)])
 
 
 def check_passed_on(words: Sequence[str]) -> None:
@@ -79,6 +84,16 @@ def listed_values(values: str) -> list[str]:
     if not listed:
         raise UserError(f"Expected at least one value after the = sign, not {values}")
     return [value if isinstance(value, str) else json.dumps(value) for value in listed]
+
+
+def listed_seeds(given: Iterable[int | str]) -> list[int]:
+    seeds: list[int] = []
+    for word in given:
+        found = re.fullmatch(r"(\d+)(?:-(\d+))?", str(word))
+        if not (found and 0 <= int(found[2] or found[1]) - int(found[1]) < MOST_SEEDS):
+            raise UserError(f"--seeds takes whole numbers, and ranges such as 1-10 of up to {MOST_SEEDS:,}, not {word}")
+        seeds += range(int(found[1]), int(found[2] or found[1]) + 1)
+    return seeds
 
 
 def as_words(settings: dict[str, str]) -> list[str]:

@@ -1,9 +1,10 @@
-"""One document, written as Markdown, HTML and CSV. Whatever comes from a user stays text in each."""
+"""One document, written as Markdown, HTML, CSV and LaTeX. Whatever comes from a user stays text in each."""
 
 import base64
 import csv
 import html
 import io
+import math
 import re
 from collections.abc import Sequence
 from typing import Any
@@ -19,6 +20,12 @@ td:last-child { white-space: nowrap }
 th { border-bottom: 1px solid }
 .number { text-align: right; white-space: nowrap }
 """
+LATEX = {
+    **{letter: f"\\{letter}" for letter in "&%$#_{}"},
+    **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
+    **{"<": r"\textless{}", ">": r"\textgreater{}", '"': r"\texttt{\char34}", "`": r"\textasciigrave{}"},
+    **{"[": "{[}", "*": "{*}", "-": "-{}"},  # after a row's end the first two are options, and hyphens join
+}
 
 
 class Document:
@@ -45,6 +52,7 @@ class Document:
 
     def table(self, name: str, rows: Sequence[dict[str, Any]]) -> None:
         self.data(name, rows)
+        self.latex(name, rows)
         is_number = [not any(isinstance(row[column], str) for row in rows) for column in rows[0]]
         lines = [list(rows[0]), *([_shown(value) for value in row.values()] for row in rows)]
         head, *body = (f"| {' | '.join(map(_plain, line))} |" for line in lines)
@@ -62,6 +70,13 @@ class Document:
         writer = csv.writer(text := io.StringIO())
         writer.writerows([list(rows[0]), *(map(_no_formula, row.values()) for row in rows)])
         self.files[f"{name}.csv"] = text.getvalue().encode(errors="replace")
+
+    def latex(self, name: str, rows: Sequence[dict[str, Any]]) -> None:
+        """A table to \\input, which needs booktabs. A pair of numbers is a value and its margin."""
+        alignment = "".join("l" if any(isinstance(row[column], str) for row in rows) else "r" for column in rows[0])
+        head, *body = (" & ".join(map(_in_latex, line)) + r" \\" for line in (rows[0], *(row.values() for row in rows)))
+        lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
+        self.files[f"{name}.tex"] = "\n".join([*lines, r"\end{tabular}", ""]).encode(errors="replace")
 
     def _add(self, markdown: str, markup: str) -> None:
         self._markdown.append(markdown)
@@ -82,6 +97,17 @@ def _shown(value: Any) -> str:
             else f"{value:.2g}"
         )
     return "" if value is None else f"{value:,}" if isinstance(value, int) else value
+
+
+def _in_latex(value: Any) -> str:
+    if isinstance(value, str) or value is None:
+        return "".join(LATEX.get(letter, letter) for letter in " ".join((value or "").split()))
+    if isinstance(value, tuple):
+        decimals = max(0, 2 - math.floor(math.log10(max(map(abs, value)) or 1)))
+        text = r" \pm ".join(f"{number:,.{decimals}f}" for number in value)
+    else:
+        text = re.sub(r"e(-\d+)", lambda power: rf" \times 10^{{{int(power[1])}}}", _shown(value))
+    return f"${text.replace(',', '{,}')}$"
 
 
 def _plain(text: str) -> str:

@@ -8,10 +8,10 @@ from typing import Any
 import gymnasium as gym
 import numpy as np
 
+from solorl.baselines import random_actions
 from solorl.envs.make import EnvConfig
 from solorl.integrations.teams import ROSTER, Team
 from solorl.schema import FIELDS, Reader, schema_of
-from solorl.spaces import UNBOUNDED, Spaces
 
 
 @dataclass
@@ -29,24 +29,6 @@ class Moment:
         """What a replay must repeat."""
         observations = {who: deepcopy(obs) for who, (_, obs) in self.seen.items()}
         return observations, self.rewards, self.terminated, self.truncated
-
-
-def random_actions(spaces: Spaces, count: int, mask: np.ndarray | None, generator: np.random.Generator) -> np.ndarray:
-    if spaces.agents:
-        actions = np.zeros((count, len(spaces.agents), spaces.action_size))
-        for i, own in enumerate(spaces.agents.values()):
-            own_mask = None if mask is None else mask[:, i, : sum(own.action_choices)]
-            actions[:, i, : own.action_size] = random_actions(own, count, own_mask, generator)
-        return actions
-    columns = []
-    if spaces.action_choices:
-        scores = generator.random((count, sum(spaces.action_choices))) + (0 if mask is None else mask)
-        columns += [part.argmax(1)[:, None] for part in np.split(scores, np.cumsum(spaces.action_choices)[:-1], 1)]
-    if spaces.action_low:
-        low, high = np.array(spaces.action_low), np.array(spaces.action_high)
-        low = np.where(low > -UNBOUNDED, low, np.minimum(-1, high - 2))
-        columns.append(generator.uniform(low, np.where(high < UNBOUNDED, high, low + 2), (count, len(low))))
-    return np.concatenate(columns, 1)
 
 
 def play(env: gym.Env, config: EnvConfig, episode: int, seed: int | None) -> Iterator[Moment]:

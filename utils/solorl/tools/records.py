@@ -16,10 +16,11 @@ import numpy as np
 
 from solorl.args import ADJUSTABLE, BUDGET, GIVEN, LOCATION
 from solorl.errors import UserError
+from solorl.events import EVALUATION, PATTERN, RETURN, read_events, tags_in
 from solorl.formats import load
 from solorl.provenance import version_of
 from solorl.system import usable_cores
-from solorl.tools.events import EVALUATION, PATTERN, RETURN, not_charted, read_events, stops_early, tags_in
+from solorl.tools.metric import not_charted, stops_early
 
 NEARLY_ALL = 0.9  # other programs chart nothing at their last step
 # Flags that do not make another variant.
@@ -29,6 +30,7 @@ TASK_FLAGS = (
     "reset_options",
     "env_wrapper",
     "max_episode_steps",
+    "action_bounds",
     "sticky_actions",
     "dataset",
     "opponent",
@@ -60,6 +62,8 @@ class Record:
     resumes: int = 0
     evaluation: float | None = None
     remarks: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+    """Those of the run's own verdict."""
     variant: str = ""
     evaluations: np.ndarray = field(default_factory=lambda: np.zeros((0, 3)))
     """As `points`, of the evaluations' mean returns."""
@@ -163,7 +167,9 @@ def _fill_in_from_config(record: Record) -> None:
     record.flags = {name: value for name, value in as_text.items() if name not in INCIDENTAL}
     record.resumes = len(config["resumes"])
     try:
-        record.evaluation = float(json.loads(evaluation.read_bytes())["mean"]) if evaluation.exists() else None
+        if evaluation.exists():
+            final = json.loads(evaluation.read_bytes())
+            record.evaluation, record.warnings = float(final["mean"]), list(map(str, final.get("warnings", ())))
     except (ValueError, KeyError, TypeError) as error:
         raise UserError("its eval.json is damaged. Resuming the run writes it again.") from error
     has_ended = record.steps >= args["total_timesteps"] or bool(config.get("ended_early"))

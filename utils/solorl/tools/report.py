@@ -12,8 +12,9 @@ import tyro
 
 from solorl.errors import UserError, import_extra, note, rounded
 from solorl.system import write_bytes
-from solorl.tools.events import MetricFlags, latest_value
+from solorl.tools.metric import MetricFlags, latest_value
 from solorl.tools.pages import Document
+from solorl.tools.presentation import Presentation, PresentationFlags
 from solorl.tools.records import NEARLY_ALL, Record, grouped, load_records
 from solorl.tools.study import ScoreRanges, given_ranges
 
@@ -23,12 +24,12 @@ if TYPE_CHECKING:
 ENOUGH_SEEDS = 5
 FEWEST_POINTS = 5  # that make a curve
 MOST_PAIRS = 28  # of eight variants
-SOMETIMES_WRITTEN = ("scores.csv", "iqm.*", "improvement.*")
+SOMETIMES_WRITTEN = ("scores.*", "iqm.*", "improvement.*")
 Scores = dict[str, dict[str, np.ndarray]]  # by variant, then by environment
 
 
 @dataclass(kw_only=True)
-class Flags(MetricFlags):
+class Flags(PresentationFlags, MetricFlags):
     """Compare the runs under some folders: solorl's, CleanRL's and Stable-Baselines3's."""
 
     dirs: tyro.conf.Positional[tuple[Path, ...]]
@@ -52,9 +53,11 @@ def main(flags: Flags) -> int:
         raise UserError("--metric names the chart to score by, so leave --score out.")
     notes: list[str] = []
     records = load_records(flags.dirs, flags.env_id, notes, metric)
+    ranges = given_ranges(flags.score_ranges, sorted({record.env_id for record in records if record.is_finished}))
+    records = (shown := Presentation(flags, records)).records
     finished = [record for record in records if record.is_finished]
     notes += [f"{r.folder} is unfinished, at step {r.steps:,}, and has no score." for r in records if not r.is_finished]
-    ranges = given_ranges(flags.score_ranges, sorted({record.env_id for record in finished}))
+    ranges = {shown.titles.get(env_id, env_id): ends for env_id, ends in ranges.items()}
     use_eval = not metric and _goes_by_evaluations(flags.score, finished)
 
     def score_of(record: Record) -> float:
@@ -64,8 +67,8 @@ def main(flags: Flags) -> int:
     if use_eval or metric.startswith("eval/"):
         basis = f"its last {metric}" if metric else "the mean of its closing evaluation"
 
-    variants, document = list(grouped(records, lambda record: record.variant)), Document("Comparison of runs")
-    cells = grouped(finished, lambda record: (record.env_id, record.variant))
+    variants, document = shown.variants, Document("Comparison of runs")
+    cells = shown.cells(lambda record: record.is_finished)
     scores: Scores = {}
     for (env_id, variant), runs in cells.items():
         scores.setdefault(variant, {})[env_id] = np.array([score_of(record) for record in runs])
@@ -75,17 +78,22 @@ def main(flags: Flags) -> int:
     )
     if warnings:
         document.bullets(warnings)
-    _add_curves(document, records, variants, metric, use_eval)
+    _add_curves(document, shown, metric, use_eval)
     if finished:
         _add_scores(document, cells, scores, basis, flags.minimize)
+        document.latex("scores", _scores_side_by_side(scores, shown))
         scores = dict(sorted(scores.items(), key=lambda item: variants.index(item[0])))
-        _add_aggregates(document, scores, ranges, variants, flags.minimize)
+        _add_aggregates(document, scores, ranges, shown, flags.minimize)
+    if troubled := [record for record in records if record.warnings]:
+        document.heading("Runs with warnings")
+        document.bullets([f"{record.folder}: {' '.join(record.warnings)}" for record in troubled])
     if notes:
         document.heading("Notes")
         document.bullets(notes)
     each_run = [
         {"Environment": r.env_id, "Variant": r.variant, "Seed": r.seed, "Steps": r.steps, "Resumes": r.resumes}
         | {"Seconds": r.points[-1, 1], "Score": score_of(r) if r.is_finished else None, "Folder": str(r.folder)}
+        | {"Warnings": " ".join(r.warnings)}
         for r in records
     ]
     document.data("runs", each_run)
@@ -138,18 +146,23 @@ def _warnings(cells: dict[tuple[str, str], list[Record]]) -> list[str]:
             f"There are too few seeds to conclude: as few as {fewest} for a variant on an environment. Below "
             f"{ENOUGH_SEEDS}, bootstrap intervals are too narrow to trust, and 10 is better."
         )
+    for (env_id, variant), runs in cells.items():
+        if count := sum(bool(run.warnings) for run in runs):
+            warnings.append(f"On {env_id}, {count} of {len(runs)} runs of {variant} ended with a warning.")
     for env_id, runs in grouped(itertools.chain(*cells.values()), lambda record: record.env_id).items():
         if (least := min(run.steps for run in runs)) < NEARLY_ALL * (most := max(run.steps for run in runs)):
             warnings.append(f"On {env_id}, final scores come after unequal training: from {least:,} to {most:,} steps.")
     return warnings
 
 
-def _add_curves(document: Document, records: list[Record], variants: list[str], metric: str, use_eval: bool) -> None:
+def _add_curves(document: Document, shown: Presentation, metric: str, use_eval: bool) -> None:
     from solorl.tools.estimates import mean_at_points, mean_curve
     from solorl.tools.figures import Curves, draw_curves
 
     document.heading("Learning curves")
     measure = "Evaluations" if use_eval else f"{metric or 'The returns of training episodes'}, averaged within bins"
+    if smoothing := shown.flags.smoothing:
+        measure += f", and smoothed by a centred moving average over {100 * smoothing:g}% of each curve"
     document.paragraph(
         f"{measure}. "
         "A line is the mean over seeds, as far as they all go, "
@@ -159,19 +172,19 @@ def _add_curves(document: Document, records: list[Record], variants: list[str], 
     rows: list[dict[str, Any]] = []
     for column, axis in enumerate(("steps", "seconds")):
         curves: Curves = {}
-        for (env_id, variant), runs in grouped(records, lambda record: (record.env_id, record.variant)).items():
+        for (env_id, variant), runs in shown.cells().items():
             drawn = [run.evaluations if use_eval else run.points for run in [r for r in runs if r.is_finished] or runs]
             if not (drawn := [points for points in drawn if len(points)]):
                 continue
             x, curve = (mean_at_points if use_eval else mean_curve)(
-                [(points[:, column], points[:, 2]) for points in drawn]
+                [(points[:, column], points[:, 2]) for points in drawn], smoothing
             )
             curves.setdefault(env_id, {})[variant] = x, curve
             for point in zip(x, *(part if part is not None else [None] * len(x) for part in curve), strict=True):
                 names = ("Environment", "Variant", "Axis", "X", "Mean", "Low", "High")
                 rows.append(dict(zip(names, (env_id, variant, axis, *point), strict=True)))
         picture = draw_curves(
-            curves, variants, bool(column), metric or f"{'Evaluation' if use_eval else 'Training'} return"
+            curves, shown.layout, bool(column), metric or f"{'Evaluation' if use_eval else 'Training'} return"
         )
         document.figure(f"curves-{axis}", f"{'The metric' if metric else 'Return'} against {axis}", picture)
     document.data("curves", rows)
@@ -198,13 +211,27 @@ def _add_scores(
     document.table("scores", rows)
 
 
+def _scores_side_by_side(scores: Scores, shown: Presentation) -> list[dict[str, Any]]:
+    """As papers have them: a column for each variant, with each mean and the half-width of its interval."""
+    from solorl.tools.estimates import mean_score
+
+    def cell(own: np.ndarray | None) -> Any:
+        if own is None:
+            return None
+        mean, _, high = mean_score(own)
+        return float(mean) if high is None else (float(mean), float(high - mean))
+
+    columns = [variant for variant in shown.variants if variant in scores]
+    return [{"": env_id} | {name: cell(scores[name].get(env_id)) for name in columns} for env_id in shown.env_ids]
+
+
 def _add_aggregates(
-    document: Document, scores: Scores, ranges: dict[str, tuple[float, float]], variants: list[str], minimize: bool
+    document: Document, scores: Scores, ranges: dict[str, tuple[float, float]], shown: Presentation, minimize: bool
 ) -> None:
     from solorl.tools.estimates import interquartile_mean
     from solorl.tools.figures import draw_intervals
 
-    env_ids = sorted({env_id for own in scores.values() for env_id in own})
+    env_ids = [env_id for env_id in shown.env_ids if any(env_id in own for own in scores.values())]
     basis = (
         "the ranges that were given"
         if ranges
@@ -238,21 +265,21 @@ def _add_aggregates(
     if means:
         rows = {variant: (variant, mean) for variant, mean in means.items()}
         document.figure(
-            "iqm", "Interquartile means", draw_intervals(rows, variants, "Interquartile mean of normalised scores")
+            "iqm", "Interquartile means", draw_intervals(rows, shown.layout, "Interquartile mean of normalised scores")
         )
         document.table(
             "iqm", [{"Variant": name} | _columns("Interquartile mean", mean) for name, mean in means.items()]
         )
     sign = -1 if minimize else 1
     gains = {variant: {env_id: sign * values for env_id, values in own.items()} for variant, own in scores.items()}
-    _add_comparisons(document, gains, variants)
+    _add_comparisons(document, gains, shown)
 
 
 def _normalised(scores: np.ndarray, low: float, high: float) -> np.ndarray:
     return (scores - low) / (high - low)
 
 
-def _add_comparisons(document: Document, scores: Scores, variants: list[str]) -> None:
+def _add_comparisons(document: Document, scores: Scores, shown: Presentation) -> None:
     from solorl.tools.estimates import probability_of_improvement
     from solorl.tools.figures import draw_intervals
 
@@ -282,7 +309,7 @@ def _add_comparisons(document: Document, scores: Scores, variants: list[str]) ->
         rows.append({"X": x, "Y": y, "Environments": len(shared)} | _columns("P(X > Y)", chance) | {"Verdict": verdict})
         drawn[f"{x}  >  {y}"] = (x, chance)
     label = "Probability" + " (too few seeds to conclude)" * any(row["Verdict"] == "too few seeds" for row in rows)
-    document.figure("improvement", "Probabilities of improvement", draw_intervals(drawn, variants, label, 0.5))
+    document.figure("improvement", "Probabilities of improvement", draw_intervals(drawn, shown.layout, label, 0.5))
     document.table("improvement", rows)
 
 
@@ -293,7 +320,7 @@ def _write(out: Path, contents: dict[str, bytes]) -> None:
         if not is_a_report and (taken := [name for name in contents if (out / name).exists()]):
             raise UserError(f"{out} holds a {taken[0]} that is not from a report. Choose another --out.")
         for path in (path for pattern in SOMETIMES_WRITTEN for path in out.glob(pattern) if is_a_report):
-            if path.suffix in (".csv", ".png", ".svg"):
+            if path.suffix in (".csv", ".png", ".svg", ".pdf", ".tex"):
                 path.unlink()  # one left from before would pass for a part of this report
         for name, data in contents.items():
             write_bytes(out / name, data)

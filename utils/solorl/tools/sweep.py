@@ -11,9 +11,11 @@ from solorl.tools.jobs import (
     Algo,
     Job,
     as_words,
+    check_passed_on,
     flag_names,
     folder_name,
     lacking,
+    listed_seeds,
     listed_values,
     no_such_flag,
     spelt_out,
@@ -34,8 +36,8 @@ class Flags(RunnerFlags):
     """the environments"""
     out: Path
     """the folder for the runs"""
-    seeds: tuple[int, ...] = (1, 2, 3)
-    """the seeds"""
+    seeds: tuple[int | str, ...] = (1, 2, 3)
+    """the seeds, and ranges of them such as 1-10"""
     grid: tuple[str, ...] = ()
     """flags to vary, as in learning-rate=1e-3,3e-4 norm-obs=true,false"""
 
@@ -70,7 +72,7 @@ def main(flags: Flags, passed_on: list[str]) -> int:
 
 def plan(flags: Flags, passed_on: list[str]) -> list[Job]:
     """Seeds come last, so that an unfinished sweep has some of everything."""
-    passed_on = spelt_out(passed_on, flags.grid)
+    check_passed_on(passed_on)
     grid: dict[str, list[str]] = {}
     for setting in flags.grid:
         name, values = split_setting(setting, "learning-rate=1e-3,3e-4")
@@ -79,10 +81,11 @@ def plan(flags: Flags, passed_on: list[str]) -> list[Job]:
         grid[name] = listed_values(values)
     algos, jobs = [Algo.named(given) for given in flags.algos], {}
     points, left_out = itertools.product(*grid.values()), _flags_that_some_lack(algos, grid, flag_names(passed_on))
-    for seed, env_id, algo, point in itertools.product(flags.seeds, flags.env_ids, algos, points):
+    own = {task: spelt_out(passed_on, flags.grid, *task) for task in itertools.product(algos, flags.env_ids)}
+    for seed, env_id, algo, point in itertools.product(listed_seeds(flags.seeds), flags.env_ids, algos, points):
         settings = {name: value for name, value in sorted(zip(grid, point, strict=True)) if name not in left_out[algo]}
         name = folder_name(env_id, algo.given, *(f"{name[2:]}={value}" for name, value in settings.items()), seed)
-        jobs[name] = Job(algo, env_id, seed, (*passed_on, *as_words(settings)), flags.out / name)
+        jobs[name] = Job(algo, env_id, seed, (*own[algo, env_id], *as_words(settings)), flags.out / name)
     if not jobs:
         raise UserError("--algos, --env-ids, --seeds and each flag of --grid need at least one value.")
     return list(jobs.values())

@@ -3,16 +3,28 @@
 import re
 import uuid
 from collections.abc import Generator, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from statistics import fmean, median
 from typing import Any
 
 from solorl.args import Count, Whole
 from solorl.errors import UserError, command_line, import_extra, near_match, note
+from solorl.events import EVALUATION, RETURN, read_events
 from solorl.system import write_bytes
-from solorl.tools.events import EVALUATION, RETURN, MetricFlags, latest_value, not_charted, read_events, stops_early
-from solorl.tools.jobs import Algo, Job, as_words, flag_names, flags_of, folder_name, lacking, no_such_flag, spelt_out
+from solorl.tools.jobs import (
+    Algo,
+    Job,
+    as_words,
+    flag_names,
+    flags_of,
+    folder_name,
+    lacking,
+    listed_seeds,
+    no_such_flag,
+    spelt_out,
+)
+from solorl.tools.metric import MetricFlags, latest_value, not_charted, stops_early
 from solorl.tools.runner import Runner, RunnerFlags
 from solorl.tools.study import ScoreRanges, as_settings, check_definition, given_ranges, open_study, parse_space
 
@@ -36,8 +48,8 @@ class Flags(RunnerFlags, MetricFlags):
     """ranges and choices, as in learning-rate=1e-4:1e-2:log num-steps=16:256 activation=relu,tanh"""
     out: Path
     """the folder for the runs, and for the study unless --storage is given"""
-    seeds: tuple[int, ...] = (1, 2)
-    """the seeds that each trial trains with"""
+    seeds: tuple[int | str, ...] = (1, 2)
+    """the seeds that each trial trains with, and ranges of them such as 1-3"""
     trials: Count = 30
     """how many trials the study should have in all"""
     confirm_seeds: Whole = 3
@@ -58,7 +70,7 @@ class RunFailed(UserError):
 
 def main(flags: Flags, passed_on: list[str]) -> int:
     import_extra("optuna", "tune", "solorl tune")
-    search = Search(flags, passed_on)
+    search = Search(flags := replace(flags, seeds=tuple(listed_seeds(flags.seeds))), passed_on)
     with Runner(flags, flags.out, most_jobs=flags.trials * len(flags.seeds)) as runner:
         search.open(runner)
         search.run_trials()
@@ -70,7 +82,9 @@ class Search:
     """Every call to Optuna is made from the main thread. Each trial is a generator that yields while it waits."""
 
     def __init__(self, flags: Flags, passed_on: list[str]) -> None:
-        passed_on = spelt_out(passed_on, flags.search)
+        env_id = flags.env_ids[0] if len(flags.env_ids) == 1 else ""
+        passed_on = spelt_out(passed_on, flags.search, Algo.named(flags.algo), env_id)
+        self._seeds = listed_seeds(flags.seeds)
         if not (flags.env_ids and flags.seeds):
             raise UserError("--env-ids and --seeds need at least one value.")
         self._flags, self._passed_on, self._algo = flags, passed_on, Algo.named(flags.algo)
@@ -145,7 +159,7 @@ class Search:
 
     def _ranges_from_the_defaults(self) -> dict[str, tuple[float, float]]:
         note("Training the script's defaults first, to put the environments on one scale.")
-        jobs = [self._job("scale", env_id, self._flags.seeds[0], {}) for env_id in self._flags.env_ids]
+        jobs = [self._job("scale", env_id, self._seeds[0], {}) for env_id in self._flags.env_ids]
         ranges = {}
         for job, last in zip(jobs, self._train_all(jobs), strict=True):
             ranges[job.env_id] = (last, last + (max(abs(value) for _, value in self._evaluations(job)) or 1))
@@ -198,10 +212,10 @@ class Search:
     def _runs_of(self, trial: Any) -> Generator[None, None, float | None]:
         """One after another. What is reported is the mean over the finished runs and the latest evaluation."""
         scores: list[float] = []
-        for seed, env_id in ((seed, env_id) for seed in self._flags.seeds for env_id in self._flags.env_ids):
+        for seed, env_id in ((seed, env_id) for seed in self._seeds for env_id in self._flags.env_ids):
             task = self._runner.submit(self._job(trial.user_attrs["folder"], env_id, seed, as_settings(trial.params)))
             is_last, reported, ended = (
-                len(scores) + 1 == len(self._flags.seeds) * len(self._flags.env_ids),
+                len(scores) + 1 == len(self._seeds) * len(self._flags.env_ids),
                 set(),
                 False,
             )
@@ -230,7 +244,7 @@ class Search:
         print(
             f"Trial {best.number} is the best of {len(complete)} that ran to the end, with a score of {best.value:.4g}."
         )
-        if seeds := [max(flags.seeds) + 1 + i for i in range(flags.confirm_seeds)]:
+        if seeds := [max(self._seeds) + 1 + i for i in range(flags.confirm_seeds)]:
             groups = {"winner": (f"confirm-trial-{best.number}", settings), "defaults": ("confirm-defaults", {})}
             cases = [(env_id, name) for env_id in flags.env_ids for name in groups]
             jobs = [self._job(groups[n][0], env_id, seed, groups[n][1]) for env_id, n in cases for seed in seeds]

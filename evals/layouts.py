@@ -1,0 +1,82 @@
+"""Rebuilding an environment's spaces from what a model stores of them."""
+
+import math
+import re
+from ast import literal_eval
+from typing import Any
+
+import gymnasium as gym
+import numpy as np
+from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, OneOf, Text, Tuple
+
+from solorl.errors import UserError
+from solorl.schema import Schema, asked_of, names_over
+from solorl.spaces import Spaces, action_leaves, assembled, leaves
+
+KIND = re.compile(r"(\w+)\(")
+KEY = re.compile(r"(.*?): (?=[A-Z]\w*\()", re.DOTALL)
+
+
+def schema_for(spaces: Spaces, form: str, read_as: list[str]) -> Schema:
+    """One that reads observations and writes actions as the model's did."""
+    if spaces.frame_stack:
+        return Schema(Box(0, 255, spaces.obs_shape, np.uint8), _action_space(spaces), "images", ["chw"])
+    whole, asked, words, parts = _parsed(spaces.obs_layout)[0], asked_of(read_as), [], {}
+    for leaf in leaves(whole):
+        parts[leaf.keys] = leaf.space
+        if image := spaces.images.get(leaf.name):
+            dtype: Any = np.dtype(image.dtype).type
+            parts[leaf.keys] = Box(image.low, image.high, image.shape, dtype)
+            words.append(f"{leaf.name}={image.axes}")
+        elif not isinstance(leaf.space, Text):
+            wish = next((asked[name] for name in names_over(leaf.name) if name in asked), "")
+            words.append(f"{leaf.name}={wish if wish in ('skip', 'float64') else 'vector'}")
+    return Schema(_as_space(assembled(whole, parts)), _action_space(spaces), form, words)
+
+
+def _action_space(spaces: Spaces) -> gym.Space:
+    whole, parts, bounds = _parsed(spaces.action_layout)[0], {}, np.array([spaces.action_low, spaces.action_high])
+    for leaf in action_leaves(whole):
+        parts[leaf.keys] = leaf.space
+        if isinstance(leaf.space, Box):
+            own, bounds = np.split(bounds, [math.prod(leaf.space.shape)], axis=1)
+            field = spaces.action_fields.get(leaf.name)
+            dtype: Any = np.int64 if (field.dtype == "int64" if field else spaces.action_is_whole) else np.float32
+            low, high = (np.array(x, dtype) for x in own.reshape(2, *leaf.space.shape))
+            parts[leaf.keys] = Box(low, high, dtype=dtype)
+    return _as_space(assembled(whole, parts))
+
+
+def _as_space(parts: Any) -> gym.Space:
+    if isinstance(parts, dict):
+        return Dict([(key, _as_space(part)) for key, part in parts.items()])
+    return Tuple(map(_as_space, parts)) if isinstance(parts, tuple) else parts
+
+
+def _parsed(layout: str) -> tuple[gym.Space, str]:
+    """Undo `layout_of` for the space that `layout` starts with, and give the rest. A Box comes without bounds."""
+    if not (found := KIND.match(layout)):
+        raise UserError(f"predict cannot read the model's space at {layout!r}. Use solorl.Player.")
+    kind, rest = found[1], layout[found.end() :]
+    if kind in ("Dict", "Tuple", "OneOf"):
+        keys, parts = [], []
+        while not rest.startswith(")"):
+            if kind == "Dict" and (key := KEY.match(rest)):
+                keys.append(key[1])
+                rest = rest[key.end() :]
+            part, rest = _parsed(rest)
+            parts.append(part)
+            rest = rest.removeprefix(", ")
+        whole = (
+            Dict([*zip(keys, parts, strict=True)]) if kind == "Dict" else (Tuple if kind == "Tuple" else OneOf)(parts)
+        )
+        return whole, rest[1:]
+    inside, _, rest = rest.partition(")")
+    numbers = literal_eval(f"[{inside.replace('start=', '')}]")
+    if kind == "Discrete":
+        return Discrete(numbers[0], start=sum(numbers[1:])), rest
+    if kind == "MultiDiscrete":
+        return MultiDiscrete(numbers[0], start=(numbers[1:] or [None])[0]), rest
+    if kind == "MultiBinary":
+        return MultiBinary(numbers), rest
+    return Box(-np.inf, np.inf, numbers) if kind == "Box" else Text(1), rest  # no other kind is read

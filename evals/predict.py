@@ -1,0 +1,103 @@
+"""A model that acts on NumPy observations, with no environment."""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+from gymnasium.vector.utils import concatenate, create_empty_array
+
+from evals.layouts import schema_for
+from evals.models import load_policy
+from solorl.errors import UserError
+from solorl.evaluation import ORIGIN
+from solorl.masks import MASK_KEY, MaskReader
+from solorl.records import by_path, map_fields
+from solorl.spaces import Spaces
+
+
+def load(path: str | Path, *, script: str | Path | None = None) -> "Model":
+    """The model in a file or run folder, for `predict`. `script` is the edited copy that trained it, if any."""
+    return Model(load_policy(path, script=script))
+
+
+class Model:
+    """What `evals.load` returns."""
+
+    policy: Any
+    """The script's `Policy`."""
+
+    def __init__(self, policy: Any) -> None:
+        self.policy, self._origin = policy, getattr(policy, ORIGIN)
+        self._spaces = spaces = Spaces.from_stored(self._origin["spaces"])
+        if spaces.agents:
+            raise UserError("predict is for one agent. For a team, use solorl.Player, or export the model.")
+        self._schema = schema_for(spaces, self._origin["env"]["obs_form"], self._origin["env"].get("read_as", ()))
+        self._masks = MaskReader(self._schema, spaces.action_choices, None)
+
+    def __repr__(self) -> str:
+        return f"A model of {self._origin['algorithm']}.py, for {self._spaces}"
+
+    @torch.no_grad()
+    def predict(
+        self, obs: Any, state: np.ndarray | None = None, deterministic: bool = True, *, mask: Any = None
+    ) -> tuple[Any, np.ndarray | None]:
+        """The action as the environment takes it, and the next state, for one observation or a batch.
+
+        A batch has a leading axis in each part, as a gymnasium vector environment gives it. `state` is None for a
+        policy without memory, and None or zeros at an episode's start. A model that trained with masks needs `mask`,
+        unless the observation holds it.
+        """
+        obs = _with_text_keys(obs)
+        rows = self._rows_of(obs)
+        fields = self._schema.encode(obs, rows)
+        if not all(np.isfinite(x).all() for x in by_path({"obs": fields}).values()):
+            raise UserError("The observation has a NaN or an infinity.")
+        inputs = map_fields(lambda x: torch.from_numpy(x if rows else x[None]), fields)
+        memory = None if state is None else torch.tensor(state if rows else state[None], dtype=torch.float32)
+        allowed = self._mask_rows(obs, mask, rows)
+        action, memory = self.policy.act(inputs, memory, allowed, stochastic=not deterministic)
+        actions, space = self._schema.decode(action.numpy()), self._schema.action_space
+        state = None if memory is None else memory.numpy()
+        if not rows:
+            return actions[0], None if state is None else state[0]
+        batch: Any = create_empty_array(space, len(actions))
+        return concatenate(space, actions, batch), state
+
+    def _rows_of(self, obs: Any) -> tuple[int, ...]:
+        """The batch's length, if it is one."""
+        found = set()
+        for leaf in self._schema.parts:
+            name, own = f"The observation {leaf.name}".strip(), leaf.space.shape
+            try:
+                shape = np.shape(leaf.of(obs)) if own is not None else ()
+            except (LookupError, TypeError, ValueError) as error:
+                raise UserError(f"{name} is missing. The model needs {self._spaces.obs_layout}.") from error
+            if own is not None and own not in (shape, shape[1:]):
+                raise UserError(f"{name} has the shape {shape}. The model needs {own}, or a batch of those.")
+            found.add(shape[: len(shape) - len(own or ())])
+        if len(found) > 1:
+            raise UserError("The parts of the observation have different numbers of rows.")
+        return found.pop()
+
+    def _mask_rows(self, obs: Any, mask: Any, rows: tuple[int, ...]) -> torch.Tensor | None:
+        if mask is None and self._origin["has_masks"] and isinstance(obs, Mapping):
+            mask = obs.get(MASK_KEY)
+        if mask is None and self._origin["has_masks"]:
+            raise UserError("This model was trained with action masks, so predict needs mask=.")
+        if mask is None:
+            return None
+        if not self._spaces.action_choices:
+            raise UserError("A mask cannot apply to continuous actions.")
+        if rows and len(mask) != rows[0]:
+            raise UserError(f"A batch of {rows[0]} observations needs as many masks.")
+        each = [self._masks.checked([own], truncated=False) for own in (mask if rows else [mask])]
+        return torch.from_numpy(np.stack(each))
+
+
+def _with_text_keys(obs: Any) -> Any:
+    """A layout holds every key as text."""
+    if isinstance(obs, Mapping):
+        return {str(key): _with_text_keys(part) for key, part in obs.items()}
+    return tuple(map(_with_text_keys, obs)) if isinstance(obs, tuple) else obs

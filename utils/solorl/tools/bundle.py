@@ -1,0 +1,166 @@
+"""solorl bundle: one archive that repeats a run where solorl is not installed."""
+
+import ast
+import io
+import json
+import os
+import subprocess
+import sys
+import tempfile
+import zipfile
+from collections.abc import Iterable
+from dataclasses import dataclass
+from importlib import metadata
+from pathlib import Path
+from typing import Any
+
+import tyro
+
+from solorl.args import CONSENT, GIVEN, LOCATION
+from solorl.errors import UserError, note
+from solorl.formats import load
+from solorl.provenance import Code
+from solorl.system import write_bytes
+
+PACKAGE = Path(__file__).parents[1]
+# They name people and places, or send results away.
+PRIVATE = {*LOCATION, *CONSENT, "track", "wandb_project_name", "wandb_entity", "hf_entity"}
+FILES_OF_FLAGS = ("dataset", "init_from")
+BRIEFLY = "--max-seconds 1 --eval-episodes {} --no-compile --torch-threads 1"
+# Runs a script as `python` would, and writes down the files of the modules that it has imported.
+TRIAL = """
+import atexit, json, runpy, sys
+path, *sys.argv = sys.argv[1:]
+files = lambda: {name: vars(module).get("__file__") for name, module in [*sys.modules.items()] if module}
+atexit.register(lambda: open(path, "w").write(json.dumps(files())))
+runpy.run_module(sys.argv[0], run_name="__main__", alter_sys=True)
+"""
+README = """# {algorithm} on {env_id}
+
+With Python {python}, from this folder:
+
+    pip install -r requirements.txt
+    python -m {module} --config flags.json
+
+Flags beside `--config` win, such as `--seed 2`, and `--help` lists them. The run ends by printing its score.
+`tensorboard --logdir runs` shows its metrics.
+
+`{script}` is the algorithm. `solorl/` has the parts of that package which this run uses, and so neither its
+evaluation command nor what other flags may need, such as video.
+"""
+
+
+@dataclass(kw_only=True)
+class Flags:
+    """Pack a run's script, modules and flags with the parts of solorl that it uses. It runs that script briefly."""
+
+    run: tyro.conf.Positional[Path]
+    """a run's folder"""
+    out: Path
+    """the archive to write, as FILE.zip"""
+
+
+def main(flags: Flags) -> int:
+    if flags.out.suffix != ".zip" or flags.out.exists():
+        raise UserError(f"--out takes a new file that ends in .zip, and {flags.out} is not one.")
+    if not (flags.run / "config.json").is_file():
+        raise UserError(f"solorl bundle takes a run's folder, with its config.json, and {flags.run} is not one.")
+    config = load(flags.run / "config.json", "config")
+    if GIVEN in (args := config["args"]).values() or not (flags.run / "script.py").is_file():
+        raise UserError(f"No command can repeat {flags.run}, as its script or its environment was given in Python.")
+
+    # A script needs its place in a package only to import its neighbours.
+    package = config.get("script_package", "") if config["modules_sha256"] else ""
+    module = ".".join(filter(None, [package, config["algorithm"].replace(".", "_")]))
+    files = {(script := f"{module.replace('.', '/')}.py"): (flags.run / "script.py").read_bytes()}
+    files |= {name: _helper(flags.run, name) for name in config["modules_sha256"]}
+    stored: dict[str, Any] = {
+        name: config[name] for name in ("format_version", "algorithm", "budget_unit") if name in config
+    }
+    stored["args"] = {name: value for name, value in args.items() if name not in PRIVATE}
+    files["flags.json"] = json.dumps(stored, indent=2).encode() + b"\n"
+
+    imported = _imported_in_a_trial(files, module, min(1, args["eval_episodes"]))
+    files = _users_modules(imported) | files | _parts_of_solorl(imported.values())
+    versions = [config, *config["resumes"]][-1]["versions"]
+    files["requirements.txt"] = "".join(f"{pin}\n" for pin in _requirements(imported, versions)).encode()
+    facts = {"env_id": args["env_id"], "python": versions["python"], "module": module, "script": script}
+    files["README.md"] = README.format(algorithm=config["algorithm"], **facts).encode()
+    _write(flags.out, files)
+
+    if versions.get("solorl") != (own := metadata.version("solorl")):
+        note(f"Warning: the run was trained with solorl {versions.get('solorl')}, and the archive has {own}.")
+    for name in filter(args.get, FILES_OF_FLAGS):
+        note(f"Warning: the run reads {args[name]}, which is not in the archive.")
+    print(f"Archive: {flags.out}", *(f"  {name}" for name in sorted(files) if not name.startswith("solorl/")), sep="\n")
+    print(f"  solorl/, with {sum(name.startswith('solorl/') for name in files)} files")
+    return 0
+
+
+def _helper(run: Path, name: str) -> bytes:
+    path = (run / ("script.helper.py" if name == "script.py" else name)).resolve()
+    if not (path.is_relative_to(run.resolve()) and path.is_file()):
+        raise UserError(f"{run} has lost its copy of {name}.")
+    return path.read_bytes()
+
+
+def _imported_in_a_trial(files: dict[str, bytes], module: str, episodes: int) -> dict[str, Path]:
+    """Much is imported only on use, so nothing but a run can tell. It starts in this folder, as training did."""
+    with tempfile.TemporaryDirectory() as name:
+        for path, data in files.items():
+            write_bytes((folder := Path(name)) / path, data)
+        words = [folder / "modules.json", module, "--config", folder / "flags.json", "--run-dir", folder / "run"]
+        env = os.environ | {"PYTHONPATH": os.pathsep.join([name, os.curdir, os.environ.get("PYTHONPATH", "")])}
+        command = [sys.executable, "-P", "-c", TRIAL, *map(str, words), *BRIEFLY.format(episodes).split()]
+        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True)
+        if done.returncode:
+            reason = done.stderr.decode(errors="replace").strip()[-1500:]
+            raise UserError(f"The run does not start again. Bundle it from the folder where it was started.\n{reason}")
+        found = json.loads((folder / "modules.json").read_bytes())
+        paths = {own: Path(path).resolve() for own, path in found.items() if isinstance(path, str)}
+        return {own: path for own, path in paths.items() if not path.is_relative_to(folder.resolve())}
+
+
+def _users_modules(imported: dict[str, Path]) -> dict[str, bytes]:
+    """Those that are imported from the working directory, such as the environment's, and what they import."""
+    files: dict[str, bytes] = {}
+    for name, path in imported.items():
+        stem = Path.cwd().resolve().joinpath(*name.split("."))
+        if path in (stem.with_suffix(".py"), stem / "__init__.py") and not path.is_relative_to(PACKAGE):
+            code = Code.at(path, name + ".__init__" * (path.name == "__init__.py"))
+            files |= {path.relative_to(Path.cwd().resolve()).as_posix(): code.source} | code.helpers
+    return files
+
+
+def _parts_of_solorl(imported: Iterable[Path]) -> dict[str, bytes]:
+    """With the backends that need no other library, since another machine may choose another."""
+    paths = [path for path in imported if path.is_relative_to(PACKAGE)] + sorted(PACKAGE.glob("envs/*.py"))
+    for path in paths:
+        for node in ast.walk(ast.parse(path.read_bytes())):
+            if isinstance(node, ast.ImportFrom) and (node.module or "").startswith("solorl."):
+                stem = PACKAGE.parent.joinpath(*str(node.module).split("."))
+                found = [file for file in (stem.with_suffix(".py"), stem / "__init__.py") if file.is_file()]
+                paths += [file for file in found if file not in paths]
+    files = {
+        path.relative_to(PACKAGE.parent).as_posix(): path.read_bytes() for path in (*paths, PACKAGE / "__init__.pyi")
+    }
+    return files | {"solorl/LICENSE": (metadata.distribution("solorl").read_text("licenses/LICENSE") or "").encode()}
+
+
+def _requirements(imported: dict[str, Path], recorded: dict[str, Any]) -> list[str]:
+    """At the run's versions where it recorded them, and else at the installed ones."""
+    providers, pins = metadata.packages_distributions(), []
+    names = {name for module in imported for name in providers.get(module, ())} - {"solorl", "pip", "setuptools"}
+    for name in sorted(names, key=str.lower):
+        if (package := metadata.distribution(name)).read_text("direct_url.json") and "+" not in package.version:
+            note(f"Warning: {name} was installed from a file or a URL. Check that pip can find it by its name.")
+        pins.append(f"{name}=={recorded.get(name, package.version).partition('+')[0]}")
+    return pins
+
+
+def _write(out: Path, files: dict[str, bytes]) -> None:
+    with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
+        for name in sorted(files):  # with no dates, so that the same run gives the same archive
+            (entry := zipfile.ZipInfo(f"{out.stem}/{name}")).external_attr = 0o644 << 16
+            archive.writestr(entry, files[name], zipfile.ZIP_DEFLATED)
+    write_bytes(out, data.getvalue())

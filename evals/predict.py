@@ -1,11 +1,13 @@
 """A model that acts on NumPy observations, with no environment."""
 
+import os
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
+from gymnasium.spaces import Tuple
 from gymnasium.vector.utils import concatenate, create_empty_array
 
 from evals.layouts import schema_for
@@ -19,6 +21,8 @@ from solorl.spaces import Spaces
 
 def load(path: str | Path, *, script: str | Path | None = None) -> "Model":
     """The model in a file or run folder, for `predict`. `script` is the edited copy that trained it, if any."""
+    if not isinstance(path, str | os.PathLike):
+        raise UserError(f"load takes a path, such as result.run_dir, and not a {type(path).__name__}.")
     return Model(load_policy(path, script=script))
 
 
@@ -41,21 +45,29 @@ class Model:
 
     @torch.no_grad()
     def predict(
-        self, obs: Any, state: np.ndarray | None = None, deterministic: bool = True, *, mask: Any = None
+        self,
+        obs: Any,
+        state: np.ndarray | None = None,
+        deterministic: bool = True,
+        *,
+        mask: Any = None,
+        episode_start: Any = None,
     ) -> tuple[Any, np.ndarray | None]:
         """The action as the environment takes it, and the next state, for one observation or a batch.
 
         A batch has a leading axis in each part, as a gymnasium vector environment gives it. `state` is None for a
-        policy without memory, and None or zeros at an episode's start. A model that trained with masks needs `mask`,
-        unless the observation holds it.
+        policy without memory, and at first. It starts afresh in the rows where `episode_start` is true. A model that
+        trained with masks needs `mask`, unless the observation holds it.
         """
+        if not isinstance(deterministic, bool | np.bool_):
+            raise UserError("The third argument of predict is deterministic. Give episode_start and mask by name.")
         obs = _with_text_keys(obs)
         rows = self._rows_of(obs)
         fields = self._schema.encode(obs, rows)
         if not all(np.isfinite(x).all() for x in by_path({"obs": fields}).values()):
             raise UserError("The observation has a NaN or an infinity.")
         inputs = map_fields(lambda x: torch.from_numpy(x if rows else x[None]), fields)
-        memory = None if state is None else torch.tensor(state if rows else state[None], dtype=torch.float32)
+        memory = None if state is None else self._state_rows(state, episode_start, rows)
         allowed = self._mask_rows(obs, mask, rows)
         action, memory = self.policy.act(inputs, memory, allowed, stochastic=not deterministic)
         actions, space = self._schema.decode(action.numpy()), self._schema.action_space
@@ -67,7 +79,11 @@ class Model:
 
     def _rows_of(self, obs: Any) -> tuple[int, ...]:
         """The batch's length, if it is one."""
-        found = set()
+        found, space = set(), self._schema.observation_space
+        if isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict) and not isinstance(space, Tuple):
+            raise UserError("This is the pair that reset returns. Give predict only the observation.")
+        if isinstance(space, Tuple) and isinstance(obs, tuple | list) and len(obs) != len(space):
+            raise UserError(f"The observation has {len(obs)} parts. The model needs {self._spaces.obs_layout}.")
         for leaf in self._schema.parts:
             name, own = f"The observation {leaf.name}".strip(), leaf.space.shape
             try:
@@ -77,9 +93,17 @@ class Model:
             if own is not None and own not in (shape, shape[1:]):
                 raise UserError(f"{name} has the shape {shape}. The model needs {own}, or a batch of those.")
             found.add(shape[: len(shape) - len(own or ())])
-        if len(found) > 1:
-            raise UserError("The parts of the observation have different numbers of rows.")
+        if len(found) > 1 or (0,) in found:
+            raise UserError("Each part of a batch needs the same number of rows, and at least one.")
         return found.pop()
+
+    def _state_rows(self, state: Any, episode_start: Any, rows: tuple[int, ...]) -> torch.Tensor:
+        if np.ndim(state) <= len(rows) or np.shape(state)[: len(rows)] != rows:
+            raise UserError("state takes None, or the state that predict last returned for as many observations.")
+        memory = torch.tensor(np.array(state if rows else [state], np.float32))
+        if episode_start is not None:
+            memory[torch.tensor(np.broadcast_to(episode_start, len(memory)).astype(bool))] = 0
+        return memory
 
     def _mask_rows(self, obs: Any, mask: Any, rows: tuple[int, ...]) -> torch.Tensor | None:
         if mask is None and self._origin["has_masks"] and isinstance(obs, Mapping):

@@ -28,7 +28,7 @@ assert all(m.__file__.startswith(os.getcwd()) for name, m in sys.modules.items()
 
 
 @pytest.mark.thorough
-def test_archive_repeats_the_run_by_itself():
+def test_archive_repeats_the_run_by_itself(capsys):
     Path("world").mkdir()
     sources = {
         "world/__init__.py": "",
@@ -52,10 +52,21 @@ def test_archive_repeats_the_run_by_itself():
     assert not [name for name in files if any(part in name for part in ("tools", "hub", "hindsight", "soap"))]
     assert not any(word in text for text in files.values() for word in (str(Path.cwd()), str(ROOT), "my-lab"))
     assert f"gymnasium=={gym.__version__}\n" in files["requirements.txt"] and "solorl" not in files["requirements.txt"]
+    assert "ruamel.yaml==" in files["requirements.txt"] and "Warning" not in capsys.readouterr().err
     assert "python -m mine --config flags.json" in files["README.md"] and "MIT" in files["solorl/LICENSE"]
     words = ["mine", "--config", "flags.json", "--run-dir", "again"]
     python("-c", ISOLATED, *words, cwd="elsewhere/code", env=os.environ | {"PYTHONPATH": ""})
     assert same_weights("run", "elsewhere/code/again")
+
+
+@pytest.mark.thorough
+def test_missing_data_file_is_named(capsys):
+    Path("limit.txt").write_text("9")
+    Path("reads.py").write_text(
+        WORLD.replace("from . import sizes", "").replace("sizes.LIMIT", "int(open('limit.txt').read())")
+    )
+    train(ppo, env_id="reads:make", run_dir="run")
+    assert solorl_command("bundle", "run", "--out", "code.zip") == 0 and "limit.txt" in capsys.readouterr().err
 
 
 def test_what_no_command_can_repeat_is_refused(capsys):

@@ -131,7 +131,9 @@ def test_flags_that_the_advice_names_exist():
 
 @pytest.mark.thorough
 def test_python_page():
-    assert float(python("-c", block("python.md", "python")).stdout.split()[-1]) > 100
+    Path("example.py").write_text(block("python.md", "python"))
+    out = python("example.py").stdout
+    assert float(out.split()[-1]) > 100 and len(list(Path("runs").iterdir())) == 1 and "No time limit" not in out
 
 
 def test_settings_for_each_task():

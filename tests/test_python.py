@@ -99,12 +99,22 @@ def test_predict_honours_masks_and_will_not_do_without():
         (np.zeros(8), r"shape \(8,\)"),
         (np.zeros((4, 2)), "needs"),
         (np.full(4, np.nan), "NaN"),
-        ((np.zeros(4), {}), "Box"),
+        ((np.zeros(4), {}), "pair that reset returns"),
     ],
 )
 def test_predict_refuses_what_is_no_observation(obs, words):
     with pytest.raises(solorl.UserError, match=words):
         evals.load(train(ppo, eval_episodes=0).run_dir).predict(obs)
+
+
+def test_memory_starts_afresh_where_an_episode_does():
+    model, obs = evals.load(train(ppo_lstm, eval_episodes=0).run_dir), np.ones((2, 4))
+    _, first = model.predict(obs)
+    _, second = model.predict(obs, first, episode_start=[True, False])
+    assert np.allclose(second[0], first[0]) and not np.allclose(second[1], first[1])
+    for mistaken, words in [((first[0],), "state takes"), ((True,), "state takes"), ((None, np.zeros(1)), "third")]:
+        with pytest.raises(solorl.UserError, match=words):
+            model.predict(obs, *mistaken)
 
 
 def test_load_sends_a_team_elsewhere():
@@ -121,6 +131,9 @@ def test_evaluate_takes_a_policy_in_memory():
     assert evals.evaluate(lambda obs: model.predict(obs)[0], **settings).returns == result.evaluation.returns
     with pytest.raises(solorl.UserError, match="Give env or env_id"):
         evals.evaluate(lambda obs: 0)
+    assert evals.evaluate(lambda obs: obs[2] > 0, env_id="CartPole-v1").mean > 20
+    with pytest.raises(solorl.UserError, match="not just an action"):
+        evals.evaluate(model.predict, **settings)
     with pytest.raises(solorl.UserError, match="not a int"):
         evals.evaluate(3)
 

@@ -334,6 +334,15 @@ def test_mistaken_names_and_sizes_are_refused(flags, words, capsys):
     assert report(*flags.split()) == 2 and words in capsys.readouterr().err
 
 
+def test_latex_shows_greek_and_unequal_seeds(no_figures):
+    fake_run(10, 1), fake_run(20, 2), fake_run(40, 1, algorithm="dqn")
+    assert report("--labels", "ppo", "\N{GREEK SMALL LETTER LAMDA} ≥ 1") == 0
+    _, _, head, _, row, *_ = Path("out/scores.tex").read_text().splitlines()
+    assert head == r"(Seeds) & dqn & $\lambda$ $\geq$ 1 \\" and row.endswith(
+        r"$20.0 \; (1)$ & $7.5 \pm 31.8 \; (2)$ \\"
+    )
+
+
 def test_smoothing_evens_out_noise_and_moves_no_trend():
     x = np.arange(1.0, 42)
     _, (line, *_) = estimates.mean_at_points([(x, 3 * x)], smoothing=0.5)

@@ -236,6 +236,14 @@ def test_recipes_of_other_algorithms():
     assert has(recipe(ppo_atari, text + ", clip_range: lin_0.1}"), anneal_clip=True, anneal_steps=1, anneal_lr=False)
 
 
+def test_flags_beside_a_recipe_keep_its_batch_and_its_rate_of_updates(capsys):
+    text = "Acrobot-v1:\ndefault: {policy: MlpPolicy, normalize: no, frame_stack: 2"
+    text += ", policy_kwargs: 'dict(net_arch=[8]*3)'}"
+    assert has(recipe(ppo, text, "--num-steps", "128", "--num-envs=4"), num_minibatches=8, norm_obs=False, num_layers=3)
+    assert recipe(dqn, text, "--num-envs", "8", "--env-wrapper", "a:B").train_frequency == 32
+    assert "which --env-wrapper replaces" in capsys.readouterr().err
+
+
 def test_all_that_a_script_cannot_express_is_listed_at_once():
     text = """
 Pendulum-v1: {policy: MlpPolicy, use_sde: true, train_freq: [1, episode], noise_type: ornstein-uhlenbeck, gama: 1,

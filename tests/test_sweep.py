@@ -8,7 +8,7 @@ import sys
 from pathlib import Path
 
 import pytest
-from support import charts, load, needs_ray, processes_marked, solorl_command, steps_of, wait_for
+from support import charts, load, needs_ray, processes_marked, script_command, solorl_command, steps_of, train, wait_for
 
 from algos import ppo
 from solorl import UserError, system
@@ -281,3 +281,9 @@ def test_each_task_gets_its_own_settings_and_seeds_come_in_ranges(capsys):
 def test_bad_range_of_seeds_is_refused(seeds, capsys):
     assert run_sweep("--algos", "ppo", "--env-ids", "CartPole-v1", "--seeds", seeds) == 2
     assert "ranges such as 1-10" in capsys.readouterr().err
+
+
+def test_resumed_run_takes_the_settings_of_its_own_task():
+    train(ppo, env_id="Acrobot-v1", run_dir="run", eval_episodes=0)
+    Path("a.toml").write_text("tasks.CartPole-v1.total-timesteps = 640\ntasks.Acrobot-v1.total-timesteps = 320")
+    assert script_command(ppo, "--resume", "run", "--config", "a.toml") == 0 and load("run/model.pt")["step"] == 320

@@ -11,7 +11,7 @@ from support import on_probe, same_weights, solorl_command, spaces_of, train
 
 import evals
 import solorl
-from algos import dqn, ppo, ppo_continuous
+from algos import bc, dqn, ppo, ppo_continuous
 from solorl import baselines, evaluator
 from solorl.evaluation import Outcome
 from solorl.events import RETURN
@@ -61,6 +61,8 @@ def test_healthy_run_has_no_warning(evidence):
     ("evidence", "words"),
     [
         ({"final": lucky(1.5), "random": lucky(0)}, "not clearly better than random play"),
+        ({"final": episodes(5)[:1], "random": episodes(0)[:1], "curve": 10 * NOISE}, "More --eval-episodes would tell"),
+        ({"final": 0, "curve": NOISE, "args": ppo.Args(total_timesteps=900)}, "900 may be too little"),
         ({"zero": 120}, "worse than the zero action"),
         ({"final": 0, "curve": 0 * LEARNED}, "not clearly better than random play"),
         ({"final": 0, "curve": 0 * LEARNED}, "never found a reward"),
@@ -128,6 +130,9 @@ def test_action_bounds_narrow_training_evaluation_and_the_model():
     actions, _ = evals.load(result.run_dir).predict(np.zeros((500, 3)), deterministic=False)
     assert (actions.min(), actions.max()) == (-0.25, 2)
     assert evals.evaluate(result.run_dir, eval_episodes=2).returns == result.evaluation.returns
+    assert evals.make_env(train(ppo_continuous, init_from=str(result.run_dir)).run_dir).action_space.low == -0.25
+    evals.evaluate(result.run_dir, eval_episodes=2, save_dataset="narrow-v0")
+    assert bc.train(bc.Args(dataset="narrow-v0", total_updates=2, eval_episodes=1)).evaluation.lengths == [20]
 
 
 @pytest.mark.parametrize(

@@ -13,7 +13,7 @@ from ruamel.yaml.reader import ReaderError
 
 from solorl.args import CONSENT, DERIVED, GIVEN, LOCATION, flag
 from solorl.errors import UserError, near_match, note
-from solorl.formats import decoded, encoded
+from solorl.formats import decoded, encoded, load
 from solorl.migrations import implied_flags
 from solorl.zoo import flags_of_recipe, is_zoo_file
 
@@ -59,13 +59,20 @@ def with_configs(words: list[str], recipient: Recipient, without: Collection[str
     named = [
         flags["env_id"] for flags in (*(() if "--env-id" in without else general), dict(beside)) if "env_id" in flags
     ]
-    env_id = named[-1][-1].split("=", 1)[-1] if named else recipient.env_id
+    env_id = _value_in(named[-1]) if named else recipient.env_id
+    if (
+        (resumed := dict(beside).get("resume"))
+        and (config := Path(_value_in(resumed), "config.json")).is_file()
+        and files
+    ):
+        env_id = load(config, "config")["args"]["env_id"]
     from_files: dict[str, list[str]] = {}
+    given = {name: _value_in(own) for name, own in beside}
     for (path, values), flags in zip(files, general, strict=True):
         if not env_id and (TASKS in values or is_zoo_file(values)):
             raise UserError(f"{path} has settings for each task, so this command needs exactly one environment.")
         if is_zoo_file(values):
-            own = flags_of_recipe(path, values, env_id, recipient.sb3, recipient.flags or (), dict(beside))
+            own = flags_of_recipe(path, values, env_id, recipient.sb3, recipient.flags or (), given)
         else:
             own = _settings_for(env_id, path, values[TASKS]) if TASKS in values else {}
         from_files |= flags | _flags_in(path, own, recipient.flags)
@@ -73,12 +80,17 @@ def with_configs(words: list[str], recipient: Recipient, without: Collection[str
     return [word for _, own in kept + beside for word in own]
 
 
+def _value_in(words: list[str]) -> str:
+    return words[1] if len(words) > 1 else words[0].partition("=")[2]
+
+
 def _settings_for(env_id: str, path: Path, tasks: Any) -> dict[Any, Any]:
     if not (isinstance(tasks, dict) and all(isinstance(own, dict | None) for own in tasks.values())):
         raise UserError(f"In {path}, {TASKS} needs each environment's id as a key, with its flags under it.")
-    if env_id not in tasks:
-        note(f"Note: {path} has nothing under {TASKS} for {env_id}.{near_match(env_id, map(str, tasks))}")
-    return tasks.get(env_id) or {}
+    for name in (name for name in (env_id, env_id.rpartition(":")[2]) if name in tasks):
+        return tasks[name] or {}
+    note(f"Note: {path} has nothing under {TASKS} for {env_id}.{near_match(env_id, map(str, tasks))}")
+    return {}
 
 
 def _flags_in(path: Path, values: dict[Any, Any], known: Mapping[str, Any] | None) -> dict[str, list[str]]:

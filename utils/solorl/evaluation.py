@@ -22,7 +22,7 @@ from solorl.integrations import integration
 from solorl.records import by_path, map_fields
 from solorl.schema import Reader, schema_of
 from solorl.seeding import ForkedRng, Stream, derive_seed, generators_kept, seed_globals
-from solorl.spaces import Spaces
+from solorl.spaces import Spaces, as_value_of
 from solorl.threads import torch_threads
 
 FORMAT_VERSION = 1
@@ -49,7 +49,8 @@ class Player:
         self._read = Reader(self._schema, None if action_mask else "ignored", env)
         if origin and self._schema.spaces != (trained := Spaces.from_stored(origin["spaces"])):
             raise UserError(
-                f"The policy needs {trained}, but this environment has {self._schema.spaces}. The order of keys counts."
+                f"The policy needs {trained}, but this environment has {self._schema.spaces}. "
+                "The order of keys counts, and evals.make_env applies the run's wrappers and bounds."
             )
         self._policy = policy
         self._stochastic, self._epsilon, self._state = stochastic, epsilon, None
@@ -75,11 +76,17 @@ class FunctionPlayer:
 
     latest = np.zeros(1)
 
-    def __init__(self, function: Callable[[Any], Any]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[[Any], Any], env: gym.Env) -> None:
+        self._function, self._space = function, env.action_space
 
     def __call__(self, obs: Any, info: dict[str, Any]) -> Any:
-        return self._function(obs)
+        action = self._function(obs)
+        try:
+            if not isinstance(action, tuple) or isinstance(self._space, gym.spaces.Tuple):
+                return as_value_of(self._space, action)
+        except (LookupError, TypeError, ValueError):
+            pass
+        raise UserError(f"The function returned {action!r}, and not just an action in {self._space}.")
 
 
 class Outcome(NamedTuple):
@@ -235,7 +242,9 @@ class Arena:
         noise = ForkedRng(derive_seed(episode_seed, Stream.GLOBAL)) if needs_own_noise else nullcontext()
         obs, info = env.reset(seed=episode_seed, options=config.options_of(k))
         has_act = hasattr(policy, "act")
-        player = Player(policy, env, stochastic, epsilon, config.action_mask) if has_act else FunctionPlayer(policy)
+        player = (
+            Player(policy, env, stochastic, epsilon, config.action_mask) if has_act else FunctionPlayer(policy, env)
+        )
         totals, total, actions, ended = Totals(self.log_info, 1), 0.0, list[np.ndarray](), False
         with _filming(env, video) as film:
             while not ended and len(actions) < self.limit:

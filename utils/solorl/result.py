@@ -42,7 +42,7 @@ class Result:
 
     def plot(self, *metrics: str) -> Any:
         """A matplotlib figure of these metrics, or else of the returns beside the baselines."""
-        for tag in (tag for tag in metrics if tag not in self.history):
+        for tag in (tag for tag in map(str, metrics) if tag not in self.history):
             raise UserError(f"The run has no metric {tag}.{near_match(tag, self.history)} See result.history.")
         panels = {tag: {"": self.history[tag]} for tag in metrics}
         returns = {"training": RETURN, "evaluation": EVALUATION}
@@ -54,6 +54,8 @@ class Result:
         """Film that episode of the final evaluation, into the run's videos/."""
         if not self._arena:
             raise UserError("This result has no environment. Use evals.evaluate(result.run_dir, capture_video=True).")
+        if episode < 0:
+            raise UserError(f"Episodes count from 0, so there is none numbered {episode}.")
         integration("video").prepare_to_film()
         integration("video").require_frames(self._arena.config)
         with self._arena.opened(self.policy, render=True) as arena:

@@ -140,6 +140,9 @@ def fit_args_to_model(args: Any) -> None:
     theirs = (model := read_model(args.init_from))["args"]
     if not gives_values(model):  # no other policy depends on the units of rewards
         theirs.pop("norm_reward", None)
+    if (bounds := theirs.get("action_bounds")) and not args.action_bounds and args.budget_unit == "step":
+        args.action_bounds = bounds
+        note(f"Note: this run has --action-bounds {bounds[0]:g} {bounds[1]:g}, as {args.init_from} does.")
     for name in sorted((NETWORK_FLAGS - given_names(args) | BUILT_INTO_WEIGHTS) & vars(args).keys() & theirs.keys()):
         ours, value = getattr(args, name), theirs[name]
         if ours == value or {type(ours), type(value)} not in ({type(ours)}, {int, float}):

@@ -17,6 +17,7 @@ from solorl.spaces import UNBOUNDED, Spaces
 
 KL, Q_VALUES, EPSILON = "losses/approx_kl", "losses/q_values", "charts/epsilon"
 TAGS = (RETURN, EVALUATION, KL, Q_VALUES, EPSILON)
+FEW = 5  # episodes
 SPANS = 10  # of a learning curve
 LARGE_KL, SMALL_KL = 0.1, 1e-4
 ROUNDING = 1e-6  # metrics are stored in float32
@@ -58,14 +59,22 @@ class Evidence:
     def score(self) -> Mean:
         return Mean.of(_returns(self.final))
 
+    @property
+    def _history(self) -> np.ndarray:
+        return self.metrics[EVALUATION if self.args.budget_unit == "update" else RETURN]
+
+    @cached_property
+    def spread(self) -> float:
+        """The standard deviation of one training return about the trend."""
+        return float(np.std(np.diff(values))) / math.sqrt(2) if len(values := self._history[:, 2]) > 1 else 0.0
+
     @cached_property
     def curve(self) -> list[Mean]:
         """The returns in each tenth of training that has any. A run on a dataset has only its evaluations."""
-        steps, _, values = self.metrics[EVALUATION if self.args.budget_unit == "update" else RETURN].T
+        steps, _, values = self._history.T
         spans = np.ceil(SPANS * steps / steps.max(initial=1)).clip(min=1)
         groups = [values[spans == span] for span in np.unique(spans)]
-        spread = float(np.std(np.diff(values))) / math.sqrt(2) if len(values) > 1 else 0.0
-        return [Mean.of(group, spread) for group in groups]
+        return [Mean.of(group, self.spread) for group in groups]
 
     @property
     def baselines(self) -> dict[str, float]:
@@ -99,10 +108,12 @@ class Evidence:
     def lead_over(self, name: str) -> Mean:
         """The same episodes have the same luck, which a difference cancels."""
         ours, theirs = _returns(self.final), _returns(self.others[name])
-        if len(theirs) >= min(len(ours), 10):
+        if len(theirs) >= max(FEW, min(len(ours), 10)):
             return Mean.of(ours[: len(theirs)] - theirs)
-        other = Mean.of(theirs, spread=float(ours.std()))
-        return Mean(self.score.value - other.value, math.hypot(self.score.error, other.error))
+        # A few episodes say little of their own spread, and with no other sign of it they tell nothing.
+        known = len(ours) >= FEW or len(self._history) >= FEW
+        spread = max(ours.std(), theirs.std(), self.spread * (len(ours) < FEW)) if known else math.inf
+        return Mean(fmean(ours) - fmean(theirs), spread * math.sqrt(1 / len(ours) + 1 / len(theirs)))
 
 
 def warnings_of(run: Evidence) -> list[str]:
@@ -110,7 +121,7 @@ def warnings_of(run: Evidence) -> list[str]:
     failures = [*_below_a_baseline(run), *_collapsed(run)]
     causes = [*_escapes_costs(run), *_bounds_too_wide(run), *_steps_of_wrong_size(run, has_failed=bool(failures))]
     if failures and not causes:
-        causes = [*_never_rewarded(run), *_short_horizon(run)]
+        causes = [*_never_rewarded(run), *_short_horizon(run), *_small_budget(run)]
     return [*failures, *_worse_than_in_training(run), *causes, *_still_rising(run)]
 
 
@@ -120,7 +131,9 @@ def _below_a_baseline(run: Evidence) -> Iterator[str]:
     for name, value in sorted(run.baselines.items(), key=lambda item: -item[1]):
         if (lead := run.lead_over(name)).value <= max(1.5 * lead.error, slight) + rounding:
             how = "worse than" if lead.value < -2 * lead.error - rounding else "not clearly better than"
-            more = " More --eval-episodes would tell." * (lead.value > max(lead.error / 2, slight) + rounding)
+            more = " More --eval-episodes would tell." * (
+                len(run.final) < FEW or lead.value > max(lead.error / 2, slight) + rounding
+            )
             yield f"The policy is {how} {BASELINES[name]}, with {rounded(run.score.value)} to {rounded(value)}.{more}"
             return
 
@@ -223,11 +236,17 @@ def _never_rewarded(run: Evidence) -> Iterator[str]:
 
 def _short_horizon(run: Evidence) -> Iterator[str]:
     length = max(fmean(own.length for own in each) for each in (run.final, *run.others.values()))
-    if length > 2 * (horizon := _horizon(run.args)):
+    if length > 2.5 * (horizon := _horizon(run.args)):
         yield (
             f"Episodes last {length:,.0f} steps, and the discount looks only {horizon:,.0f} ahead. If actions matter "
             f"for longer, try --gamma {round(1 - 1 / length, math.ceil(math.log10(length))):g}."
         )
+
+
+def _small_budget(run: Evidence) -> Iterator[str]:
+    name = BUDGET_FLAGS[run.args.budget_unit]
+    if (budget := run.args.total_timesteps) < (usual := type(run.args)().total_timesteps) / 20 and not run.late_rise:
+        yield f"{name} {budget} may be too little. The script's default is {usual:,}."
 
 
 def _still_rising(run: Evidence) -> Iterator[str]:

@@ -34,6 +34,7 @@ RENAMED = {
     **{"exploration_initial_eps": "start_e", "exploration_final_eps": "end_e", "policy_delay": "policy_frequency"},
     **{"target_policy_noise": "policy_noise", "target_noise_clip": "noise_clip"},
 }
+SIZES = {"n_envs": "num_envs", "n_steps": "num_steps"}  # from which other flags are worked out
 # What solorl adds, turned off. A script that lacks such a flag behaves as if it had this value.
 PLAIN = {
     **{"norm_obs": False, "norm_reward": False, "anneal_lr": False, "anneal_clip": False, "gamma_warmup": 0},
@@ -50,16 +51,14 @@ IDLE: dict[str, tuple[Any, ...]] = {
 
 
 def is_zoo_file(values: dict[Any, Any]) -> bool:
-    sections = values.values()
-    return all(isinstance(own, dict) for own in sections) and any(
-        {"policy", "n_timesteps"} & {*own} for own in sections
-    )
+    sections = [own for own in values.values() if own is not None]
+    return all(isinstance(own, dict) for own in sections) and any({"policy", "n_timesteps"} & {*x} for x in sections)
 
 
 def flags_of_recipe(
-    path: Path, sections: dict[Any, Any], env_id: str, algorithm: str, known: Collection[str], given: Collection[str]
+    path: Path, sections: dict[Any, Any], env_id: str, algorithm: str, known: Collection[str], given: dict[str, str]
 ) -> dict[str, Any]:
-    """The values of flags, for a script that has the `known` ones. Those that are `given` need no warning."""
+    """The values of flags, for a script that has the `known` ones. Others follow those that are `given` beside it."""
     if algorithm not in DEFAULTS:
         raise UserError(
             f"{path} is an RL Zoo file. Those go to the scripts of {', '.join(DEFAULTS)}, and to their sweeps."
@@ -73,9 +72,12 @@ def flags_of_recipe(
     if name == "default":
         note(f"Note: {path} has no section for {env_id}, so its default one is used.{hint}")
     try:
-        recipe = Recipe(sections[name], algorithm, known)
+        sizes = {key: int(float(given[own])) for key, own in SIZES.items() if own in given}
+        recipe = Recipe((sections[name] or {}) | sizes, algorithm, known)
     except (AttributeError, IndexError, SyntaxError, TypeError, ValueError, ZeroDivisionError) as error:
         raise UserError(f"The section {name} of {path} is not in the Zoo's form: {error}") from error
+    if "env_wrapper" in given and "env_wrapper" in recipe.flags:
+        recipe.approximated[f"its wrappers, which --env-wrapper replaces: {' '.join(recipe.flags['env_wrapper'])}"] = ""
     near = "".join(f"\n  {text}" for text, own in recipe.approximated.items() if own not in given)
     if recipe.refused:
         refused = "".join(f"\n  {text}" for text in recipe.refused)
@@ -118,7 +120,7 @@ class Recipe:
             self.flags |= {name: wanted.pop(name, True) for name in ("norm_obs", "norm_reward")}
             self._left |= {f"normalize's {key}": value for key, value in wanted.items()}
         else:
-            self.flags |= {"norm_obs": bool(wanted), "norm_reward": bool(wanted)}
+            self.flags |= {"norm_obs": wanted, "norm_reward": wanted}
         wrappers, words = self._left.pop("env_wrapper", None) or [], []
         for wrapper in wrappers if isinstance(wrappers, list) else [wrappers]:
             ((name, kwargs),) = wrapper.items() if isinstance(wrapper, dict) else [(wrapper, None)]
@@ -209,8 +211,12 @@ def _evaluated(value: Any) -> Any:
             return {key and read(key): read(entry) for key, entry in zip(node.keys, node.values, strict=True)}
         if isinstance(node, ast.List | ast.Tuple):
             return list(map(read, node.elts))
+        if isinstance(node, ast.BinOp) and isinstance(node.left, ast.List) and isinstance(node.op, ast.Mult):
+            return read(node.left) * min(read(node.right), 1000)
         return ast.literal_eval(node) if isinstance(node, ast.Constant | ast.UnaryOp) else ast.unparse(node)
 
     if isinstance(value, str):
+        if value.lower() in ("yes", "on", "no", "off"):  # the Zoo reads YAML 1.1
+            return value.lower() in ("yes", "on")
         return read(ast.parse(value.strip(), mode="eval").body)
     return dict(value) if isinstance(value, dict) else value

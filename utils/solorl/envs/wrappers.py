@@ -101,6 +101,7 @@ class NarrowActions(gym.Wrapper):
         super().__init__(env)
         if not (isinstance(space := env.action_space, gym.spaces.Box) and space.low.dtype.kind == "f"):
             raise UserError(f"--action-bounds needs actions in one Box of floats, and these are in {space}.")
+        self.declared_space = space
         lows, highs = (x.astype(space.dtype) for x in (np.maximum(space.low, low), np.minimum(space.high, high)))
         if (lows >= highs)[space.low < space.high].any():
             raise UserError(f"--action-bounds {low:g} {high:g} leaves nothing of a dimension of {space}.")

@@ -42,7 +42,8 @@ def recording(dataset_id: str, config: EnvConfig, algorithm: str) -> Iterator[Ca
     recorders: list[EpisodeRecorder] = []
 
     def wrap(env: gym.Env) -> gym.Env:
-        spaces = _storable(env.observation_space), _storable(env.action_space)
+        declared = env.get_wrapper_attr("declared_space") if config.action_bounds else env.action_space
+        spaces = _storable(env.observation_space), _storable(declared)
         _require_room(whole / "room", 0)
         (whole / "room").unlink()
         storage = MinariStorage.new(whole / "data", *spaces, spec := _spec_of(config), jpeg_encoding=False)

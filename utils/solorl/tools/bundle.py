@@ -80,7 +80,10 @@ def main(flags: Flags) -> int:
     stored["args"] = {name: value for name, value in args.items() if name not in PRIVATE}
     files["flags.json"] = json.dumps(stored, indent=2).encode() + b"\n"
 
-    imported = _imported_in_a_trial(files, module, min(1, args["eval_episodes"]))
+    episodes = min(1, args["eval_episodes"])
+    imported, failure = _trial(files, module, episodes, start_in=Path.cwd())
+    if failure:
+        raise UserError(f"The run does not start again. Bundle it from the folder where it was started.\n{failure}")
     files = _users_modules(imported) | files | _parts_of_solorl(imported.values())
     versions = [config, *config["resumes"]][-1]["versions"]
     files["requirements.txt"] = "".join(f"{pin}\n" for pin in _requirements(imported, versions)).encode()
@@ -88,6 +91,10 @@ def main(flags: Flags) -> int:
     files["README.md"] = README.format(algorithm=config["algorithm"], **facts).encode()
     _write(flags.out, files)
 
+    if failure := _trial(files, module, episodes)[1]:
+        note(f"Warning: the archive does not train by itself. Add any files that it reads.\n{failure}")
+    if config["resumes"]:
+        note("Note: the run was resumed. The archive trains it in one go, and so ends with other weights.")
     if versions.get("solorl") != (own := metadata.version("solorl")):
         note(f"Warning: the run was trained with solorl {versions.get('solorl')}, and the archive has {own}.")
     for name in filter(args.get, FILES_OF_FLAGS):
@@ -104,21 +111,22 @@ def _helper(run: Path, name: str) -> bytes:
     return path.read_bytes()
 
 
-def _imported_in_a_trial(files: dict[str, bytes], module: str, episodes: int) -> dict[str, Path]:
-    """Much is imported only on use, so nothing but a run can tell. It starts in this folder, as training did."""
+def _trial(
+    files: dict[str, bytes], module: str, episodes: int, start_in: Path | None = None
+) -> tuple[dict[str, Path], str]:
+    """The other modules that a brief run of these files imports, many only on use, or else why it failed."""
     with tempfile.TemporaryDirectory() as name:
         for path, data in files.items():
             write_bytes((folder := Path(name)) / path, data)
         words = [folder / "modules.json", module, "--config", folder / "flags.json", "--run-dir", folder / "run"]
         env = os.environ | {"PYTHONPATH": os.pathsep.join([name, os.curdir, os.environ.get("PYTHONPATH", "")])}
         command = [sys.executable, "-P", "-c", TRIAL, *map(str, words), *BRIEFLY.format(episodes).split()]
-        done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True)
+        done = subprocess.run(command, cwd=start_in or folder, env=env, stdin=subprocess.DEVNULL, capture_output=True)
         if done.returncode:
-            reason = done.stderr.decode(errors="replace").strip()[-1500:]
-            raise UserError(f"The run does not start again. Bundle it from the folder where it was started.\n{reason}")
+            return {}, done.stderr.decode(errors="replace").strip().rpartition("\n")[2] or "It was killed."
         found = json.loads((folder / "modules.json").read_bytes())
         paths = {own: Path(path).resolve() for own, path in found.items() if isinstance(path, str)}
-        return {own: path for own, path in paths.items() if not path.is_relative_to(folder.resolve())}
+        return {own: path for own, path in paths.items() if not path.is_relative_to(folder.resolve())}, ""
 
 
 def _users_modules(imported: dict[str, Path]) -> dict[str, bytes]:
@@ -150,7 +158,11 @@ def _parts_of_solorl(imported: Iterable[Path]) -> dict[str, bytes]:
 def _requirements(imported: dict[str, Path], recorded: dict[str, Any]) -> list[str]:
     """At the run's versions where it recorded them, and else at the installed ones."""
     providers, pins = metadata.packages_distributions(), []
-    names = {name for module in imported for name in providers.get(module, ())} - {"solorl", "pip", "setuptools"}
+    names = {name for module in imported for name in providers.get(module.partition(".")[0], ())} - {
+        "solorl",
+        "pip",
+        "setuptools",
+    }
     for name in sorted(names, key=str.lower):
         if (package := metadata.distribution(name)).read_text("direct_url.json") and "+" not in package.version:
             note(f"Warning: {name} was installed from a file or a URL. Check that pip can find it by its name.")

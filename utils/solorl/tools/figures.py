@@ -3,6 +3,7 @@
 import io
 import math
 import textwrap
+import warnings
 from collections.abc import Sequence
 from typing import Any, NamedTuple
 
@@ -12,6 +13,7 @@ from matplotlib.figure import Figure
 from matplotlib.lines import Line2D
 from matplotlib.ticker import EngFormatter, MaxNLocator
 
+from solorl.errors import note
 from solorl.tools.estimates import Estimate
 
 Curves = dict[str, dict[str, tuple[np.ndarray, Estimate]]]  # by environment, then by variant
@@ -37,6 +39,9 @@ class Layout(NamedTuple):
     size: tuple[float, float] | None = None
     font_size: float = 9
 
+    def wrapped(self, text: str, inches: float) -> str:
+        return textwrap.fill(text, max(8, int(inches * 72 / (0.55 * self.font_size))))
+
 
 def _look(variant: str, variants: Sequence[str]) -> dict:
     lap, place = divmod(variants.index(variant), len(COLOURS))
@@ -46,8 +51,12 @@ def _look(variant: str, variants: Sequence[str]) -> dict:
 def _as_files(figure: Figure, layout: Layout) -> dict[str, bytes]:
     contents, margins = {}, None if layout.size else "tight"
     for kind, metadata in (("png", None), ("svg", {"Date": None}), ("pdf", {"CreationDate": None})):
-        figure.savefig(file := io.BytesIO(), format=kind, dpi=200, metadata=metadata, bbox_inches=margins)
+        with warnings.catch_warnings(record=True) as said:
+            figure.savefig(file := io.BytesIO(), format=kind, dpi=200, metadata=metadata, bbox_inches=margins)
         contents[kind] = file.getvalue()
+    if said:
+        hint = " A larger --size or a smaller --font-size may help." * bool(layout.size)
+        note(f"Warning: a figure may be cut or lack letters, as matplotlib says: {said[0].message}{hint}")
     return contents
 
 
@@ -69,14 +78,15 @@ def draw_curves(curves: Curves, layout: Layout, against_time: bool, label: str =
             if curve.low is not None:
                 axes.fill_between(x, curve.low, curve.high, color=look["color"], alpha=0.18, linewidth=0)
         axes.set(
-            title=textwrap.fill(env_id, 36), xlabel=f"Training time, {unit}" if against_time else "Environment steps"
+            title=layout.wrapped(env_id, 0.75 * width / columns),
+            xlabel=f"Training time, {unit}" if against_time else "Environment steps",
         )
-        axes.set(ylabel="" if place % columns else textwrap.fill(label, 30), xlim=(0, None))
+        axes.set(ylabel="" if place % columns else layout.wrapped(label, height / rows - 0.7), xlim=(0, None))
         axes.xaxis.set_major_locator(MaxNLocator("auto", steps=[1, 2, 2.5, 5, 10]))
         if not against_time:
             axes.xaxis.set_major_formatter(EngFormatter(sep=""))
     handles = [Line2D([], [], linewidth=2, **_look(variant, variants)) for variant in variants]
-    labels = [textwrap.fill(variant, 60) for variant in variants]
+    labels = [layout.wrapped(variant, min(4.2, width - 0.6)) for variant in variants]
     figure.legend(handles, labels, loc="outside lower center", ncols=legend_columns, frameon=False)
     return _as_files(figure, layout)
 
@@ -87,9 +97,11 @@ def draw_intervals(
 ) -> dict[str, bytes]:
     """`rows` has, for each line's text, the variant whose colour it takes and its estimate."""
     variants, mpl.rcParams["font.size"] = layout.variants, layout.font_size
-    texts, (width, _) = [textwrap.fill(text, 50) for text in rows], layout.size or (6.4, 0)
+    width, _ = layout.size or (6.4, 0)
+    texts, label = [layout.wrapped(text, 0.5 * width) for text in rows], layout.wrapped(label, 0.5 * width)
     figure = Figure(
-        (width, 0.7 + len(rows) * (0.15 + 0.17 * max(t.count("\n") + 1 for t in texts))), layout="constrained"
+        (width, 0.7 + 0.15 * label.count("\n") + len(rows) * (0.15 + 0.17 * max(t.count("\n") + 1 for t in texts))),
+        layout="constrained",
     )
     axes = figure.add_subplot()
     for place, (variant, estimate) in enumerate(rows.values()):

@@ -80,11 +80,16 @@ def examine(config: EnvConfig, episodes: int, seed: int, findings: Findings) -> 
             if is_spent or steps >= MOST_STEPS:
                 break
     print(f"Played {steps:,} random steps in {len(endings)} episodes.\n")
-    _examine_endings(endings, config, findings)
+    if not example.has_time_limit:
+        _examine_endings(endings, findings)
     _examine_rewards(np.concatenate(rewards), findings)
     _examine_seeding(config, seed, findings)
     if can_be_open_together(config, config):
         _ask_the_library(config, has_masks, findings)  # which opens a second copy
+    elif config.given is not None and not callable(config.given):
+        findings.add(
+            "Note", "alone", "An object is one environment. To train on many at once, give a function that makes it."
+        )
     else:
         findings.add("Warning", "alone", "Only one environment can be open at a time. Train with --num-envs 1.")
     findings.can_be_stepped = True
@@ -145,8 +150,8 @@ def _examine_value(space: gym.Space, value: Any, name: str, when: str, findings:
         findings.add("Note", "bounds", f"{text} solorl learns from the value as it is, but check that it is meant.")
 
 
-def _examine_endings(endings: list[Moment], config: EnvConfig, findings: Findings) -> None:
-    if config.spec().max_episode_steps or any(moment.truncated for moment in endings):
+def _examine_endings(endings: list[Moment], findings: Findings) -> None:
+    if any(moment.truncated for moment in endings):
         return
     advice = "Pass --max-episode-steps, or register the environment with max_episode_steps."
     if not (last := endings[-1]).terminated and last.step >= 1000:

@@ -38,5 +38,8 @@ def main(flags: Flags) -> int:
 
     note("Note: the files of Stable-Baselines3 run code when they are loaded. Import only those that you trust.")
     of_env = {name: getattr(flags, name) for name in ("env_id", "env_kwargs", "env_wrapper", "max_episode_steps")}
-    print(convert(read(flags.model, flags.vecnormalize), of_env, flags.out / "model.pt"))
+    path = (
+        flags.model if flags.model.is_file() or flags.model.suffix == ".zip" else Path(f"{flags.model}.zip")
+    )  # as it saves
+    print(convert(read(path, flags.vecnormalize), of_env, flags.out / "model.pt"))
     return 0

@@ -6,6 +6,7 @@ import html
 import io
 import math
 import re
+import unicodedata
 from collections.abc import Sequence
 from typing import Any
 
@@ -20,11 +21,19 @@ td:last-child { white-space: nowrap }
 th { border-bottom: 1px solid }
 .number { text-align: right; white-space: nowrap }
 """
+GREEK = "alpha beta gamma delta epsilon zeta eta theta iota kappa lambda mu nu xi pi rho sigma tau phi chi psi omega"
 LATEX = {
     **{letter: f"\\{letter}" for letter in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", '"': r"\texttt{\char34}", "`": r"\textasciigrave{}"},
     **{"[": "{[}", "*": "{*}", "-": "-{}"},  # after a row's end the first two are options, and hyphens join
+    # pdflatex knows these only as mathematics. Capitals that look like Latin ones have no command.
+    **{unicodedata.lookup(f"greek small letter {name.replace('mb', 'm')}"): f"$\\{name}$" for name in GREEK.split()},
+    **{
+        unicodedata.lookup(f"greek capital letter {name.replace('mb', 'm')}"): f"$\\{name.title()}$"
+        for name in ["gamma", "delta", "theta", "lambda", "xi", "pi", "sigma", "phi", "psi", "omega"]
+    },
+    **{"≤": r"$\leq$", "≥": r"$\geq$", "≈": r"$\approx$", "∞": r"$\infty$", "\N{MINUS SIGN}": "$-$"},
 }
 
 
@@ -72,7 +81,7 @@ class Document:
         self.files[f"{name}.csv"] = text.getvalue().encode(errors="replace")
 
     def latex(self, name: str, rows: Sequence[dict[str, Any]]) -> None:
-        """A table to \\input, which needs booktabs. A pair of numbers is a value and its margin."""
+        """A table to \\input, which needs booktabs. A list is a value, any margin, and then a remark."""
         alignment = "".join("l" if any(isinstance(row[column], str) for row in rows) else "r" for column in rows[0])
         head, *body = (" & ".join(map(_in_latex, line)) + r" \\" for line in (rows[0], *(row.values() for row in rows)))
         lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
@@ -102,9 +111,10 @@ def _shown(value: Any) -> str:
 def _in_latex(value: Any) -> str:
     if isinstance(value, str) or value is None:
         return "".join(LATEX.get(letter, letter) for letter in " ".join((value or "").split()))
-    if isinstance(value, tuple):
-        decimals = max(0, 2 - math.floor(math.log10(max(map(abs, value)) or 1)))
-        text = r" \pm ".join(f"{number:,.{decimals}f}" for number in value)
+    if isinstance(value, list):
+        *numbers, remark = value
+        decimals = max(0, 2 - math.floor(math.log10(max(map(abs, numbers)) or 1)))
+        text = r" \pm ".join(f"{number:,.{decimals}f}" for number in numbers) + rf" \; ({remark})" * bool(remark)
     else:
         text = re.sub(r"e(-\d+)", lambda power: rf" \times 10^{{{int(power[1])}}}", _shown(value))
     return f"${text.replace(',', '{,}')}$"

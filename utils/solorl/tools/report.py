@@ -215,14 +215,19 @@ def _scores_side_by_side(scores: Scores, shown: Presentation) -> list[dict[str, 
     """As papers have them: a column for each variant, with each mean and the half-width of its interval."""
     from solorl.tools.estimates import mean_score
 
-    def cell(own: np.ndarray | None) -> Any:
+    counts_differ = len({len(own) for by_env in scores.values() for own in by_env.values()}) > 1
+
+    def cell(own: np.ndarray | None) -> list[Any] | None:
         if own is None:
             return None
         mean, _, high = mean_score(own)
-        return float(mean) if high is None else (float(mean), float(high - mean))
+        return [float(mean), *([] if high is None else [float(high - mean)]), len(own) * counts_differ]
 
     columns = [variant for variant in shown.variants if variant in scores]
-    return [{"": env_id} | {name: cell(scores[name].get(env_id)) for name in columns} for env_id in shown.env_ids]
+    return [
+        {"(Seeds)" * counts_differ: env_id} | {name: cell(scores[name].get(env_id)) for name in columns}
+        for env_id in shown.env_ids
+    ]
 
 
 def _add_aggregates(

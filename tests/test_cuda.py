@@ -5,14 +5,12 @@ import os
 import re
 from pathlib import Path
 
-import pytest
 import torch
-from support import BRIEF, compiles, every_script, load, name_of, needs_cuda, python, sampled, scripts_where, train
+from support import BRIEF, compiles, every_script, load, needs_cuda, python, sampled, scripts_where, train
 from torch.utils._python_dispatch import TorchDispatchMode
 from torch.utils._pytree import tree_leaves, tree_map_only
 
-from algos import dqn_atari, flash_sac
-from solorl import speedups
+from algos import dqn_atari
 from solorl.device import GPU_WIDTH
 
 pytestmark = needs_cuda
@@ -66,13 +64,15 @@ def test_run_opens_on_a_machine_without_a_gpu(script):
 @scripts_where(compiles)
 def test_captured_update_matches_the_eager_one(script, monkeypatch):
     from torch._dynamo.utils import counters
+    from torch._inductor import config
 
     launches, launch = [], torch.cuda.CUDAGraph.replay
     monkeypatch.setattr(torch.cuda.CUDAGraph, "replay", lambda graph: launches.append(graph) or launch(graph))
     monkeypatch.setattr(torch.backends.cudnn, "allow_tf32", False)
     torch.compiler.reset()
     counters.clear()
-    captured = train(script, **BRIEF, compile=True, device="cuda").policy.state_dict()
+    with config.patch(fallback_random=True):
+        captured = train(script, **BRIEF, compile=True, device="cuda").policy.state_dict()
     assert not counters["graph_break"] and not counters["inductor"]["cudagraph_skips"]
     assert len(set(launches)) == Path(script.__file__).read_text().count("@run.compile")
     eager = train(script, **BRIEF, device="cuda").policy.state_dict()
@@ -115,12 +115,3 @@ def test_environment_draws_numbers_of_its_own_on_the_gpu():
     """In a new process, where CUDA has not yet started when the run does."""
     first, second = (json.loads(python("-c", DRAWS).stdout) for _ in range(2))
     assert first == second and len({*first["env"], *first["script"]}) == 8
-
-
-@pytest.mark.parametrize("script", [dqn_atari, flash_sac], ids=name_of)
-def test_long_run_is_captured_on_its_way_and_learns_as_one_that_is_not(script, monkeypatch, capsys):
-    monkeypatch.setattr(speedups, "SECONDS_TO_COMPILE", 5 * speedups.SAVED_PER_CALL)
-    fast, plain = (train(script, **BRIEF, device="cuda", compile=asked).run_dir for asked in (None, False))
-    assert json.loads((fast / "config.json").read_text())["compiled"]
-    assert "cannot compile" not in capsys.readouterr().err
-    torch.testing.assert_close(*(load(run / "model.pt")["policy"] for run in (fast, plain)), atol=1e-3, rtol=1e-2)

@@ -249,7 +249,7 @@ class Args:
     cuda: bool = True
     """--no-cuda keeps --device auto on the CPU"""
     compile: bool | None = None
-    """compile the updates; by default, if there is a compiler and the run is long enough to repay it"""
+    """compile the updates; by default, on a CPU with a C++ compiler if the run is long enough to repay it"""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
     """the precision of wide hidden layers in updates; auto takes bf16 if the processor and the script allow it"""
     torch_threads: Annotated[int, Range(1, 1024)] | None = None

@@ -108,7 +108,7 @@ class Run:
                 kept=self._kept,
                 pending=self._pending,
                 allows_bfloat16=self._script.bfloat16 and before.get("precision") != "fp32",
-                may_compile=self.device.type != "mps" and self._ranks.count == 1,
+                may_compile=self.device.type == "cpu" and self._ranks.count == 1,
                 compiled=before.get("compiled", []),
                 say=self._note,
                 record=lambda **entries: self._loop.change_config(**entries) if self._loop else None,

@@ -52,7 +52,7 @@ class Speedups:
         self._is_used, asked = True, self.args.precision
         if self.args.compile:
             update = compile_update(update, self.device, self.kept)
-        elif self.args.compile is None and self.may_compile and not (self._is_on_cpu and self._has(nn.Conv2d)):
+        elif self.args.compile is None and self.may_compile and not self._has(nn.Conv2d):  # they would gain nothing
             update = self._compiled_if_it_pays(update)
         if not (wide := lowered_forwards(self.kept.values())):
             return update
@@ -76,18 +76,13 @@ class Speedups:
                 self.precision = "tf32"
         return {"precision": self.precision, "compiled": self.compiled}
 
-    @property
-    def _is_on_cpu(self) -> bool:
-        """There, compiling saves passes over memory, and nothing of a convolution. On a GPU it saves launches."""
-        return self.device.type == "cpu"
-
     def _has(self, *kinds: type) -> bool:
         return any(isinstance(layer, kinds) for layer in _networks(self.kept).modules())
 
     def _compiled_if_it_pays(self, update: Update) -> Update:
         args, name = self.args, getattr(update, "__name__", "update")
         may_end_early = any(limit is not None for limit in (args.stop_at_return, args.patience, args.max_seconds))
-        forecast, was_compiled = Forecast(self.kept if self._is_on_cpu else {}, may_end_early), name in self.compiled
+        forecast, was_compiled = Forecast(self.kept, may_end_early), name in self.compiled
 
         current: Update
         trains = was_compiled  # else its caller may need the gradient of what it returns
@@ -114,9 +109,8 @@ class Speedups:
         return sum(tensor._version for tensor in (*weights, *counts))
 
     def _compiled(self, update: Update, name: str) -> Update:
-        if lacking := what_compiling_lacks(self.device.type):
-            gain = "1.3 to 2.5" if self._is_on_cpu else "several"
-            self.say(f"Note: compiled, these updates would be {gain} times as fast. That needs {lacking}.")
+        if lacking := what_compiling_lacks("cpu"):
+            self.say(f"Note: compiled, these updates would be 1.3 to 2.5 times as fast. That needs {lacking}.")
             return update
 
         def record(names: set[str]) -> None:
@@ -139,8 +133,7 @@ class Speedups:
 class Forecast:
     """Counts the calls of an update, to tell by how much compiling it would shorten the rest of the run.
 
-    The layers of the `kept` networks add to each call's saving. A run that `may_end_early` is not expected to make
-    more calls than it has made.
+    A run that `may_end_early` is not expected to make more calls than it has made.
     """
 
     def __init__(self, kept: dict[str, Any], may_end_early: bool) -> None:

@@ -1,6 +1,5 @@
 """Compiling an update, with no change to its script."""
 
-import warnings
 from collections.abc import Callable
 from typing import Any
 
@@ -18,7 +17,6 @@ TOO_MANY_VARIANTS = (
 # With torch's own generator, compiling changes only the rounding. Its guards have checked the sizes already.
 # tanh is quicker when written with exp.
 CPU_OPTIONS: dict[str, Any] = {"fallback_random": True, "size_asserts": False, "cpp.use_decompose_tanh": True}
-GPU_OPTIONS: dict[str, Any] = {"fallback_random": True, "triton.cudagraphs": True}
 
 
 def compile_update(
@@ -52,7 +50,7 @@ def compile_update(
     # torch counts variants by code object, so all updates of all runs in this process would share one allowance.
     detached.__code__ = detached.__code__.replace()
     if device.type == "cuda":
-        current = captured(detached, kept, fullgraph=bool(gave_up))
+        current = captured(detached, kept)
     else:
         current = torch.compile(detached, fullgraph=bool(gave_up), options=CPU_OPTIONS)
     if not gave_up:  # else fullgraph does the same
@@ -79,7 +77,7 @@ def compile_update(
     return call
 
 
-def captured(update: Callable[..., Any], kept: dict[str, Any], fullgraph: bool) -> Callable[..., Any]:
+def captured(update: Callable[..., Any], kept: dict[str, Any]) -> Callable[..., Any]:
     """The compiler does the capture. Unlike a bare CUDA graph, it notices when a Python value in `update` changes."""
     from torch._dynamo import mark_static_address
 
@@ -89,8 +87,7 @@ def captured(update: Callable[..., Any], kept: dict[str, Any], fullgraph: bool) 
     for tensor in tree_leaves([states, rates]):
         if isinstance(tensor, Tensor):
             mark_static_address(tensor)
-    warnings.filterwarnings("ignore", "TensorFloat32 tensor cores")  # advice to round more than --precision says
-    compiled = torch.compile(update, fullgraph=fullgraph, dynamic=False, options=GPU_OPTIONS)
+    compiled = torch.compile(update, mode="reduce-overhead", dynamic=False)
 
     def replay(*args: Any, **kwargs: Any) -> Any:
         torch.compiler.cudagraph_mark_step_begin()

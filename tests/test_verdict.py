@@ -1,17 +1,20 @@
 """What a run says of itself at its end."""
 
 import json
+import re
 from pathlib import Path
 
 import gymnasium as gym
 import numpy as np
 import probes
 import pytest
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from support import on_probe, same_weights, solorl_command, spaces_of, train
 
 import evals
 import solorl
-from algos import bc, dqn, ppo, ppo_continuous
+from algos import ars, bc, dqn, ppo, ppo_continuous
 from solorl import baselines, evaluator
 from solorl.evaluation import Outcome
 from solorl.events import RETURN
@@ -33,13 +36,13 @@ def verdict(final=100, curve=LEARNED, args=None, metrics=(), **others):
     def rows(values):
         return np.stack([np.arange(1, len(values) + 1), np.zeros(len(values)), values], 1)
 
-    given = dict.fromkeys(TAGS, ()) | {RETURN: curve + NOISE * np.ptp(curve) / 100} | dict(metrics)
+    logged = dict.fromkeys(TAGS, ()) | {RETURN: curve + NOISE * np.ptp(curve) / 100} | dict(metrics)
     played = {
         name: episodes(x) if np.isscalar(x) else x for name, x in ({"random": 0, "final": final} | others).items()
     }
     spaces = spaces_of(gym.make("Pendulum-v1"))
     return warnings_of(
-        Evidence(args or ppo.Args(), spaces, played.pop("final"), {t: rows(x) for t, x in given.items()}, played)
+        Evidence(args or ppo.Args(), spaces, played.pop("final"), {t: rows(x) for t, x in logged.items()}, played)
     )
 
 
@@ -146,3 +149,37 @@ def test_action_bounds_narrow_training_evaluation_and_the_model():
 def test_bad_action_bounds_are_refused(script, bounds, words):
     with pytest.raises(solorl.UserError, match=words):
         train(script, action_bounds=bounds)
+
+
+NUMBERS = st.sampled_from([0.0, -1.0, 1e-9, 3.0, 250.0, -1e12])
+OUTCOMES = st.lists(
+    st.builds(
+        Outcome,
+        NUMBERS,
+        st.sampled_from([1, 20, 10**6]),
+        st.booleans(),
+        st.just(False),
+        NUMBERS,
+        NUMBERS.map(lambda x: np.full(1, abs(x))),
+        st.just([]),
+        st.just({}),
+    ),
+    min_size=1,
+    max_size=12,
+)
+
+
+@settings(max_examples=300)
+@given(
+    args=st.sampled_from(
+        [ppo.Args(gamma=0), ppo.Args(gamma=1, learning_rate=0), dqn.Args(total_timesteps=1), bc.Args(), ars.Args()]
+    ),
+    final=OUTCOMES,
+    metrics=st.fixed_dictionaries(dict.fromkeys(TAGS, st.lists(NUMBERS, max_size=30))),
+    others=st.dictionaries(st.sampled_from(["random", "zero", "sampled", "earlier"]), OUTCOMES),
+)
+def test_no_run_makes_the_verdict_fail(args, final, metrics, others):
+    points = {tag: np.stack([np.arange(len(x)), np.zeros(len(x)), x], 1) for tag, x in metrics.items()}
+    others = {name: played[: len(final)] for name, played in others.items()}
+    said = " ".join(warnings_of(Evidence(args, spaces_of(gym.make("Pendulum-v1")), final, points, others)))
+    assert not re.search(r"\b(nan|inf)\b", said)

@@ -113,7 +113,7 @@ class Evidence:
         # A few episodes say little of their own spread, and with no other sign of it they tell nothing.
         known = len(ours) >= FEW or len(self._history) >= FEW
         spread = max(ours.std(), theirs.std(), self.spread * (len(ours) < FEW)) if known else math.inf
-        return Mean(fmean(ours) - fmean(theirs), spread * math.sqrt(1 / len(ours) + 1 / len(theirs)))
+        return Mean(fmean(ours) - fmean(theirs), float(spread) * math.sqrt(1 / len(ours) + 1 / len(theirs)))
 
 
 def warnings_of(run: Evidence) -> list[str]:

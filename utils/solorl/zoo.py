@@ -74,7 +74,7 @@ def flags_of_recipe(
     try:
         sizes = {key: int(float(given[own])) for key, own in SIZES.items() if own in given}
         recipe = Recipe((sections[name] or {}) | sizes, algorithm, known)
-    except (AttributeError, IndexError, SyntaxError, TypeError, ValueError, ZeroDivisionError) as error:
+    except (AttributeError, IndexError, TypeError, ValueError, ZeroDivisionError) as error:
         raise UserError(f"The section {name} of {path} is not in the Zoo's form: {error}") from error
     if "env_wrapper" in given and "env_wrapper" in recipe.flags:
         recipe.approximated[f"its wrappers, which --env-wrapper replaces: {' '.join(recipe.flags['env_wrapper'])}"] = ""
@@ -138,7 +138,8 @@ class Recipe:
         self.flags |= {"env_wrapper": words} if words else {}
 
     def _network(self) -> None:
-        options = _evaluated(self._left.pop("policy_kwargs", {}))
+        if not isinstance(options := _evaluated(self._left.pop("policy_kwargs", None) or {}), dict):
+            raise ValueError(f"policy_kwargs needs text such as dict(net_arch=[64, 64]), not {options!r}.")
         is_on_policy, has_frames = self._algorithm in ("PPO", "A2C"), "frame_stack" in self._known
         is_bare = self._left.get("policy") == "CnnPolicy" and self._algorithm in ("PPO", "A2C", "DQN")
         layers = options.pop("net_arch", [] if is_bare else NETWORKS[self._algorithm])
@@ -218,5 +219,8 @@ def _evaluated(value: Any) -> Any:
     if isinstance(value, str):
         if value.lower() in ("yes", "on", "no", "off"):  # the Zoo reads YAML 1.1
             return value.lower() in ("yes", "on")
-        return read(ast.parse(value.strip(), mode="eval").body)
+        try:
+            return read(ast.parse(value.strip(), mode="eval").body)
+        except SyntaxError as error:
+            raise ValueError(f"{value!r} is not Python ({error.msg}).") from error
     return dict(value) if isinstance(value, dict) else value

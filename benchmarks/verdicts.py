@@ -83,8 +83,8 @@ def warnings_of(run: str, seed: int) -> list[str]:
         return script.train(parse_args(script.Args, [*flags, "--run-dir", folder])).evaluation.warnings
 
 
-def main(seed: int = 2, causes: tuple[str, ...] = tuple(BROKEN), results: Path = RESULTS) -> None:
-    """The rules were adjusted on seed 1."""
+def main(seed: int = 3, causes: tuple[str, ...] = tuple(BROKEN), results: Path = RESULTS) -> None:
+    """The rules were adjusted on seeds 1 and 2."""
     named = []
     for cause in causes:
         for run in BROKEN[cause]:

@@ -66,6 +66,7 @@ def test_healthy_run_has_no_warning(evidence):
         ({"final": lucky(1.5), "random": lucky(0)}, "not clearly better than random play"),
         ({"final": episodes(5)[:1], "random": episodes(0)[:1], "curve": 10 * NOISE}, "More --eval-episodes would tell"),
         ({"final": 0, "curve": NOISE, "args": ppo.Args(total_timesteps=900)}, "900 may be too little"),
+        ({"curve": NOISE, "metrics": {KL: [1e-6] * 5}}, "hardly moved"),  # though its first weights were lucky
         ({"zero": 120}, "worse than the zero action"),
         ({"final": 0, "curve": 0 * LEARNED}, "not clearly better than random play"),
         ({"final": 0, "curve": 0 * LEARNED}, "never found a reward"),

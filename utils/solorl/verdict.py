@@ -92,6 +92,11 @@ class Evidence:
         return bool(self.curve) and self.curve[-1].exceeds(self.score, by=0.3 * self.range)
 
     @property
+    def never_improved(self) -> bool:
+        is_fresh = len(self.curve) >= SPANS / 2 and not self.args.init_from
+        return is_fresh and not any(own.exceeds(self.curve[0], 0.1 * self.range) for own in self.curve)
+
+    @property
     def late_rise(self) -> tuple[float, float] | None:
         """The mean returns of training's second and last third, if they rose and did not fall back."""
         if len(self.curve) < SPANS / 2:
@@ -119,7 +124,8 @@ class Evidence:
 def warnings_of(run: Evidence) -> list[str]:
     """Symptoms, and then causes. Some causes are common in healthy runs too, so they are named only with a symptom."""
     failures = [*_below_a_baseline(run), *_collapsed(run)]
-    causes = [*_escapes_costs(run), *_bounds_too_wide(run), *_steps_of_wrong_size(run, has_failed=bool(failures))]
+    has_failed = bool(failures) or run.never_improved  # an untrained network can beat random play by luck
+    causes = [*_escapes_costs(run), *_bounds_too_wide(run), *_steps_of_wrong_size(run, has_failed)]
     if failures and not causes:
         causes = [*_never_rewarded(run), *_short_horizon(run), *_small_budget(run)]
     return [*failures, *_worse_than_in_training(run), *causes, *_still_rising(run)]
@@ -190,7 +196,7 @@ def _bounds_too_wide(run: Evidence) -> Iterator[str]:
     bound = np.maximum(np.abs(run.spaces.action_low), np.abs(run.spaces.action_high))
     used = np.median([own.largest_action for own in run.final], axis=0)
     is_flat = run.score.value - run.baselines["zero"] < 0.02 * (run.baselines["zero"] - run.baselines["random"])
-    is_small = bound.max() < UNBOUNDED and used.any() and (used < 0.2 * bound).all()
+    is_small = bound.max() < UNBOUNDED and used.any() and (used < bound / 3).all()
     if is_flat and is_small and Mean.of(_returns(run.others["zero"])).exceeds(Mean.of(_returns(run.others["random"]))):
         reach = float(f"{used.max():.1g}")
         yield (

@@ -8,7 +8,7 @@ from typing import Any, get_args, get_type_hints
 
 import numpy as np
 
-from solorl.args import Args, ResetOptions, check_ranges, flag, given_names
+from solorl.args import Args, ResetOptions, flag, given_names
 from solorl.baselines import random_actions
 from solorl.cli import parse, parse_args
 from solorl.configs import Recipient, by_flag, with_configs, words_for
@@ -25,7 +25,6 @@ from solorl.integrations.games import GameArgs
 from solorl.integrations.teams import TeamArgs
 from solorl.script import Entry, catalog, listed, scripts_that_fit
 from solorl.seeding import ForkedRng, generators_kept
-from solorl.tools.check import Flags
 from solorl.tools.findings import LEVELS, Findings, examine
 from solorl.tools.hidden_state import gain_from_history
 from solorl.tools.planning import Task, choose, duration, flags_for_speed
@@ -47,7 +46,8 @@ def check(env: Any, *, episodes: int = 10, **settings: Any) -> Findings:
 
     `settings` are any of a script's `Args`, such as `total_timesteps`. The result's `problems` is a list of sentences.
     """
-    check_ranges(Flags(env_id="", episodes=episodes))
+    if episodes < 1:
+        raise UserError(f"--episodes must be at least 1, not {episodes}.")
     settings = ({"env_id": env} if isinstance(env, str) else {}) | settings
     words = [word for name, value in settings.items() for word in words_for(name, encoded(value, name))]
     return check_command(words, episodes, None if isinstance(env, str) else env)

@@ -311,3 +311,9 @@ def wait_for(condition, process=None):
         assert time.monotonic() < deadline and (process is None or process.poll() is None)
         time.sleep(0.1)
     return found
+
+
+def final_evaluation(run_dir):
+    """Its eval.json without the verdict, which `python -m evals` does not give."""
+    stored = json.loads(Path(run_dir, "eval.json").read_text())
+    return {key: value for key, value in stored.items() if key not in ("baselines", "warnings")}

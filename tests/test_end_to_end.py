@@ -15,6 +15,7 @@ from support import (
     command,
     every_script,
     every_script_in_slow_runs,
+    final_evaluation,
     flags,
     load,
     name_of,
@@ -57,7 +58,7 @@ def check_training(script, out, err):
     own = ["--env-id", standard_env(script)] * (":" in standard_env(script))
     words = ["-m", module, "--model-path", str(run_dir / "model.pt"), *own]
     assert out.splitlines()[-1].split() == ["python", *words]
-    return words, json.loads((run_dir / "eval.json").read_text())
+    return words, final_evaluation(run_dir)
 
 
 @quick_where(lambda script: name_of(script) in ONE_OF_EACH_KIND)
@@ -65,7 +66,7 @@ def test_train_save_and_reload_without_envpool(script, without_training_librarie
     trained = python(script.__file__, *flags(script, env_backend="auto"))
     words, evaluation = check_training(script, trained.stdout, trained.stderr)
     rerun = python(*words, "--eval-episodes", 2, "--json", env=without_training_libraries)
-    assert json.loads(rerun.stdout) | {key: evaluation[key] for key in ("baselines", "warnings")} == evaluation
+    assert json.loads(rerun.stdout) == evaluation
 
 
 @every_script
@@ -128,7 +129,7 @@ def test_edited_copy_beside_its_owners_utils(script):
     assert "other outputs" in refused.stderr and f"--script {Path('run/script.py')}" in refused.stderr
     assert "Traceback" not in refused.stderr
     rerun = python("-m", "evals", "--model-path", "run", "--script", copy, "--eval-episodes", 2, "--json")
-    assert json.loads(rerun.stdout) == json.loads(Path("run/eval.json").read_text())
+    assert json.loads(rerun.stdout) == final_evaluation("run")
 
 
 @pytest.mark.thorough

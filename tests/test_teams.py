@@ -6,7 +6,7 @@ from pathlib import Path
 import pytest
 import team_probes
 import torch
-from support import charts, flags, make_envs, python, same_weights, script_command, train
+from support import charts, final_evaluation, flags, make_envs, python, same_weights, script_command, train
 from test_probes import learn
 
 import evals
@@ -138,7 +138,7 @@ def test_ways_to_name_an_environment(settings):
 def test_module_id_reloads_from_the_command_line():
     train(mappo, env_id="mpe2.simple_spread_v4", total_timesteps=64, run_dir="run")
     done = python("-m", "evals", "--model-path", "run", "--eval-episodes", 2, "--json")
-    assert json.loads(done.stdout) == json.loads(Path("run/eval.json").read_text())
+    assert json.loads(done.stdout) == final_evaluation("run")
 
 
 def test_nan_names_the_agent(monkeypatch):

@@ -109,6 +109,6 @@ def test_no_process_listens_beyond_loopback():
 
 def test_failed_evaluation_saves_in_every_process():
     line = "        obs = envs.reset()"
-    edited(ppo_atari, line, "        solorl.evaluator.evaluate = lambda *_, **__: 1 / 0\n" + line, "a.py")
+    edited(ppo_atari, line, "        solorl.evaluation.Arena.play = lambda *_, **__: 1 / 0\n" + line, "a.py")
     failed = python(*TORCHRUN, "a.py", *flags(ppo_atari, eval_interval=128, run_dir="run"), succeeds=False)
     assert load("run/checkpoint.pt")["step"] == 128 and "ZeroDivisionError" in failed.stderr

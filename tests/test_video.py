@@ -29,7 +29,7 @@ def test_mujoco_without_a_screen(monkeypatch):
     settings = flags(ppo_continuous, env_id="HalfCheetah-v5", env_backend="auto", max_episode_steps=5, run_dir="run")
     done = python(ppo_continuous.__file__, *settings, "--capture-video")
     assert_shows_motion("run/videos/step-256.mp4", frames=6)
-    assert "warning" not in (done.stdout + done.stderr).lower() and "Traceback" not in done.stderr
+    assert "warning" not in done.stderr.lower() and "Traceback" not in done.stderr
     assert [path.name for path in Path().iterdir()] == ["run"]
 
 

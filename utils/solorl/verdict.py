@@ -183,7 +183,7 @@ def _escapes_costs(run: Evidence) -> Iterator[str]:
     quits = fmean(own.terminated and own.total < 0 and own.last_reward <= 0 for own in run.final) >= 0.9
     if quits and length < 0.8 * random_length and fmean(own.terminated for own in random) >= 0.9:
         yield (
-            f"Episodes terminate at a loss after {length:.3g} steps, where random play's last {random_length:.3g}. If "
+            f"Episodes terminate at a loss at step {length:.3g}, and in random play at {random_length:.3g}. If "
             "they end in failure, the policy is escaping the costs of going on. Raise the penalty for failing"
             + (", or --gamma-warmup." if hasattr(run.args, "gamma_warmup") else ".")
         )

@@ -15,7 +15,7 @@ from support import assert_shows_motion, is_team, on_probe, sampled, train
 
 import evals
 import solorl
-from algos import mappo, ppo, ppo_continuous, ppo_lstm
+from algos import mappo, ppo, ppo_continuous, ppo_lstm, ppo_selfplay
 from solorl.errors import CALLER, in_callers_words
 
 
@@ -115,6 +115,12 @@ def test_memory_starts_afresh_where_an_episode_does():
     for mistaken, words in [((first[0],), "state takes"), ((True,), "state takes"), ((None, np.zeros(1)), "third")]:
         with pytest.raises(solorl.UserError, match=words):
             model.predict(obs, *mistaken)
+
+
+def test_predict_plays_a_game_within_the_masks_in_its_observations():
+    model = evals.load(train(ppo_selfplay, env_id="tictactoe_v3", eval_episodes=0).run_dir)
+    boards = {"observation": np.zeros((9, 3, 3, 2), np.int8), "action_mask": np.eye(9, dtype=np.int8)}
+    assert model.predict(boards)[0].tolist() == list(range(9))
 
 
 def test_load_sends_a_team_elsewhere():

@@ -4,11 +4,11 @@ Dabney et al., 2018, "Distributional Reinforcement Learning with Quantile Regres
 n-step returns of Hessel et al., 2018 (arXiv:1710.02298), which --n-step 1 turns off.
 
 Other departures: the network is a small MLP after any images' encoder, with 32 quantiles where the paper has 200, and
-rewards are normalised and not clipped, so --kappa is in those units. The Huber loss is divided by --kappa, which
-changes nothing at the paper's 1. The target network's interval counts environment steps. Observations are standardised
-by the statistics of the replay batches and clipped to +-10, and the learning rate falls to zero; both have a flag. The
-other hyperparameters are retuned for small tasks, and Adam keeps its usual epsilon. The encoder's features are scaled
-by 0.25.
+rewards are normalised and not clipped, so --kappa is in those units, where returns spread over about 10. The Huber loss
+is divided by --kappa, which changes nothing at the paper's 1. The target network's interval counts environment steps.
+Observations are standardised by the statistics of the replay batches and clipped to +-10, and the learning rate falls
+to zero; both have a flag. The other hyperparameters are retuned for small tasks, and Adam keeps its usual epsilon. The
+encoder's features are scaled by 0.25.
 
     python algos/qrdqn.py --env-id CartPole-v1
 """
@@ -56,7 +56,7 @@ class Args(solorl.Args):
     """rewards summed before the target bootstraps"""
     n_quantiles: Width = 32
     """the number of quantiles learned of each return"""
-    kappa: NonNegative = 1.0
+    kappa: NonNegative = 10.0
     """the Huber loss's threshold; quantiles closer than this are pulled towards the mean, and 0 avoids that"""
     target_network_frequency: Count = solorl.by_budget(1_000, under=100_000, towards=1)
     """steps between updates of the target network; goes linearly to 1 for budgets under 100,000"""

@@ -51,7 +51,7 @@ class Args(solorl.Args):
     gamma: Fraction = 0.993
     """the discount factor"""
     gamma_warmup: Whole = 225_000
-    """while episodes terminate often, gamma rises from 0.9 over these steps, or 3/4 of the budget if that is less"""
+    """gamma rises from as low as 0.9 over these steps, or over 3/4 of the budget if that is less"""
     gae_lambda: Fraction = 0.98
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     clip_coef: NonNegative = 0.2
@@ -160,14 +160,16 @@ def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, noises: Tensor) -> t
     return solorl.stack(transitions), obs
 
 
-def discount(step: int, progress: float, terminated: Tensor, args: Args) -> float:
-    """A long horizon 1 / (1 - gamma) teaches a clumsy policy to terminate, and so escape its costs.
+def discount(step: int, progress: float, terminated: Tensor, longest_episode: int, args: Args) -> float:
+    """A long horizon 1 / (1 - gamma) teaches a clumsy policy to terminate, and drowns an action's effect in noise.
 
-    So it grows geometrically from 10 steps, and is never below half the steps between a rollout's terminations.
+    So it grows geometrically from 10 steps. A short one makes a slow task short-sighted, so it is at least a tenth of
+    the longest episode, or half the steps between a rollout's terminations if that is less.
     """
     left = max(0, 1 - max(step / args.gamma_warmup, progress / 0.75)) if args.gamma_warmup else 0
     rising = 1 - (1 - args.gamma) ** (1 - left) / 10**left
-    return min(args.gamma, max(rising, 1 - 2 * terminated.float().mean().item()))
+    least = 1 - max(10 / (longest_episode or math.inf), 2 * terminated.float().mean().item())
+    return min(args.gamma, max(rising, least))
 
 
 def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, gamma: float, lam: float) -> Tensor:
@@ -239,7 +241,8 @@ def train(args: Args) -> solorl.Result:
                 correlate(noises, args.noise_correlation)
                 noises *= 2  # so that a reward is found before the policy learns to cancel the noise
             rollout, obs = collect(policy, envs, obs, noises)
-            gamma = reward_normalizer.gamma = discount(run.step, run.progress, rollout.terminated, args)
+            gamma = discount(run.step, run.progress, rollout.terminated, envs.longest_episode, args)
+            reward_normalizer.gamma = gamma
             rollout.reward = reward_normalizer(rollout)
             batch = make_batch(policy, critic, rollout, gamma, args)
 

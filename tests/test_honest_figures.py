@@ -236,11 +236,12 @@ def test_discount_rises_from_a_horizon_of_ten_steps(script):
     assert script.discount(0, 0, script.Args(gamma=0.999, gamma_warmup=0)) == pytest.approx(0.999)
 
 
-@pytest.mark.parametrize("script", [ppo_continuous])
-def test_discount_rises_from_a_horizon_of_ten_steps_while_episodes_terminate(script):
-    args, always, rarely = script.Args(gamma=0.999, gamma_warmup=100), torch.ones(9), torch.arange(100) == 0
-    found = [script.discount(*at, always, args) for at in ((0, 0), (50, 0.01), (100, 0.02), (1, 0.375), (2, 0.75))]
+def test_continuous_ppos_horizon_starts_at_a_share_of_an_episode():
+    args, always, rarely = ppo_continuous.Args(gamma=0.999, gamma_warmup=100), torch.ones(9), torch.arange(100) == 0
+    discount, never = ppo_continuous.discount, 0 * always
+    found = [discount(*at, always, 1, args) for at in ((0, 0), (50, 0.01), (100, 0.02), (1, 0.375), (2, 0.75))]
     assert found == pytest.approx([0.9, 0.99, 0.999, 0.99, 0.999])
-    assert [script.discount(0, 0, ends, args) for ends in (rarely, 0 * always)] == pytest.approx([0.98, 0.999])
-    assert script.discount(0, 0, always, script.Args(gamma=0.5)) == 0.5
-    assert script.discount(0, 0, always, script.Args(gamma=0.999, gamma_warmup=0)) == pytest.approx(0.999)
+    found = [discount(0, 0, *own, args) for own in ((rarely, 1000), (never, 0), (never, 1000), (never, 200))]
+    assert found == pytest.approx([0.98, 0.999, 0.99, 0.95])
+    assert discount(0, 0, always, 1, ppo_continuous.Args(gamma=0.5)) == 0.5
+    assert discount(0, 0, always, 1, ppo_continuous.Args(gamma=0.999, gamma_warmup=0)) == pytest.approx(0.999)

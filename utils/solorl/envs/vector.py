@@ -86,6 +86,11 @@ class Envs:
         """The choices that the latest observations allow, if the environment gives masks."""
         return self.fields.get("mask")
 
+    @property
+    def longest_episode(self) -> int:
+        """The steps of the run's longest finished episode, or 0."""
+        return self.stats.longest_episode
+
     def reset(self) -> Tensor:
         """Start a new episode everywhere. Returns [num_envs, *obs_shape]."""
         self._require_idle()
@@ -133,10 +138,6 @@ class Envs:
     @property
     def example_obs(self) -> Any:
         return self.latest["obs"]
-
-    @property
-    def longest_episode(self) -> int:
-        return self.stats.longest_episode
 
     def when_free(self, job: Callable[[], None]) -> None:
         self._backend.when_free(job)

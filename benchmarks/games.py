@@ -1,17 +1,18 @@
-"""Play a model of ppo_selfplay.py against random moves and against a search, and print the results by seat.
+"""Play a model of ppo_selfplay.py or alphazero.py against random moves and a search, and print the results by seat.
 
-python benchmarks/games.py --model-path RUN
+python benchmarks/games.py --model-path RUN [--rival OTHER_RUN]
 
-The search is minimax in tic-tac-toe, which picks among its best moves at random, and UCT in Connect Four.
+The search is minimax in tic-tac-toe, which picks among its best moves at random, and UCT in Connect Four. Against a
+rival, the first two moves are random, so that games differ, and then both models play their best.
 """
 
 import math
 import random
 from collections import Counter
-from collections.abc import Callable
 from functools import cache, partial
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
+import gymnasium as gym
 import numpy as np
 import torch
 import tyro
@@ -86,27 +87,38 @@ def uct(root: Board, playouts: int) -> int:
     return max(root.children().items(), key=lambda entry: visits[entry[1]])[0]
 
 
-def match(model_path: str, opponent: Callable[[Board], int], games: int) -> str:
-    policy, env, results = evals.load_policy(model_path), evals.make_env(model_path), Counter[tuple[int, float]]()
+def match(policy: Any, env: gym.Env, opponent: Any, games: int) -> str:
+    """`opponent` is another policy, or a function of the board."""
+    results, is_model = Counter[tuple[int, float]](), hasattr(opponent, "act")
     for game in range(2 * games):
         (obs, info), player, is_over = env.reset(seed=game), solorl.Player(policy, env), False
         while not is_over:
-            move = player(obs, info) if info["is_own_turn"] else opponent(Board.of(obs["observation"]))
+            board = Board.of(obs["observation"])
+            if is_model and (board.mover | board.other).bit_count() < 2:
+                move = at_random(board)
+            elif info["is_own_turn"]:
+                move = player(obs, info)
+            else:
+                move = solorl.Player(opponent, env)(obs, info) if is_model else opponent(board)
             obs, reward, is_over, _, info = env.step(move)
         results[game % 2, float(reward)] += 1
     return " | ".join(" / ".join(str(results[seat, reward]) for reward in (1, 0, -1)) for seat in range(2))
 
 
-def main(model_path: str, games: int = 1000, search_games: int = 100, playouts: int = 100) -> None:
-    """`games` and `search_games`, which is for UCT, are from each seat."""
+def main(
+    model_path: str, games: int = 100, playouts: int = 100, simulations: int | None = None, rival: str | None = None
+) -> None:
+    """`games` are from each seat. `playouts` are UCT's, and `simulations` replace those of a model that searches."""
     random.seed(0)
     torch.set_num_threads(1)
+    policy, has_gravity = evals.load_policy(model_path), len(evals.make_env(model_path).reset()[0]["observation"]) > 3
+    if simulations is not None:
+        policy.simulations = simulations
+    opponents: dict[str, Any] = {"Random": at_random}
+    opponents |= {f"UCT, {playouts} playouts": partial(uct, playouts=playouts)} if has_gravity else {"Minimax": minimax}
     print("| Opponent | Wins / draws / losses, moving first | Moving second |\n|---|---|---|")
-    print(f"| Random | {match(model_path, at_random, games)} |")
-    if Board.of(evals.make_env(model_path).reset()[0]["observation"]).has_gravity:
-        print(f"| UCT, {playouts} playouts | {match(model_path, partial(uct, playouts=playouts), search_games)} |")
-    else:
-        print(f"| Minimax | {match(model_path, minimax, games)} |")
+    for name, opponent in ({rival: evals.load_policy(rival)} if rival else opponents).items():
+        print(f"| {name} | {match(policy, evals.make_env(model_path), opponent, games)} |", flush=True)
 
 
 if __name__ == "__main__":

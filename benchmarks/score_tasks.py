@@ -16,6 +16,8 @@ class Problem(NamedTuple):
     is_held_out: bool = False
     """No default may be chosen by its results."""
     is_long: bool = False
+    cost_limit: float | None = None
+    """Random play would break it, so 0 is the return of doing nothing, and also of a run that ends 5% over it."""
 
 
 class Task(NamedTuple):
@@ -66,6 +68,9 @@ CATCH = Problem("Catch", "own_tasks:Catch-v0", 1, SMALL_FRAMES)
 SEEK = Problem("Seek", "own_tasks:Seek-v0", 16.7, SMALL_FRAMES)
 SPEAKER = Problem("simple_speaker_listener", "mpe2.simple_speaker_listener_v4", -7)
 TIC_TAC_TOE = Problem("tictactoe", "tictactoe_v3", 0.92, episodes=500)
+DELIVERY = Problem("Delivery", "solorl.tasks:Delivery-v0", 24.03, cost_limit=25)
+LONG_RECALL = Problem("Recall", "memory_tasks:Recall-v0", 1)
+PARCELS = Problem("Parcels", "set_tasks:Parcels-v0", 20)
 HOPPER, WALKER, CHEETAH = mujoco("Hopper", 3500), mujoco("Walker2d", 4600), mujoco("HalfCheetah", 8100)
 
 # These are only reported.
@@ -85,6 +90,10 @@ DOCK = held_out("Dock", "sparse_tasks:Dock-v0", -6.2)
 CROSSING = held_out("Crossing", "own_tasks:Crossing-v0", 1, SMALL_FRAMES)
 SPREAD = held_out("simple_spread", "mpe2.simple_spread_v4", -15)
 GO = held_out("go", "go_v6", 0.98, '--env-kwargs {"board_size":5}')
+AUCTION = Problem("Auction", "limited_tasks:Auction-v0", 8.165, episodes=300, is_held_out=True, cost_limit=2500)
+SLOW_HOPPER = Problem("Hopper with a speed limit", "limited_tasks:SlowHopper-v0", 1713, "", 20, True, True, 25)
+MEDIUM_RECALL = held_out("RepeatPreviousMedium", "popgym:popgym-RepeatPreviousMedium-v0", 1)
+ROUTE = held_out("Route", "set_tasks:Route-v0", 20)
 
 
 def rows(scripts: str, budgets: dict[Problem, int], skilled: float = 0.0) -> list[Task]:
@@ -105,6 +114,9 @@ TABLES = {
     "Other scripts": [
         *rows("a2c trpo", {ACROBOT: 200_000, HIGHER_LOWER: 200_000}),
         *rows("ppo_lstm", {RECALL: 200_000, NO_VELOCITY: 200_000}),
+        *rows("ppo_transformer", {RECALL: 200_000, LONG_RECALL: 400_000, MEDIUM_RECALL: 500_000, NO_VELOCITY: 200_000}),
+        *rows("ppo_lagrangian", {DELIVERY: 200_000, AUCTION: 300_000}),
+        *rows("ppo", {PARCELS: 60_000, ROUTE: 60_000}),
         *rows("c51 qrdqn", {SWING: 50_000, LAKE: 100_000}),
         *rows("pqn", {CARTPOLE: 500_000, SWING: 200_000, LAKE: 200_000}),
         *rows("sac_discrete", {ACROBOT: 100_000, LAKE: 100_000}),
@@ -120,12 +132,14 @@ TABLES = {
         *rows("rainbow_atari", {SEEK: 60_000, CROSSING: 50_000}),
         *rows("mappo", {SPEAKER: 300_000, SPREAD: 500_000}),
         *rows("ppo_selfplay", {TIC_TAC_TOE: 200_000, GO: 200_000}),
+        *rows("alphazero", {TIC_TAC_TOE: 10_000, GO: 10_000}),
         *rows("bc", {PENDULUM: 10_000, REACHER: 10_000}, skilled=1),
         *rows("iql td3_bc", {PENDULUM: 20_000, REACHER: 20_000}, skilled=0.25),
         *rows("pbt_ppo ars openes", {ACROBOT: 500_000, HIGHER_LOWER: 500_000}),
     ],
     "Long runs": [
         *rows("ppo_continuous", dict.fromkeys((HOPPER, WALKER, CHEETAH), 1_000_000)),
+        *rows("ppo_lagrangian", {SLOW_HOPPER: 2_000_000}),
         *rows("flash_sac", {HOPPER: 300_000}),
         *rows("sac crossq tqc td3 ddpg", {CHEETAH: 100_000}),
     ],

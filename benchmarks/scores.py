@@ -63,11 +63,14 @@ def curve_of(steps: np.ndarray, returns: np.ndarray, budget: int) -> list[float 
 
 
 def flags_of(problem: Problem) -> list[str]:
-    return ["--env-id", problem.env_id, *problem.flags.split(), "--eval-episodes", str(problem.episodes)]
+    limit = [] if problem.cost_limit is None else ["--cost-limit", str(problem.cost_limit)]
+    return ["--env-id", problem.env_id, *problem.flags.split(), *limit, "--eval-episodes", str(problem.episodes)]
 
 
 def random_return(task: Task) -> float:
     """In the environment as the script sees it, within any masks. A team's is the mean over its agents."""
+    if task.problem.cost_limit is not None:
+        return 0.0
     args_type = solorl.Args if task.skilled else importlib.import_module(f"algos.{task.script}").Args
     source = EnvConfig.of(parse(args_type, words=flags_of(task.problem)))
     with closing(source.make()) as env:
@@ -85,7 +88,10 @@ def train(task: Task, seed: int, folder: Path) -> Score:
     tag = "eval/episodic_return" if task.skilled else "charts/episodic_return"
     steps, _, returns = read_events(folder, [tag]).points[tag].T
     final, curve = json.loads((folder / "eval.json").read_bytes()), curve_of(steps, returns, task.budget)
-    return Score(task.name, seed, round(final["mean"], 3), curve, warnings=final["warnings"])
+    is_within_limit = final.get("excess_cost", 0) <= 0.05 * (task.problem.cost_limit or 0)
+    return Score(
+        task.name, seed, round(final["mean"], 3) if is_within_limit else 0.0, curve, warnings=final["warnings"]
+    )
 
 
 def train_peer(task: Task, seed: int, folder: Path) -> Score:

@@ -37,7 +37,9 @@ INTERNAL = {
     "Replay.load_state_dict",
     "Hindsight.load",
     "Lineage.files",
-    "Evaluation.outlasts",
+    "Evaluation.lead_over",
+    "Evaluation.standing",
+    "Spaces.tables",
     "Evaluation.cancels_out",
 }
 INTERNAL |= {"Replay.attach", "Step.acted_mask", "Step.reached_mask"}

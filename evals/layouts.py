@@ -7,11 +7,11 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, OneOf, Text, Tuple
+from gymnasium.spaces import Box, Dict, Discrete, Graph, MultiBinary, MultiDiscrete, OneOf, Sequence, Text, Tuple
 
 from solorl.errors import UserError
 from solorl.schema import Schema, asked_of, names_over
-from solorl.spaces import Spaces, action_leaves, assembled, leaves
+from solorl.spaces import Field, Spaces, action_leaves, assembled, leaves
 
 KIND = re.compile(r"(\w+)\(")
 KEY = re.compile(r"(.*?): (?=[A-Z]\w*\()", re.DOTALL)
@@ -28,10 +28,33 @@ def schema_for(spaces: Spaces, form: str, read_as: list[str]) -> Schema:
             dtype: Any = np.dtype(image.dtype).type
             parts[leaf.keys] = Box(image.low, image.high, image.shape, dtype)
             words.append(f"{leaf.name}={image.axes}")
+        elif tables := _tables_of(spaces, leaf.name):
+            parts[leaf.keys] = _unordered_space(tables)
+            word = "graph" if len(tables) > 1 else "set"
+            words.append(f"{leaf.name}={':'.join([word, *(str(table.shape[0]) for table in tables)])}")
         elif not isinstance(leaf.space, Text):
             wish = next((asked[name] for name in names_over(leaf.name) if name in asked), "")
             words.append(f"{leaf.name}={wish if wish in ('skip', 'float64') else 'vector'}")
     return Schema(_as_space(assembled(whole, parts)), _action_space(spaces), form, words)
+
+
+def _tables_of(spaces: Spaces, name: str) -> list[Field]:
+    names = name, *(f"{name}/{part}".removeprefix("/") for part in ("nodes", "edges"))
+    return [spaces.tables[own] for own in names if own in spaces.tables]
+
+
+def _unordered_space(tables: list[Field]) -> gym.Space:
+    kind, _, inside = tables[0].layout.partition("(")
+    elements: Any = [*_parsed(f"Tuple({inside}")[0]]  # type: ignore[misc]
+    for element, table in zip(elements, tables, strict=False):
+        for leaf in (leaf for leaf in leaves(element) if isinstance(leaf.space, Box)):
+            leaf.space.low = leaf.space.low.astype(table.dtype)
+    if kind == "Graph":
+        return Graph(elements[0], elements[1] if elements[1:] else None)
+    if kind == "Rows":
+        dtype: Any = np.dtype(tables[0].dtype).type
+        return Box(-np.inf, np.inf, (tables[0].shape[0], *elements[0].shape), dtype)
+    return Sequence(elements[0], stack=kind == "Stack")
 
 
 def _action_space(spaces: Spaces) -> gym.Space:

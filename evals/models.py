@@ -87,6 +87,7 @@ def evaluate(
     epsilon: float = 0.0,
     env: Any = None,
     opponent: str | None = None,
+    simulations: int | None = None,
     save_dataset: str | None = None,
 ) -> Evaluation:
     """Play episodes with a model file or run folder. The arguments are the flags of `python -m evals`.
@@ -105,6 +106,11 @@ def evaluate(
     model = getattr(policy, ORIGIN, UNKNOWN_ORIGIN)
     if epsilon and not (model["spaces"] and model["spaces"]["action_kind"].endswith("discrete")):
         raise UserError("--epsilon needs a model of one agent with discrete actions, and this is not one.")
+
+    if simulations is not None:
+        if simulations < 0 or not hasattr(policy, "simulations"):
+            raise UserError("--simulations takes 0 or more, for a model that searches.")
+        policy.simulations = simulations
 
     overrides: dict[str, Any] = {
         "env_id": env_id,

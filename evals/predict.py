@@ -93,6 +93,11 @@ class Model:
             if own is not None and own not in (shape, shape[1:]):
                 raise UserError(f"{name} has the shape {shape}. The model needs {own}, or a batch of those.")
             found.add(shape[: len(shape) - len(own or ())])
+        for table in self._schema.tables:
+            try:
+                found.add(() if table.is_one(value := table.leaf.of(obs)) else (len(value),))
+            except (LookupError, TypeError) as error:
+                raise UserError(f"The model needs {self._spaces}, and not {obs!r}.") from error
         if len(found) > 1 or (0,) in found:
             raise UserError("Each part of a batch needs the same number of rows, and at least one.")
         return found.pop()
@@ -124,4 +129,4 @@ def _with_text_keys(obs: Any) -> Any:
     """A layout holds every key as text."""
     if isinstance(obs, Mapping):
         return {str(key): _with_text_keys(part) for key, part in obs.items()}
-    return tuple(map(_with_text_keys, obs)) if isinstance(obs, tuple) else obs
+    return tuple(map(_with_text_keys, obs)) if type(obs) is tuple else obs  # a GraphInstance stays one

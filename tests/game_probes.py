@@ -32,6 +32,7 @@ class Table(pettingzoo.AECEnv):
 class Patience(Table):
     """One seat, which plays a gymnasium environment."""
 
+    metadata: ClassVar = Table.metadata | {"perfect_information": True}
     possible_agents: ClassVar = ["solo"]
 
     def __init__(self, env_type, **kwargs):

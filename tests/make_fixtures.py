@@ -24,6 +24,8 @@ TASKS = {
     "mappo": {"env_id": "mpe2.simple_speaker_listener_v4"},  # for two kinds of agent
     "ppo": {"env_id": "Taxi-v4"},  # for masks
     "ppo_selfplay": {"env_id": "tictactoe_v3"},
+    "alphazero": {"env_id": "tictactoe_v3"},
+    "ppo_lagrangian": {"env_id": "solorl.tasks:Delivery-v0", "cost_limit": 25},
     "dqn_her": NEEDLE | {"env_kwargs": {"actions": "discrete"}},
     "sac_her": NEEDLE | {"env_kwargs": {"actions": "continuous"}},
 }

@@ -167,12 +167,15 @@ class Tripwire(Probe):
     """
 
     def reset(self, *, seed=None, options=None):
+        self.original = None if seed == 0 else id(self)  # a search's copies do not count, nor its trial game
         return np.float32([1, 2, 3]), {}
 
     def step(self, action):
-        STEPS["Tripwire"] += 1
         at, _, trouble = os.environ.get("TRIPWIRE", "0").partition(" ")
         obs, reward = np.float32([3, 2, 1]), self.lean(action).mean()
+        if self.original != id(self):
+            return obs, reward, True, False, {}
+        STEPS["Tripwire"] += 1
         match trouble if STEPS["Tripwire"] == int(at) else None:
             case "raise":
                 raise ZeroDivisionError("the simulator broke")

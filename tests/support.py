@@ -56,6 +56,11 @@ SMALL = {
     "eval_episodes": 2,
     "frame_size": 36,
     "lstm_size": 16,
+    "memory_length": 8,
+    "channels": 8,
+    "num_simulations": 4,
+    "eval_simulations": 4,
+    "cost_limit": float("inf"),  # the probes have no cost, and test_lagrangian.py has its own
     "population_size": 4,
     "num_directions": 2,
     "top_directions": 2,

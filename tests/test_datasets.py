@@ -363,7 +363,7 @@ def test_recorded_rewards_are_clipped_as_the_environments_are():
         )
 
 
-@scripts_where(lambda script: has_flag(script, "buffer_size") and sees_rows(script))
+@scripts_where(lambda script: has_flag(script, "learning_starts") and sees_rows(script))
 def test_every_replay_starts_with_the_dataset(script):
     name = record(standard_env(script), 2, max_episode_steps=20)
     recorded = minari.load_dataset(name)

@@ -36,7 +36,7 @@ from solorl.seeding import Stream, derive_seed
 
 def check_export(script, **settings):
     """Play with the evaluator's player, and ask onnxruntime at each step, in batches of 1 and of 5."""
-    run_dir = train(script, **settings, eval_episodes=0).run_dir
+    run_dir = train(script, **settings, eval_episodes=0, eval_simulations=0).run_dir
     onnx_files.export(run_dir, "policy.onnx")
     session, env = onnxruntime.InferenceSession("policy.onnx"), evals.make_env(run_dir)
     inputs, policy, actions = {entry.name: entry for entry in session.get_inputs()}, evals.load_policy(run_dir), []
@@ -59,7 +59,7 @@ def check_export(script, **settings):
 def test_onnxruntime_gives_the_evaluators_actions(script):
     (found, expected), names = check_export(script)
     np.testing.assert_allclose(found, expected, atol=1e-4)
-    assert names == {ppo_lstm: ["obs", "state"], mappo: ["obs", "mask"]}.get(script, ["obs"])
+    assert names == ["obs"] + ["state"] * script.SCRIPT.memory + ["mask"] * (script is mappo)
     assert str(Path(script.__file__).parent).encode() not in Path("policy.onnx").read_bytes()
 
 

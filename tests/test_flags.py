@@ -171,7 +171,7 @@ def test_values_from_python_are_checked_too():
         ppo.train(args)
 
 
-@scripts_where(lambda script: has_flag(script, "num_minibatches"))
+@scripts_where(lambda script: has_flag(script, "num_minibatches") and not has_flag(script, "memory_length"))
 def test_more_minibatches_than_steps_are_refused(script):
     with pytest.raises(solorl.UserError, match="--num-minibatches"):
         train(script, num_minibatches=65, run_dir="run")
@@ -222,11 +222,13 @@ def test_config_records_the_run():
 
 @sampled()
 def test_num_layers_deepens_every_network_and_the_model_reloads(script):
+    deepened = {"policy"} if has_flag(script, "memory_length") else {"policy", "critic"}  # that critic is only a head
+
     def layers(count):
         result = train(script, num_layers=count, total_timesteps=80, eval_episodes=0)
         parts = load(result.run_dir / "checkpoint.pt")["parts"]
         torch.testing.assert_close(evals.load_policy(result.run_dir).state_dict(), parts["policy"])
-        return [sum(key.endswith("bias") for key in parts[name]) for name in parts.keys() & {"policy", "critic"}]
+        return [sum(key.endswith("bias") for key in parts[name]) for name in parts.keys() & deepened]
 
     assert all(deep >= shallow + 2 for shallow, deep in zip(layers(1), layers(3), strict=True))
 

@@ -14,7 +14,7 @@ from support import rollouts, scripts_where, sees_pixels, takes_turns, tensors_o
 from torch.distributions import Categorical, Normal
 
 import solorl
-from algos import dqn, mappo, ppo, ppo_atari, ppo_continuous, ppo_icm, ppo_lstm, ppo_rnd
+from algos import dqn, mappo, ppo, ppo_atari, ppo_continuous, ppo_icm, ppo_lstm, ppo_rnd, ppo_transformer
 
 SPACE = gym.spaces.Box(-np.inf, np.inf, (1,))
 fractions = st.sampled_from([0.0, 0.5, 0.9, 0.99, 1.0])
@@ -170,7 +170,8 @@ def test_clipped_objective_takes_the_worse_of_both_terms(script):
     class Policy:
         features = torch.nn.Identity()
 
-        actor = SimpleNamespace(over_segments=lambda x, *_: x)
+        actor = torch.nn.Identity() if script is ppo_transformer else SimpleNamespace(over_segments=lambda x, *_: x)
+        transform = staticmethod(lambda x, *_: (x, None))
         distribution = property(lambda self: self)
 
         def log_prob_and_entropy(self, *_):
@@ -185,8 +186,9 @@ def test_clipped_objective_takes_the_worse_of_both_terms(script):
 
     first, old_log_prob = torch.zeros(5, 1, dtype=torch.int64), torch.full((5,), 0.25).log()
     more = {mappo: (None, None, *torch.ones(2, 5).bool()), ppo_lstm: (None, torch.ones(5, 2), None)}.get(script, ())
-    more = (None,) if script in (ppo_icm, ppo_rnd) else more
-    batch = script.Batch(torch.ones(5, 1), first, old_log_prob, advantage, torch.full((5,), 3.0), *more)
+    more = {ppo_icm: (None,), ppo_rnd: (None,), ppo_transformer: (None,) * 3}.get(script, more)
+    value_target = torch.full((5, 1) if issubclass(script.Args, solorl.CostArgs) else (5,), 3.0)
+    batch = script.Batch(torch.ones(5, 1), first, old_log_prob, advantage, value_target, *more)
     args = script.Args(clip_coef=0.2, vf_coef=0.5, ent_coef=0.1)
     critic = {mappo: lambda *_: torch.ones(5), ppo_lstm: Policy.actor}.get(script, torch.nn.Identity())
     critic = (lambda features: features[:, 0]) if script is ppo_rnd else critic

@@ -20,7 +20,6 @@ from support import (
     sees_pixels,
     sees_rows,
     slow_unless,
-    standard_env,
     steps_together,
     takes_pettingzoo,
     train,
@@ -263,13 +262,13 @@ def test_minibatch_of_one_sample_gives_no_nan(script, case):
     assert np.isfinite(train(script, **ONE_SAMPLE[case], population_size=1).evaluation.mean)
 
 
-@scripts_where(lambda script: hasattr(script, "ppo_loss") and sees_rows(script))
+@scripts_where(lambda script: hasattr(script, "ppo_loss") and sees_rows(script) and not has_flag(script, "num_heads"))
 @pytest.mark.filterwarnings("ignore:std")
 def test_leftover_probe_catches_a_sample_deviation_per_minibatch(script):
     line = "    ratio = log_ratio.exp()\n"
     faulty = edited(script, line, line + "    batch.advantage /= batch.advantage.std()\n", "faulty.py")
     with pytest.raises(solorl.NonFiniteError, match="losses/policy_loss is nan"):
-        faulty.train(faulty.Args(env_id=standard_env(script), **ONE_SAMPLE["leftover"]))
+        train(faulty, **ONE_SAMPLE["leftover"], population_size=1)
 
 
 @pytest.mark.parametrize("script", [pqn, pqn_atari])

@@ -125,7 +125,7 @@ def test_rewards_times_1024_give_the_same_policy(script):
     assert other.evaluation.returns == [1024 * own for own in plain.evaluation.returns]
 
 
-@sampled()
+@sampled(lambda script: not has_flag(script, "num_simulations"))  # a game's rewards sum to 0
 def test_constant_changes_nothing_where_nothing_terminates(script):
     plain, other = (on_clock(script, offset=offset) for offset in (0, -100))
     assert_same_but_for_the_units(plain, other, offset=-100, tolerance=2e-3)

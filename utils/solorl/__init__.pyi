@@ -1,11 +1,27 @@
-from .args import Args, Count, Depth, Fraction, Limit, NonNegative, OfflineArgs, Rate, Repeats, Size, Whole, Width
+from .args import (
+    Args,
+    CostArgs,
+    Count,
+    Depth,
+    Fraction,
+    Limit,
+    NonNegative,
+    OfflineArgs,
+    Rate,
+    Repeats,
+    Size,
+    Whole,
+    Width,
+)
 from .budget import by_budget
 from .cli import main
+from .costs import EpisodicCost, costs_of
 from .envs.vector import Envs, Step
 from .errors import NonFiniteError, UserError
 from .evaluation import Evaluation, Player
 from .integrations.atari import PixelArgs
 from .integrations.games import GameArgs, GameEnvs
+from .integrations.search import Position, SearchArgs, SearchEnvs
 from .integrations.team_schema import agents_obs
 from .integrations.teams import TeamArgs, TeamEnvs, TeamTransition
 from .nn.distributions import ActionDistribution, ActionScaler, any_allowed
@@ -35,12 +51,14 @@ __all__ = [
     "ActionScaler",
     "Adam",
     "Args",
+    "CostArgs",
     "Count",
     "Dataset",
     "Depth",
     "Encoder",
     "Envs",
     "Episodes",
+    "EpisodicCost",
     "Evaluation",
     "Fraction",
     "GameArgs",
@@ -57,6 +75,7 @@ __all__ = [
     "OfflineRun",
     "PixelArgs",
     "Player",
+    "Position",
     "Priorities",
     "RMSProp",
     "Rate",
@@ -67,6 +86,8 @@ __all__ = [
     "RewardScaler",
     "Run",
     "Script",
+    "SearchArgs",
+    "SearchEnvs",
     "Size",
     "Spaces",
     "StackedAdam",
@@ -83,6 +104,7 @@ __all__ = [
     "any_allowed",
     "by_budget",
     "check",
+    "costs_of",
     "main",
     "map_fields",
     "member_weights",

@@ -8,7 +8,7 @@ from contextlib import suppress
 from dataclasses import dataclass, field
 from pathlib import Path
 from types import NoneType, UnionType
-from typing import Annotated, Any, Literal, Self, TypeVar, Union, get_args, get_origin, get_type_hints
+from typing import Annotated, Any, Literal, NamedTuple, Self, TypeVar, Union, get_args, get_origin, get_type_hints
 
 from tyro.conf import Suppress
 
@@ -175,7 +175,7 @@ class Args:
     env_wrapper: tuple[str, ...] = ()
     """wrappers as module:Class, innermost first, each followed by any arguments as JSON"""
     read_as: tuple[str, ...] = ()
-    """how to read an observation or its parts, as [NAME=]hwc, chw, hw, thwc, tchw, vector, float64 or skip"""
+    """how to read observations: [NAME=]hw, [t]hwc, [t]chw, vector, float64, skip, set[:SIZE] or graph:NODES:EDGES"""
     action_mask: bool = True
     """honour the environment's action masks, if it gives any"""
     action_bounds: tuple[float, float] | None = None
@@ -294,7 +294,39 @@ def evaluation_interval(args: Args) -> int:
     """A rule for ending early that needs evaluations gets EVALUATIONS, unless an interval is given."""
     needs_some = args.stop_at_return is not None or args.patience
     needs_some = needs_some or (args.budget_unit == "update" and args.eval_episodes)  # it has no other returns to log
+    needs_some = needs_some or (cost_limit_of(args) and args.eval_episodes)  # the last model may be over the limit
     return args.eval_interval or (max(1, args.total_timesteps // EVALUATIONS) if needs_some else 0)
+
+
+@dataclass(kw_only=True)
+class CostArgs(Args):
+    """The flags of a script that keeps a cost under a limit. Evaluations then rank models by that limit first."""
+
+    env_id: str = "solorl.tasks:Delivery-v0"
+    """a gymnasium id, module:Class, or module:Name-v0 to import the module that registers it"""
+    cost_limit: float = 25.0
+    """the most that an episode may cost on average, summed over its steps; inf sets no limit"""
+    cost_key: str = "cost"
+    """the entry of each step's info that holds its cost"""
+
+    def __post_init__(self) -> None:
+        super().__post_init__()
+        if self.cost_limit == -math.inf:
+            raise UserError("No policy can meet --cost-limit -inf.")
+        if (limit := cost_limit_of(self)) and limit.key not in self.log_info:
+            self.log_info += (limit.key,)
+
+
+class CostLimit(NamedTuple):
+    key: str
+    """An episode's cost, as --log-info names it."""
+    most: float
+
+
+def cost_limit_of(args: Args) -> CostLimit | None:
+    if isinstance(args, CostArgs) and args.cost_limit < math.inf:
+        return CostLimit(f"{args.cost_key}:sum", args.cost_limit)
+    return None
 
 
 @dataclass(kw_only=True)

@@ -53,6 +53,8 @@ class Player:
                 "The order of keys counts, and evals.make_env applies the run's wrappers and bounds."
             )
         self._policy = policy
+        # A policy with simulations to spend searches from the game's own position.
+        self._game: Any = env.unwrapped if getattr(policy, "simulations", 0) else None
         self._stochastic, self._epsilon, self._state = stochastic, epsilon, None
         self.latest = np.zeros(0)  # the last action, as the policy gave it
 
@@ -62,7 +64,12 @@ class Player:
         if any(x.dtype.kind == "f" and not np.isfinite(x).all() for x in by_path({"obs": fields["obs"]}).values()):
             raise NonFiniteError(f"In evaluation, the environment returned the observation {obs}.")
         rows = map_fields(lambda field: torch.from_numpy(field[None]), fields)
-        action, self._state = self._policy.act(rows["obs"], self._state, rows.get("mask"), stochastic=self._stochastic)
+        if self._game and self._epsilon < 1:
+            action = self._policy.plan(self._game.position(self._read), stochastic=self._stochastic)
+        else:
+            action, self._state = self._policy.act(
+                rows["obs"], self._state, rows.get("mask"), stochastic=self._stochastic
+            )
         if self._epsilon and torch.rand(()) < self._epsilon:
             choices = list(self._schema.spaces.action_choices)
             chances = rows.get("mask", torch.ones(1, sum(choices))).float()
@@ -124,6 +131,8 @@ class Evaluation:
     """The mean, where a dataset's reference returns count as 0 and 100."""
     terminated: float | None = None
     """The share of episodes that terminated. The others met a time limit."""
+    excess_cost: float | None = None
+    """In a run under --cost-limit: how far the mean cost is over the limit, or 0."""
     baselines: dict[str, float] | None = field(default=None, compare=False)
     """In a run's final evaluation: the mean returns of "random" play and of the "zero" action, if they were played."""
     warnings: list[str] | None = field(default=None, compare=False)
@@ -151,14 +160,21 @@ class Evaluation:
         stakes = max((abs(own or 0) for returns in self.agents.values() for own in returns), default=0)
         return max(map(abs, self.returns)) < 1e-6 * stakes
 
-    def outlasts(self, cut_off_at: int) -> bool:
-        """Whether a score whose episodes were cut off there says nothing beside this one."""
-        return 0 < cut_off_at < max(self.lengths)
+    @property
+    def standing(self) -> dict[str, Any]:
+        """What a later evaluation is compared with."""
+        return {"score": self.mean, "cut_off_at": self.cut_off_at, "excess_cost": self.excess_cost or 0.0}
+
+    def lead_over(self, standing: dict[str, Any]) -> float:
+        """Positive if this is the better one: by any cost over the limit first, and then by the return."""
+        if 0 < standing.get("cut_off_at", 0) < max(self.lengths):
+            return math.inf  # a score whose episodes were cut off sooner says nothing beside this one
+        return standing.get("excess_cost", 0) - (self.excess_cost or 0) or self.mean - standing["score"]
 
     def to_json(self) -> str:
         optional = ("infos", "agents", "cut_off_at")
         contents = {key: value for key, value in dataclasses.asdict(self).items() if value or key not in optional}
-        for key in ("normalized_score", "terminated", "baselines", "warnings"):
+        for key in ("normalized_score", "terminated", "excess_cost", "baselines", "warnings"):
             if contents[key] is None:
                 del contents[key]
         return json.dumps({"format_version": FORMAT_VERSION, **contents})
@@ -172,6 +188,8 @@ class Evaluation:
             name = key if parse_key(key)[1] else f"{key} at the last step"
             lines.append(f"Mean {name} over {count} of {len(self.returns)} episodes: {mean:.4g}")
         lines += [f"Mean return of {agent}: {rounded(mean)}" for agent, mean in self.agent_means().items()]
+        if self.excess_cost == 0:
+            lines.append("The mean cost meets the limit.")
         if self.terminated is not None:
             lines.append(f"Mean length: {fmean(self.lengths):,.0f}. Terminated: {self.terminated:.0%}")
         if self.baselines:

@@ -14,7 +14,7 @@ from typing import Any
 
 from torch import nn
 
-from solorl.args import NO_ENV, Args, evaluation_interval
+from solorl.args import NO_ENV, Args, cost_limit_of, evaluation_interval
 from solorl.baselines import baselines_of, play_within
 from solorl.envs.make import EnvConfig, evaluation_config
 from solorl.errors import command_line, note, rounded
@@ -29,7 +29,7 @@ from solorl.model import Experience, describe_model
 from solorl.result import Result
 from solorl.seeding import Stream
 from solorl.system import write_bytes
-from solorl.verdict import EPSILON, TAGS, Evidence, warnings_of
+from solorl.verdict import EPSILON, TAGS, Evidence, excess_cost, warnings_of
 
 EachStep = Callable[[], None]
 BASELINES_SHARE, SECONDS_TO_START = 1 / 20, 5.0  # of a run's time, which is never taken for less than that
@@ -78,9 +78,11 @@ class EarlyStopping:
 
     def add(self, result: Evaluation, has_updated: bool) -> None:
         """Warm-up costs no patience."""
-        self._state |= {"latest": result.mean, "misses": self._state["misses"] + has_updated}
-        if result.mean > self._state["best"] or result.outlasts(self._state.get("cut_off_at", 0)):
-            self._state |= {"best": result.mean, "cut_off_at": result.cut_off_at, "misses": 0}
+        state, latest = self._state, -math.inf if result.excess_cost else result.mean
+        state |= {"latest": latest, "misses": state["misses"] + has_updated}
+        if state["best"] == -math.inf or result.lead_over(state | {"score": state["best"]}) > 0:
+            state |= result.standing | {"misses": 0}
+            state["best"] = state.pop("score")
 
     def reason(self) -> str:
         """Empty while the run should go on."""
@@ -157,6 +159,8 @@ class Evaluator:
         with replace(self._arena(stream), each_step=each_step).opened(policy, bool(video)) as arena:
             outcomes = [arena.play(policy, k, video=None if k else video) for k in range(self.args.eval_episodes)]
             result = arena.summary(self.folder.config["algorithm"], outcomes)
+            if limit := cost_limit_of(self.args):
+                result = replace(result, excess_cost=excess_cost(outcomes, limit))
             if stream is Stream.EVALUATION:
                 seconds = max(trained_for + time.monotonic() - started, SECONDS_TO_START)
                 result = self._judged(result, outcomes, policy, arena, BASELINES_SHARE * seconds)
@@ -173,10 +177,11 @@ class Evaluator:
         contenders, so_far = baselines_of(spaces, arena), Evidence(self.args, spaces, final, metrics, {})
         if so_far.late_rise and self.earlier_policy:
             contenders["earlier"] = partial(arena.play, self.earlier_policy)
-        if so_far.trained_better:
+        if so_far.trained_better or result.excess_cost:
             epsilon = metrics[EPSILON][-1, 2] if len(metrics[EPSILON]) and spaces.action_choices else 0.0
             contenders["sampled"] = partial(arena.play, policy, stochastic=True, epsilon=epsilon)
-        evidence = Evidence(self.args, spaces, final, metrics, play_within(seconds, arena, contenders, len(final)))
+        others = play_within(seconds, arena, contenders, len(final))
+        evidence = Evidence(self.args, spaces, final, metrics, others, self.folder.config.get("met_cost_limit", False))
         return replace(result, baselines=evidence.baselines, warnings=warnings_of(evidence))
 
     def _validate(self, policy: nn.Module, step: int, video: Path | None, each_step: EachStep) -> Evaluation:
@@ -193,13 +198,13 @@ class Evaluator:
         self.logger.add_evaluation(step, {"eval/episodic_return": result.mean} | scaled | infos | agents, video)
 
     def _chosen(self, policy: nn.Module, step: int, each_step: EachStep) -> nn.Module:
-        """The last policy, or the best one if patience ran out. A run that had finished keeps the model that it has."""
+        """The last policy, or the best one under a cost limit or if patience ran out. A finished run keeps its own."""
         args, run_dir, is_new = self.args, self.folder.path, not self.folder.has_result()
         compares = args.eval_episodes and (evaluation_interval(args) or args.keep_models)
         if compares and step != self._validated_step and is_new:
             self._validate(policy, step, None, each_step)
         path = run_dir / (BEST if is_new or not self.folder.saves_model else "model.pt")
-        takes_best = self.stopping.is_out_of_patience or (not is_new and self.folder.saves_model)
+        takes_best = self.stopping.is_out_of_patience or cost_limit_of(args) or (not is_new and self.folder.saves_model)
         if not (takes_best and (run_dir / BEST).exists()) or (model := load(path, "model"))["step"] == step:
             return policy
         load_state(policy := deepcopy(policy), model["policy"])
@@ -216,7 +221,7 @@ class Evaluator:
             stored = list(json.loads(path.read_bytes())["returns"])
         video = None if stored and video and video.exists() else video
         result = self._play(policy, Stream.EVALUATION, video, each_step)
-        if not stored and is_last:
+        if not stored and (is_last or cost_limit_of(self.args)):
             self._log(step, result, video)
         if not stored or (result.returns[: len(stored)] == stored and result.returns != stored):
             write_bytes(path, result.to_json().encode() + b"\n")

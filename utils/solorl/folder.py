@@ -87,11 +87,12 @@ class RunFolder:
 
     def keep_model(self, model: dict[str, Any], result: Evaluation) -> None:
         """Keep an evaluated model as the best if it is, and under its step with --keep-models."""
-        model, path = model | {"score": result.mean, "cut_off_at": result.cut_off_at}, self.path / BEST
+        model, path = model | result.standing, self.path / BEST
         if self.config["args"]["keep_models"]:
             save(self._model_of(model["step"]), "model", model)
-        best = load(path, "model") if path.exists() else None
-        if not best or result.mean >= best["score"] or result.outlasts(best.get("cut_off_at", 0)):
+        if result.excess_cost is not None and not self.config.get("met_cost_limit"):
+            self.change_config(met_cost_limit=not result.excess_cost)
+        if not path.exists() or result.lead_over(load(path, "model")) >= 0:
             save(path, "model", model)
 
     def resume_command(self) -> str:

@@ -47,7 +47,7 @@ class OfflineRun(Run):
             eval_config, env_has_masks = env_config, False
             schema = Schema(recorded.observation_space, recorded.action_space, env_config.obs_form, env_config.read_as)
             schema.require_parts(env_config.read_as)
-            needed = schema.too_fine_for_float32(first_obs, env_config.read_as)
+            needed = schema.words_needed(first_obs, env_config.read_as)
         if overrides := self._settle_read_as(needed):
             eval_config = eval_config.reading_also(overrides)
             schema = Schema(schema.observation_space, schema.action_space, env_config.obs_form, eval_config.read_as)

@@ -8,11 +8,12 @@ from typing import Any
 
 import gymnasium as gym
 import numpy as np
-from gymnasium.spaces import Box, MultiBinary
+from gymnasium.spaces import Box, Graph, MultiBinary
 
 from solorl.errors import UserError
 from solorl.masks import MaskReader, MaskRule
 from solorl.records import Fields
+from solorl.sets import WORD, Table
 from solorl.spaces import VECTOR, Field, Leaf, Spaces, action_entries, action_leaves, assembled, layout_of, leaves
 
 RAW = "raw"  # the form of an observation that is flattened whole, text too, with no part told from another
@@ -26,8 +27,8 @@ SMALLEST_SIDE_OF_A_MAP = 16  # a smaller matrix of floats is likelier a table
 class Schema:
     """How a policy reads an observation space, part by part, and acts in an action space. `spaces` is the outcome.
 
-    In the `form` "flat" an observation is one vector, in "images" each image is a field beside that vector, and in
-    "fields" every part is one. `read_as` has the words of --read-as, whose names start with any `prefix`.
+    In the `form` "flat" an observation is one vector, in "images" each image, set or graph is a field beside that
+    vector, and in "fields" every part is one. `read_as` has the words of --read-as, whose names start with `prefix`.
     """
 
     def __init__(
@@ -41,6 +42,7 @@ class Schema:
         self.observation_space, self.action_space = observation_space, action_space
         self.own: dict[str, tuple[Leaf, Field]] = {}
         """The parts that are fields of their own."""
+        self.tables: list[Table] = []
         self.joined: list[Leaf] = []
         """The parts of the vector."""
         self.notes: dict[str, str] = {}
@@ -50,20 +52,21 @@ class Schema:
             named = Leaf((*prefix, *leaf.keys), leaf.space)
             wish = next((asked[name] for name in names_over(named.name) if name in asked), None)
             self.notes[named.name] = self._place(leaf, named, wish, form)
-        if not (self.own or self.joined):
+        fields = {name: field for name, (_, field) in self.own.items()}
+        fields |= {name: field for table in self.tables for name, field in table.fields.items()}
+        if not (fields or self.joined):
             raise UserError(
                 f"Nothing in {observation_space} can be learned from, as text is left out. Turn it into numbers."
             )
-        if self.joined and VECTOR in self.own:
-            raise UserError(f"An image cannot have the name {VECTOR}, which is for the rest. Rename it.")
+        if self.joined and VECTOR in fields:
+            raise UserError(f"An image or a set cannot have the name {VECTOR}, which is for the rest. Rename it.")
         size, dtype = sum(map(_size, self.joined)), max((leaf.dtype for leaf in self.joined), default="float32")
-        fields = {name: field for name, (_, field) in self.own.items()}
-        fields |= {VECTOR: Field((size,), dtype)} if self.own and self.joined else {}
+        fields |= {VECTOR: Field((size,), dtype)} if fields and self.joined else {}
         self.spaces = Spaces(size, layout_of(observation_space), obs_fields=fields, obs_dtype=dtype, **actions)
-        self._is_one_box = isinstance(observation_space, Box) and not self.own
+        self._is_one_box = isinstance(observation_space, Box) and not fields
 
     def _place(self, leaf: Leaf, named: Leaf, wish: str | None, form: str) -> str:
-        """Add a part to `own` or `joined`, unless it is left out, and give its note."""
+        """Add a part to `own`, `tables` or `joined`, unless it is left out, and give its note."""
         is_plain = isinstance(leaf.space, Box) and len(leaf.space.shape) < 2 and not (leaf.keys or wish)
         if is_plain or form == RAW:
             self.joined.append(leaf)
@@ -71,6 +74,11 @@ class Schema:
         how = wish or _usual_reading(named, form)
         if how == "skip":
             return "left out" if wish else "text, left out"
+        if WORD.fullmatch(how):
+            if form == "flat":
+                raise no_encoder(named)
+            self.tables.append(Table(leaf, named.name, how))
+            return str(self.tables[-1])
         if how in AXES and form != "flat":
             self.own[leaf.name] = leaf, (field := image_field(named, how))
             return describe_image(field)
@@ -86,7 +94,7 @@ class Schema:
 
     @property
     def parts(self) -> list[Leaf]:
-        """All that are read."""
+        """All that are read, but sets and graphs."""
         return [*(leaf for leaf, _ in self.own.values()), *self.joined]
 
     def encode(self, obs: Any, rows: tuple[int, ...] = (), xp: Any = np) -> Any:
@@ -95,8 +103,10 @@ class Schema:
             if self._is_one_box:
                 return xp.array(obs, self.spaces.obs_dtype).reshape(*rows, self.spaces.obs_size)
             fields = {name: _to_field(leaf, field, obs, rows, xp) for name, (leaf, field) in self.own.items()}
+            for table in self.tables:
+                fields |= table.encode(obs, rows)
             if self.joined:
-                fields[VECTOR if self.own else ""] = xp.concatenate([x.flat(obs, rows, xp) for x in self.joined], -1)
+                fields[VECTOR if fields else ""] = xp.concatenate([x.flat(obs, rows, xp) for x in self.joined], -1)
             return fields.get("", fields)
         except (ValueError, TypeError, IndexError, KeyError) as error:
             raise UserError(
@@ -119,9 +129,12 @@ class Schema:
             known = ", ".join(filter(None, self.notes)) or "a single part, which needs no NAME="
             raise UserError(f"--read-as {name}: the observation has no part of that name. It has {known}.")
 
-    def too_fine_for_float32(self, obs: Any, read_as: Sequence[str]) -> list[str]:
-        """The words for --read-as that keep 64 bits in those parts of `obs` where rounding might lose a signal."""
-        asked, words = asked_of(read_as), []
+    def words_needed(self, obs: Any, read_as: Sequence[str]) -> list[str]:
+        """Those for --read-as that give a large set room, and keep 64 bits where rounding might lose a signal."""
+        asked, words = asked_of(read_as), list[str]()
+        for table in (table for table in self.tables if asked.keys().isdisjoint(names_over(table.leaf.name))):
+            with suppress(LookupError, TypeError, ValueError):
+                words += table.more_room(obs)
         for leaf in (*self.joined, *(leaf for leaf, field in self.own.values() if not field.axes)):
             is_wide = isinstance(leaf.space, Box) and not np.can_cast(leaf.space.low.dtype, np.float32)
             if is_wide and asked.keys().isdisjoint(names_over(leaf.name)):
@@ -156,7 +169,9 @@ class Reader:
 def asked_of(read_as: Sequence[str]) -> dict[str, str]:
     asked = {name: how for name, _, how in (word.rpartition("=") for word in read_as)}
     for how in set(asked.values()) - {*AXES, "vector", "float64", "skip"}:
-        raise UserError(f"--read-as takes {', '.join(AXES)}, vector, float64 or skip, not {how}.")
+        if not WORD.fullmatch(how):
+            kinds = f"{', '.join(AXES)}, vector, float64, set, set:SIZE, graph:NODES:EDGES or skip"
+            raise UserError(f"--read-as takes {kinds}, not {how}.")
     return asked
 
 
@@ -168,9 +183,19 @@ def names_over(name: str) -> list[str]:
 def _usual_reading(leaf: Leaf, form: str) -> str:
     if getattr(leaf.space.dtype, "kind", "") == "U":
         return "skip"
+    if isinstance(leaf.space, Graph | gym.spaces.Sequence):
+        return "graph" if isinstance(leaf.space, Graph) else "set"
     if (axes := axes_of(leaf)) is None and form != "flat":
         raise ambiguous(leaf)
     return "hwc" if axes is None else axes or "vector"
+
+
+def no_encoder(leaf: Leaf) -> UserError:
+    way_out = f", or leave it out with --read-as {leaf.name}=skip" if leaf.name else ""
+    return UserError(
+        f"This script cannot read {leaf.name or 'the observation'}, in {leaf.space}, as a set or a graph. "
+        f"Use one that can, which solorl check names. Or pad it into a Box that is read as a vector{way_out}."
+    )
 
 
 def _size(leaf: Leaf) -> int:

@@ -29,7 +29,7 @@ class Script:
     memory: bool = False
     """Its policy carries a state from step to step."""
     images: bool = False
-    """It takes each image in an observation as a field of its own, beside one vector of all the rest."""
+    """It takes each image, set and graph in an observation as a field of its own, beside one vector of all the rest."""
     fields: bool = False
     """It takes each part of a Dict or Tuple observation as a field of its own."""
     goals: bool = False
@@ -101,13 +101,13 @@ def _read(name: str, source: bytes) -> Entry | None:
 
 
 def scripts_that_fit(args_base: str, spaces: Spaces, has_masks: bool) -> list[str]:
-    """For images, only those that convolve them."""
+    """For images, sets and graphs, only those with an encoder."""
     entries = [entry for entry in catalog() if entry.args_base == args_base and entry.script.fits(spaces, has_masks)]
     if any(abs(bound) >= UNBOUNDED for bound in (*spaces.action_low, *spaces.action_high)):
         entries = [entry for entry in entries if not entry.script.needs_bounds]
     has_goals = all(f"{name}_goal: " in spaces.obs_layout for name in ("achieved", "desired"))
     entries = [e for e in entries if e.script.goals and has_goals] + [e for e in entries if not e.script.goals]
-    needs_encoder = args_base != "PixelArgs" and (spaces.images or spaces.frame_stack)
+    needs_encoder = args_base != "PixelArgs" and spaces.needs_encoder
     return [entry.name for entry in entries if entry.script.images or not needs_encoder]
 
 

@@ -12,13 +12,13 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, On
 
 from solorl.errors import UserError
 
-VECTOR = "vector"  # the field that holds all of an observation but its images
+VECTOR = "vector"  # the field that holds all of an observation but its images, sets and graphs
 UNBOUNDED = 1e9  # environments often write a huge number where they mean no bound
 DISCRETE = (Discrete, MultiDiscrete, MultiBinary)
 ActionKind = Literal["continuous", "discrete", "multi_discrete", "mixed"]
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Field:
     """The form of one row of a field."""
 
@@ -29,6 +29,20 @@ class Field:
     low: float = 0.0
     high: float = 1.0
     """An image's bounds, or 0 and 1 if it has none."""
+    holds: Literal["", "set", "nodes", "edges"] = ""
+    """For a table whose rows are in no order. Its first column is 1, or 0 in padding. An edge's ends follow that."""
+    layout: str = ""
+    """What such a table was read from."""
+
+    def __eq__(self, other: object) -> bool:
+        """No weight depends on the room in a table."""
+        return isinstance(other, Field) and self._form() == other._form()
+
+    def __hash__(self) -> int:
+        return hash(self._form())
+
+    def _form(self) -> tuple[Any, ...]:
+        return self.shape[bool(self.holds) :], self.dtype, self.axes, self.low, self.high, self.holds, self.layout
 
 
 @dataclass(frozen=True)
@@ -177,6 +191,15 @@ class Spaces:
     def images(self) -> dict[str, Field]:
         return {name: form for name, form in self.obs_fields.items() if form.axes}
 
+    @property
+    def tables(self) -> dict[str, Field]:
+        """Sets, and the nodes and edges of graphs."""
+        return {name: form for name, form in self.obs_fields.items() if form.holds}
+
+    @property
+    def needs_encoder(self) -> bool:
+        return bool(self.images or self.tables or self.frame_stack)
+
     def blank_obs(self, rows: int) -> Any:
         blank = {name: np.zeros((rows, *f.shape), f.dtype) for name, f in (self.obs_fields or {"": self.obs}).items()}
         return blank.get("", blank)
@@ -201,9 +224,10 @@ class Spaces:
             names = list(self.agents)
             return "; ".join(f"{own} for {', '.join(names[row] for row in rows)}" for own, rows in self.groups)
         bounds = f" from {list(self.action_low)} to {list(self.action_high)}" if self.action_low else ""
-        images = ", ".join(f"{name or 'it'} read as a {f.axes} image" for name, f in self.images.items())
-        images = images and f" (with {images})"
-        return f"observations in {self.obs_layout}{images} and actions in {self.action_layout}{bounds}"
+        parts = [f"{name or 'it'} read as a {f.axes} image" for name, f in self.images.items()]
+        parts += [f"{name or 'it'} read from {f.layout}" for name, f in self.tables.items() if f.holds != "edges"]
+        read = f" (with {', '.join(parts)})" if parts else ""
+        return f"observations in {self.obs_layout}{read} and actions in {self.action_layout}{bounds}"
 
 
 def action_entries(action: gym.Space) -> dict[str, Any]:

@@ -22,6 +22,7 @@ from solorl.nn.precision import (
     with_faster_float32,
     with_forwards,
 )
+from solorl.nn.sets import SetEncoder
 
 Update = Callable[..., Any]
 
@@ -52,7 +53,8 @@ class Speedups:
         self._is_used, asked = True, self.args.precision
         if self.args.compile:
             update = compile_update(update, self.device, self.kept)
-        elif self.args.compile is None and self.may_compile and not self._has(nn.Conv2d):  # they would gain nothing
+        # Convolutions would gain nothing, and a compiled update would work through a set's padding too.
+        elif self.args.compile is None and self.may_compile and not self._has(nn.Conv2d, SetEncoder):
             update = self._compiled_if_it_pays(update)
         if not (wide := lowered_forwards(self.kept.values())):
             return update

@@ -9,8 +9,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from solorl.args import BUDGET_FLAGS, Args
-from solorl.errors import rounded
+from solorl.args import BUDGET_FLAGS, Args, CostLimit, cost_limit_of
+from solorl.errors import UserError, rounded
 from solorl.evaluation import BASELINES, Outcome
 from solorl.events import EVALUATION, RETURN
 from solorl.spaces import UNBOUNDED, Spaces
@@ -41,6 +41,17 @@ def _returns(outcomes: list[Outcome]) -> np.ndarray:
     return np.array([own.total for own in outcomes])
 
 
+def _costs(outcomes: list[Outcome], limit: CostLimit) -> list[float]:
+    costs = [own.last_infos[0].get(limit.key) for own in outcomes]
+    if None in costs:
+        raise UserError(f"In evaluation, no step's info has the {limit.key.removesuffix(':sum')!r} of --cost-key.")
+    return costs
+
+
+def excess_cost(outcomes: list[Outcome], limit: CostLimit) -> float:
+    return max(0.0, fmean(_costs(outcomes, limit)) - limit.most)
+
+
 @dataclass
 class Evidence:
     args: Args
@@ -50,6 +61,8 @@ class Evidence:
     """For each of TAGS, rows of step, seconds and value."""
     others: dict[str, list[Outcome]]
     """The first of the same episodes, as played by the baselines, the "sampled" policy and an "earlier" one."""
+    has_met_limit: bool = False
+    """Whether an evaluation along the way was within --cost-limit."""
 
     @property
     def is_held_out(self) -> bool:
@@ -78,7 +91,9 @@ class Evidence:
 
     @property
     def baselines(self) -> dict[str, float]:
-        return {name: fmean(_returns(self.others[name])) for name in BASELINES if name in self.others}
+        """One that breaks the cost limit is no rival."""
+        played, limit = {name: own for name, own in self.others.items() if name in BASELINES}, cost_limit_of(self.args)
+        return {name: fmean(_returns(own)) for name, own in played.items() if not (limit and excess_cost(own, limit))}
 
     @property
     def range(self) -> float:
@@ -128,7 +143,20 @@ def warnings_of(run: Evidence) -> list[str]:
     causes = [*_escapes_costs(run), *_bounds_too_wide(run), *_steps_of_wrong_size(run, has_failed)]
     if failures and not causes:
         causes = [*_never_rewarded(run), *_short_horizon(run), *_small_budget(run)]
-    return [*failures, *_worse_than_in_training(run), *causes, *_still_rising(run)]
+    return [*_over_the_limit(run), *failures, *_worse_than_in_training(run), *causes, *_still_rising(run)]
+
+
+def _over_the_limit(run: Evidence) -> Iterator[str]:
+    if not ((limit := cost_limit_of(run.args)) and excess_cost(run.final, limit)):
+        return
+    cost = Mean.of(_costs(run.final, limit))
+    found = f"The mean cost is {cost.value:.4g} (standard error {cost.error:.2g}), over --cost-limit {limit.most:g}."
+    if run.has_met_limit:
+        yield f"{found} The model met it in other episodes. More --eval-episodes would choose it more surely."
+    elif "sampled" in run.others and not excess_cost(run.others["sampled"], limit):
+        yield f"{found} No evaluation met it, but the policy does when it samples. Evaluate it with --stochastic."
+    else:
+        yield f"{found} No evaluation met it. Train for longer, raise --pid-ki, or check that any policy can."
 
 
 def _below_a_baseline(run: Evidence) -> Iterator[str]:
@@ -145,7 +173,7 @@ def _below_a_baseline(run: Evidence) -> Iterator[str]:
 
 
 def _collapsed(run: Evidence) -> Iterator[str]:
-    if len(run.curve) >= SPANS / 2:
+    if len(run.curve) >= SPANS / 2 and not cost_limit_of(run.args):  # meeting a limit may cost much of the return
         best, last = max(run.curve, key=lambda own: own.value - own.error), run.curve[-1]
         has_fallen = best.exceeds(last, 0.3 * run.range) and (
             run.is_held_out or best.exceeds(run.score, 0.3 * run.range)

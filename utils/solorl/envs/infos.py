@@ -119,7 +119,7 @@ class InfoLog:
         return {key: [row.get(key) for row in rows] for key in self.keys}
 
     def _look_up(self, infos: Sequence[Info], key: str) -> tuple[np.ndarray, np.ndarray]:
-        numbers, is_given = _numbers(infos, key)
+        numbers, is_given = numbers_in(infos, key)
         if is_given.any() and parse_key(key)[0] in ("is_success", "success"):
             self._successes.add(key)
         return numbers, is_given
@@ -139,7 +139,7 @@ class Totals:
 
     def add(self, infos: Sequence[Info], rows: np.ndarray | None = None) -> None:
         for name, (steps, total, highest, lowest) in self._states.items():
-            numbers, is_given = _numbers(infos, name)
+            numbers, is_given = numbers_in(infos, name)
             at, numbers = is_given if rows is None else rows[is_given], numbers[is_given]
             steps[at] += 1
             total[at] += numbers
@@ -155,7 +155,7 @@ class Totals:
         return values
 
 
-def _numbers(infos: Sequence[Info], name: str) -> tuple[np.ndarray, np.ndarray]:
+def numbers_in(infos: Sequence[Info], name: str) -> tuple[np.ndarray, np.ndarray]:
     """An entry's value in each info, and whether it is there."""
     values = column(infos, name)
     if isinstance(values, np.ndarray):
@@ -170,5 +170,5 @@ def _to_number(key: str, value: Any) -> float:
     if isinstance(value, int | float):
         return float(value)
     if not (np.size(value) == 1 and np.asarray(value).dtype.kind in "biuf"):
-        raise UserError(f"--log-info takes entries that are a number or a boolean, and {key} is {value!r}.")
+        raise UserError(f"The info's entry {key} must be a number or a boolean, and it is {value!r}.")
     return float(np.asarray(value).item())

@@ -26,6 +26,7 @@ from solorl.envs.lookup import (
     spec_for_object,
 )
 from solorl.envs.wrappers import (
+    CostInInfo,
     Guard,
     KeptOpen,
     NarrowActions,
@@ -33,6 +34,7 @@ from solorl.envs.wrappers import (
     load_wrappers,
     own_time_limit,
     refuse_misleading,
+    taking_six_values,
     wrapped,
 )
 from solorl.errors import UserError, WrongScript, note
@@ -216,7 +218,7 @@ class EnvConfig:
         """The words for --read-as that an environment from `make` needs, given one or more of its observations."""
         if self.spec().id in BATCHED_BACKENDS and PRIVILEGED in getattr(env.observation_space, "spaces", ()):
             return [] if any(word.startswith(f"{PRIVILEGED}=") for word in self.read_as) else [f"{PRIVILEGED}=skip"]
-        return [] if self.is_builtin else schema_of(env).too_fine_for_float32(obs, self.read_as)
+        return [] if self.is_builtin else schema_of(env).words_needed(obs, self.read_as)
 
     def example(self) -> EnvProbe:
         self.maker()  # imports the user's modules, which may draw random numbers, and only do so once
@@ -273,9 +275,10 @@ def _create(spec: EnvSpec) -> Any:
         mujoco.set_mju_user_warning(_mujoco_warning)
     if spec.id in (FACTORY, PETTINGZOO) and callable(spec.entry_point):
         env, limit = spec.entry_point(**deepcopy(spec.kwargs)), spec.max_episode_steps
-        return gym.wrappers.TimeLimit(env, limit) if limit and isinstance(env, gym.Env) else env
+        return gym.wrappers.TimeLimit(CostInInfo(env), limit) if limit and isinstance(env, gym.Env) else env
     if spec.entry_point:
-        return gym.make(spec)
+        env = gym.make(spec)
+        return env if str(spec.entry_point).startswith("gymnasium.") else taking_six_values(env)
     return integration("native").VectorOfOne(spec)
 
 

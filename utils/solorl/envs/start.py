@@ -32,7 +32,7 @@ def start_envs(
     `share` are the numbers of the sub-environments that this process steps: all, except under torchrun.
     """
     args, config, example = request.args, request.config, request.example
-    args_base = {"teams": "TeamArgs", "games": "GameArgs"}.get(config.adapter, "Args")
+    args_base = {"teams": "TeamArgs", "games": "GameArgs", "search": "GameArgs"}.get(config.adapter, "Args")
     require_fit(script, args.env_id, example.spaces, example.masks == "given", args_base)
     if eval_config is not config:
         require_same_spaces(eval_config, example.spaces)

@@ -30,7 +30,23 @@ Wrapper = tuple[Callable[..., Any], dict[str, Any]]
 MISSING = object()
 
 
-class Guard(gym.Wrapper):
+class CostInInfo(gym.Wrapper):
+    """Takes Safety-Gymnasium's step too, whose third of six values is a cost, and moves that into the info."""
+
+    def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict]:
+        result: Any = self.env.step(action)
+        return (*result[:2], *result[3:5], {**result[5], "cost": result[2]}) if len(result) == 6 else result
+
+
+def taking_six_values(env: gym.Env) -> gym.Env:
+    """gymnasium's TimeLimit unpacks five, so the conversion goes beneath it."""
+    for layer in _layers(env):
+        if type(layer) is gym.wrappers.TimeLimit:
+            layer.env = CostInInfo(layer.env)
+    return env
+
+
+class Guard(CostInInfo):
     """Refuses the old gym API. Passes a seed on to the spaces too, which environments sample for random starts.
 
     The outermost one holds the `schema` by which the environment is read.
@@ -56,7 +72,7 @@ class Guard(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict]:
         try:
-            obs, reward, terminated, truncated, info = self.env.step(action)
+            obs, reward, terminated, truncated, info = super().step(action)
         except ValueError as error:
             *_, (frame, _) = traceback.walk_tb(error.__traceback__)
             # The innermost wrapper, ours or gymnasium's, has failed to unpack the old API's four values.

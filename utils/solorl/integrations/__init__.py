@@ -15,6 +15,7 @@ MODULES = {
     "pixels": "integrations.atari",
     "teams": "integrations.teams",
     "games": "integrations.games",
+    "search": "integrations.search",
     "jax_vector": "integrations.jax_vector",
     # The rest.
     "pool_tasks": "integrations.envpool_tasks",

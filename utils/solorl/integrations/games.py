@@ -25,15 +25,14 @@ from solorl.errors import UserError
 from solorl.evaluation import Player
 from solorl.formats import from_stored
 from solorl.integrations.pettingzoo import agents_mask_method, takes_turns
+from solorl.integrations.positions import OWN_TURN, Position
 from solorl.masks import MASK_KEY
 from solorl.migrations import load_state
 from solorl.model import matches_fingerprint, read_model
 from solorl.records import Fields, map_fields, put_rows
-from solorl.schema import schema_of
+from solorl.schema import Reader, schema_of
 from solorl.seeding import generators_kept
 from solorl.spaces import Spaces
-
-OWN_TURN = "is_own_turn"
 
 
 class Game(gym.Env):
@@ -73,6 +72,16 @@ class Game(gym.Env):
             best = max((total for agent, total in self._returns.items() if agent != self.seat), default=0)
             info |= {"win": own > best, "draw": own == best, "loss": own < best}
         return obs, self._returns[self.seat] - before, terminated, truncated, info
+
+    def position(self, read: Reader) -> Position:
+        """For a search, while the game goes on."""
+        obs, info = self._view(self.env.agent_selection)
+        return Position(self, read, (obs, 0.0, False, False, info))
+
+    def require_zero_sum(self) -> None:
+        returns = self._returns.values()
+        if len(returns) > 1 and abs(sum(returns)) > 1e-6 * max(map(abs, returns)):
+            raise UserError(f"The search takes one player's gain for the other's loss, but they got {self._returns}.")
 
     def _move(self, action: Any) -> None:
         self.env.step(action)

@@ -35,7 +35,7 @@ def recording(dataset_id: str, config: EnvConfig, algorithm: str) -> Iterator[Ca
     from minari.dataset.minari_storage import MinariStorage
     from minari.namespace import create_namespace, list_local_namespaces
 
-    if config.adapter in ("teams", "games"):
+    if config.adapter in ("teams", "games", "search"):
         raise UserError("--save-dataset records one agent on its own, and this model plays with or against others.")
     if not ID.fullmatch(dataset_id):
         raise UserError(f"--save-dataset takes a Minari id that ends in a version, {ID_FORM}, not {dataset_id}.")

@@ -67,8 +67,11 @@ def agents_mask_method(env: Any, agent: Any) -> Callable[[], Any] | None:
         return None
     if inspect.signature(method).parameters:
         return partial(method, agent)
-    row = env.possible_agents.index(agent)
-    return lambda: masks.get(agent) if isinstance(masks := method(), dict) else masks[row]
+    return partial(_own_mask, method, agent, env.possible_agents.index(agent))  # unlike a closure, it can be copied
+
+
+def _own_mask(method: Callable[[], Any], agent: Any, row: int) -> Any:
+    return masks.get(agent) if isinstance(masks := method(), dict) else masks[row]
 
 
 def with_masks_in_infos(env: Any) -> Any:

@@ -11,7 +11,7 @@ from torch import Tensor
 from solorl.envs.make import EnvConfig
 from solorl.errors import UserError
 from solorl.records import Fields, map_fields
-from solorl.schema import RAW, Schema
+from solorl.schema import RAW, Schema, no_encoder
 from solorl.spaces import VECTOR, Field, Spaces
 
 IMAGE = "image"  # the name of one that is an agent's whole observation
@@ -26,6 +26,8 @@ class TeamSchema(Schema):
     def __init__(self, members: dict[str, tuple[gym.Space, gym.Space]], config: EnvConfig) -> None:
         form = "images" if config.obs_form == "fields" else config.obs_form
         self.members = [Schema(*spaces, form, config.read_as) for spaces in members.values()]
+        for table in (table for own in self.members for table in own.tables):
+            raise no_encoder(table.leaf)
         self.agents = {name: own.spaces for name, own in zip(members, self.members, strict=True)}
         size, images = max(own.obs_size for own in self.agents.values()), dict[str, Field]()
         for name, field in (pair for own in self.agents.values() for pair in own.images.items()):

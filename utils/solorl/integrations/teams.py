@@ -181,7 +181,7 @@ class Team(gym.Env):
     def too_fine(self, read_as: Sequence[str]) -> list[str]:
         """The words for --read-as that the agents' latest observations need."""
         latest = [(i, self._given[agent]) for agent, i in self._index.items() if self._given.get(agent) is not None]
-        return sorted({word for i, obs in latest for word in self.members[i].too_fine_for_float32(obs, read_as)})
+        return sorted({word for i, obs in latest for word in self.members[i].words_needed(obs, read_as)})
 
     def render(self) -> Any:
         return self.env.render()

@@ -1,43 +1,66 @@
-"""From observations with any images and vectors in them to one row of features."""
+"""From observations with any images, sets, graphs and vectors in them to one row of features."""
 
 import math
+from collections.abc import Callable
+from functools import partial
 from typing import Any, cast
 
 import torch
 from torch import Tensor, nn
 
+from solorl.nn.sets import SetEncoder
 from solorl.schema import image_shape
-from solorl.spaces import VECTOR, Field, Spaces
+from solorl.spaces import VECTOR, Spaces
 
 GAIN = 0.25  # at full size, so many features drown a few dials, and a new critic's errors drown rare rewards
 PIXELS_IN_CACHE = 2**20  # a whole rollout at once would spend more on fresh memory than on arithmetic
 
 
 class Encoder(nn.Module):
-    """Takes what `ObsNormalizer` gives, and returns [..., size]: each image's `features`, then the vector."""
+    """Takes what `ObsNormalizer` gives, and returns [..., size]: each image's `features`, those of each set and graph,
+    and then the vector.
 
-    def __init__(self, spaces: Spaces, layer_norm: bool = False, features: int = 256) -> None:
+    `image_network` replaces the convolutions. Given an image's channels, height and width, and then `features`, it
+    returns a module that takes a batch of those images.
+    """
+
+    def __init__(
+        self,
+        spaces: Spaces,
+        layer_norm: bool = False,
+        features: int = 256,
+        image_network: Callable[[int, int, int, int], nn.Module] | None = None,
+    ) -> None:
         super().__init__()
-        self._names, self.size, self.networks = list(spaces.images), spaces.obs_size, nn.ModuleList()
+        self._names, self.networks = list(spaces.images), nn.ModuleList()
         for field in spaces.images.values():
-            self.networks.append(ImageEncoder(field, layer_norm, features))
-            self.size += features
+            build = image_network or partial(_convolutions, layer_norm=layer_norm)
+            self.networks.append(ImageEncoder(build(*image_shape(field), features)))
+        self._tables, self.sets = list[tuple[str, ...]](), nn.ModuleList()
+        for name, field in spaces.tables.items():
+            if field.holds != "edges":
+                self._tables.append((name, name.removesuffix("nodes") + "edges") if field.holds == "nodes" else (name,))
+                self.sets.append(SetEncoder(spaces.obs_size, *(spaces.tables[own] for own in self._tables[-1])))
+        self.size = spaces.obs_size + features * len(self.networks) + SetEncoder.size * len(self.sets)
 
     def __call__(self, x: Any) -> Tensor:
-        return super().__call__(x) if self._names else x  # a module's call is slow beside a small network's work
+        # A module's call is slow beside a small network's work.
+        return super().__call__(x) if self._names or self._tables else x
 
     def forward(self, x: Any) -> Tensor:
         fields = x if isinstance(x, dict) else {"": x}
         features = [network(fields[name]) for name, network in zip(self._names, self.networks, strict=True)]
+        for names, network in zip(self._tables, self.sets, strict=True):
+            features.append(GAIN * network(fields.get(VECTOR), *(fields[name] for name in names)))
         return torch.cat([*features, fields[VECTOR]] if VECTOR in fields else features, -1)
 
 
 class ImageEncoder(nn.Module):
     """From [..., channel, height, width] to [..., features]."""
 
-    def __init__(self, field: Field, layer_norm: bool, features: int) -> None:
+    def __init__(self, layers: nn.Module) -> None:
         super().__init__()
-        self.layers = _convolutions(*image_shape(field), layer_norm, features)
+        self.layers = layers
 
     def forward(self, images: Tensor) -> Tensor:
         rows = images.reshape(-1, *images.shape[-3:])
@@ -54,7 +77,7 @@ class _Flatten(nn.Module):
         return x.permute(0, 2, 3, 1).flatten(1)
 
 
-def _convolutions(channels: int, height: int, width: int, layer_norm: bool, features: int) -> nn.Sequential:
+def _convolutions(channels: int, height: int, width: int, features: int, layer_norm: bool) -> nn.Sequential:
     """The layers of Mnih et al., 2015, where they fit, and else two small ones."""
     layers: list[nn.Conv2d]
     if (side := min(height, width)) >= 36:

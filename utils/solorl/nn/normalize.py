@@ -44,16 +44,19 @@ class Normalizer(nn.Module):
             return
         samples = x.detach().reshape(-1, *self.mean.shape).to(self.exact_mean.dtype)
         var, mean = torch.var_mean(samples, dim=0, correction=0)
+        self._merge(mean, var, len(samples), _precision(x))
+
+    def _merge(self, mean: Tensor, var: Tensor, count: int | Tensor, precision: torch.dtype) -> None:
         if self._is_inherited:
             self._is_inherited = False
             is_foreign = self._would_clip(mean, var)
             self.exact_mean.copy_(mean.where(is_foreign, self.exact_mean))
             self.exact_var.copy_(var.where(is_foreign, self.exact_var))
             self.count.copy_(self.count.clamp(max=FRESH_COUNT).where(is_foreign.any(), self.count))
-        share = len(samples) / self.count.add_(len(samples)).to(samples.dtype)
+        share = count / self.count.add_(count).to(mean.dtype).clamp(min=1)
         self.var.copy_(self.exact_var.lerp_(torch.addcmul(var, 1 - share, (mean - self.exact_mean).square()), share))
         self.mean.copy_(self.exact_mean.lerp_(mean, share))
-        std, rounding = self.exact_var.sqrt(), self.exact_mean.abs() * torch.finfo(_precision(x)).eps
+        std, rounding = self.exact_var.sqrt(), self.exact_mean.abs() * torch.finfo(precision).eps
         # A constant entry's weights are never trained, and the least change in it would count as many deviations.
         self.std.copy_(torch.where(std > rounding, std, math.inf if self.std.ndim else rounding).clamp_(min=1e-30))
 
@@ -113,6 +116,29 @@ class ImageNormalizer(Normalizer):
             self.std.copy_(self.std.maximum(self.reach / LIMIT))
 
 
+class TableNormalizer(Normalizer):
+    """For a set, or a graph's nodes or edges. All rows share the statistics, and padding adds nothing to them."""
+
+    def __init__(self, field: Field, enabled: bool) -> None:
+        self._kept = 3 if field.holds == "edges" else 1  # columns that are no features
+        super().__init__(field.shape[1] - self._kept, enabled=enabled)
+
+    def forward(self, x: Tensor) -> Tensor:
+        if x.is_cpu and not torch.compiler.is_compiling():  # so that spare room costs no time
+            used = (x[..., 0] > 0.5).reshape(-1, x.shape[-2]).any(0).nonzero()
+            x = x[..., : int(used[-1]) + 1 if len(used) else 1, :]
+        return torch.cat([x[..., : self._kept].float(), super().forward(x[..., self._kept :])], -1)
+
+    def update(self, x: Tensor) -> None:
+        if self.enabled and self.mean.numel():
+            rows = x.detach().reshape(-1, x.shape[-1]).to(self.exact_mean.dtype)
+            is_present, rows = rows[:, :1] > 0.5, rows[:, self._kept :]
+            count = is_present.sum()
+            mean = (rows * is_present).sum(0) / count.clamp(min=1)
+            var = ((rows - mean) * is_present).square().sum(0) / count.clamp(min=1)
+            self._merge(mean, var, count, _precision(x))
+
+
 class ObsNormalizer(Normalizer):
     """A `Normalizer` for observations. It keeps fields' names, and gives images as [..., channel, height, width].
 
@@ -123,16 +149,16 @@ class ObsNormalizer(Normalizer):
     def __init__(self, spaces: Spaces, enabled: bool = True, one_hots: bool = True) -> None:
         super().__init__(spaces.obs_size, enabled=enabled)
         self._scales_vector = one_hots or not spaces.obs_layout.startswith(("Discrete", "MultiDiscrete"))
-        self._names, self.images = list(spaces.images), nn.ModuleList()
-        for field in spaces.images.values():
-            self.images.append(ImageNormalizer(field, enabled))
+        self._names = [*spaces.images, *spaces.tables]
+        self.images = nn.ModuleList(ImageNormalizer(field, enabled) for field in spaces.images.values())
+        self.tables = nn.ModuleList(TableNormalizer(field, enabled) for field in spaces.tables.values())
 
     def __call__(self, x: Any) -> Any:
         return super().__call__(x) if self._names else super().forward(x)
 
     def forward(self, x: Any) -> Any:
         fields = x if isinstance(x, dict) else {"": x}
-        scaled = {name: own(fields[name]) for name, own in zip(self._names, self.images, strict=True)}
+        scaled = {name: own(fields[name]) for name, own in zip(self._names, [*self.images, *self.tables], strict=True)}
         return scaled.get("", scaled | ({VECTOR: super().forward(x[VECTOR])} if VECTOR in fields else {}))
 
     def fit(self, batches: Iterable[Any]) -> None:
@@ -144,5 +170,5 @@ class ObsNormalizer(Normalizer):
         fields = x if isinstance(x, dict) else {"" if self._names else VECTOR: x}
         if VECTOR in fields and self._scales_vector:
             super().update(fields[VECTOR])
-        for name, own in zip(self._names, self.images, strict=True):
+        for name, own in zip(self._names, [*self.images, *self.tables], strict=True):
             cast(Normalizer, own).update(fields[name])

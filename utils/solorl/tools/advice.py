@@ -4,11 +4,12 @@ import textwrap
 import time
 from contextlib import closing
 from dataclasses import dataclass, field
+from itertools import islice
 from typing import Any, get_args, get_type_hints
 
 import numpy as np
 
-from solorl.args import Args, ResetOptions, flag, given_names
+from solorl.args import Args, CostArgs, ResetOptions, flag, given_names
 from solorl.baselines import random_actions
 from solorl.cli import parse, parse_args
 from solorl.configs import Recipient, by_flag, with_configs, words_for
@@ -22,12 +23,14 @@ from solorl.formats import encoded
 from solorl.integrations import integration
 from solorl.integrations.atari import PixelArgs
 from solorl.integrations.games import GameArgs
+from solorl.integrations.search import why_unsearchable
 from solorl.integrations.teams import TeamArgs
-from solorl.script import Entry, catalog, listed, scripts_that_fit
+from solorl.script import Entry, advice, catalog, listed, scripts_that_fit
 from solorl.seeding import ForkedRng, generators_kept
 from solorl.tools.findings import LEVELS, Findings, examine
 from solorl.tools.hidden_state import gain_from_history
 from solorl.tools.planning import Task, choose, duration, flags_for_speed
+from solorl.tools.random_play import play
 
 KINDS = Args, TeamArgs, GameArgs, PixelArgs
 # Ray is left out, since it would start a cluster.
@@ -164,8 +167,21 @@ def _advise(words: list[str], flags: dict[str, list[str]], args: Args, config: E
         _say(duration(entry, planned, task))
     if task.hidden_state and not entry.script.memory:
         _say(f"In random play {task.hidden_state}. Add what the observation lacks, or stack a few.")
+    if base == "GameArgs" and spaces.action_kind == "discrete" and not why_unsearchable(config):
+        _say(
+            f"Random play shows no chance or hidden information, so a search can play it better. {advice('SearchArgs')}"
+        )
+    if base == "Args" and is_sound and _reports_a_cost(config):
+        _say(
+            f"Each step's info has a cost, which that script ignores. Is it to stay under a limit? {advice('CostArgs')}"
+        )
     if len(scripts) > 1:
         _say(f"Others that fit: {listed(name for name in scripts if name != entry.name)}.")
+
+
+def _reports_a_cost(config: EnvConfig) -> bool:
+    with closing(config.make()) as env:
+        return any(CostArgs.cost_key in moment.info for moment in islice(play(env, config, 0, 0), 1, 2))
 
 
 def _way_to_start(entry: Entry, words: list[str], args: Args, has_env: bool) -> str:

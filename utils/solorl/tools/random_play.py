@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from copy import deepcopy
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 import gymnasium as gym
@@ -24,6 +24,7 @@ class Moment:
     terminated: bool = False
     truncated: bool = False
     state: np.ndarray | None = None
+    info: dict[str, Any] = field(default_factory=dict)
 
     def frozen(self) -> tuple[Any, ...]:
         """What a replay must repeat."""
@@ -43,6 +44,7 @@ def play(env: gym.Env, config: EnvConfig, episode: int, seed: int | None) -> Ite
             moment.rewards = info[ROSTER].reward if moment.step else moment.rewards
         else:
             moment.seen = {"": (env.observation_space, obs)}
+        moment.info = info
         yield moment
         mask = read(obs, info, moment.terminated, moment.truncated).get("mask")
         if moment.terminated or moment.truncated:

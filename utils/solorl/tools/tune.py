@@ -11,6 +11,7 @@ from typing import Any
 from solorl.args import Count, Whole
 from solorl.errors import UserError, command_line, import_extra, near_match, note
 from solorl.events import EVALUATION, RETURN, read_events
+from solorl.formats import load
 from solorl.system import write_bytes
 from solorl.tools.jobs import (
     Algo,
@@ -141,6 +142,8 @@ class Search:
             raise RunFailed(f"FAILED. {not_charted(self._metric, job.folder)}")
         if why := stops_early(self._metric, read_events(job.folder, [EVALUATION, RETURN, self._metric]).points):
             raise RunFailed(f"FAILED. {job.folder} has no score. {why}")
+        if load(job.folder / "config.json", "config").get("met_cost_limit") is False:
+            raise RunFailed(f"FAILED. {job.folder} never met its --cost-limit.")
         return evaluations[-1][1]
 
     def _is_behind(self, point: int, value: float) -> bool:

@@ -29,7 +29,7 @@ class Table:
         elif isinstance(space, Sequence) and self._kind == "set":
             elements, kind = {"set": space.feature_space}, "Stack" if space.stack else "Sequence"
         elif isinstance(space, Box) and len(space.shape) > 1 and self._kind == "set":
-            elements, kind, room = {"set": Box(-np.inf, np.inf, space.shape[1:], space.dtype)}, "Rows", space.shape[:1]  # type: ignore[arg-type, assignment]
+            elements, kind, room = {"set": Box(-np.inf, np.inf, space.shape[1:], space.dtype)}, "Rows", space.shape[:1]  # type: ignore[assignment]
         else:
             needs = "a Graph" if self._kind == "graph" else "a Sequence, or a Box with rows"
             raise UserError(f"--read-as {self._kind} needs {needs}, but {name or 'the observation'} is {space}.")

@@ -35,7 +35,10 @@ class CostInInfo(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict]:
         result: Any = self.env.step(action)
-        return (*result[:2], *result[3:5], {**result[5], "cost": result[2]}) if len(result) == 6 else result
+        if len(result) != 6:
+            return result
+        obs, reward, cost, terminated, truncated, info = result
+        return obs, reward, terminated, truncated, {**info, "cost": cost}
 
 
 def taking_six_values(env: gym.Env) -> gym.Env:

@@ -53,7 +53,7 @@ class _Loader(pickle.Unpickler):
 def copy_of(game: Any) -> Any:
     """deepcopy is several times slower, and silently gives a new game for all of PettingZoo's own."""
     dumper = _Dumper(file := io.BytesIO())
-    dumper.shared = shared = []
+    dumper.shared = shared = list[Any]()
     try:
         dumper.dump(game)
     except (TypeError, NotImplementedError, pickle.PicklingError) as error:

@@ -37,7 +37,7 @@ class SetEncoder(nn.Module):
     def __init__(self, vector_size: int, elements: Field, edges: Field | None = None) -> None:
         super().__init__()
         self.embed, self.mix = _layer(elements.shape[1] - 1 + vector_size), _layer(WIDTH + self.size)
-        self.rounds = nn.ModuleList(MessagePassing(edges.shape[1] - 3) for _ in range(ROUNDS)) if edges else []
+        self.rounds = nn.ModuleList([MessagePassing(edges.shape[1] - 3) for _ in range(ROUNDS)] if edges else [])
 
     def forward(self, vector: Tensor | None, elements: Tensor, edges: Tensor | None = None) -> Tensor:
         is_present, x = (elements[..., :1] > 0.5).float(), elements[..., 1:]

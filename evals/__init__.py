@@ -1,4 +1,4 @@
-"""Reload a saved model and rerun episodes, with gymnasium alone. The names in __init__.pyi are public."""
+"""Load a saved model and evaluate it, without a training backend. The names in __init__.pyi are public."""
 
 import lazy_loader
 

@@ -8,10 +8,10 @@ from solorl import Fraction
 
 @dataclass(kw_only=True)
 class Flags(cli.Flags):
-    """Reload a model of the DQN family and rerun episodes."""
+    """Load a model of the DQN family and evaluate it."""
 
     epsilon: Fraction = 0.0
-    """the chance of a random action at each step"""
+    """probability of a random action at each step"""
 
 
 if __name__ == "__main__":

@@ -8,20 +8,20 @@ from solorl.cli import clean_exit, parse
 
 @dataclass(kw_only=True)
 class Flags:
-    """Write a model's deterministic policy as an ONNX file, with its normalisation and action scaling inside."""
+    """Export a model's deterministic policy to ONNX, including its observation normalisation and action scaling."""
 
     model_path: str
-    """a model file, a run's folder or hf://OWNER/NAME[@REVISION]"""
+    """a model file, a run folder, or hf://OWNER/NAME[@REVISION] for the Hugging Face Hub"""
     output: Path
     """the .onnx file to write"""
     script: str | None = None
-    """the copied and edited script that trained the model"""
+    """path of the script that trained the model, if that was an edited copy; the file is executed"""
 
 
 def main() -> None:
     with clean_exit():
         flags = parse(Flags)
-        from evals.onnx_files import export  # only now, as --help needs no torch
+        from evals.onnx_files import export  # imported late, so that --help does not load torch
 
         description = export(flags.model_path, flags.output, script=flags.script)
         print(f"Wrote {flags.output}\n{description}")

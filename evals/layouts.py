@@ -1,4 +1,4 @@
-"""Rebuilding an environment's spaces from what a model stores of them."""
+"""Rebuild an environment's spaces from the description that a model file stores."""
 
 import math
 import re
@@ -18,7 +18,7 @@ KEY = re.compile(r"(.*?): (?=[A-Z]\w*\()", re.DOTALL)
 
 
 def schema_for(spaces: Spaces, form: str, read_as: list[str]) -> Schema:
-    """One that reads observations and writes actions as the model's did."""
+    """Build a schema that encodes observations and decodes actions as in the model's training."""
     if spaces.frame_stack:
         return Schema(Box(0, 255, spaces.obs_shape, np.uint8), _action_space(spaces), "images", ["chw"])
     whole, asked, words, parts = _parsed(spaces.obs_layout)[0], asked_of(read_as), [], {}
@@ -77,9 +77,9 @@ def _as_space(parts: Any) -> gym.Space:
 
 
 def _parsed(layout: str) -> tuple[gym.Space, str]:
-    """Undo `layout_of` for the space that `layout` starts with, and give the rest. A Box comes without bounds."""
+    """Invert `layout_of` for the first space in `layout`. Also returns the remaining text. A Box is unbounded."""
     if not (found := KIND.match(layout)):
-        raise UserError(f"predict cannot read the model's space at {layout!r}. Use solorl.Player.")
+        raise UserError(f"predict cannot read the model's space at {layout!r}. Use solorl.Player instead.")
     kind, rest = found[1], layout[found.end() :]
     if kind in ("Dict", "Tuple", "OneOf"):
         keys, parts = [], []
@@ -102,4 +102,4 @@ def _parsed(layout: str) -> tuple[gym.Space, str]:
         return MultiDiscrete(numbers[0], start=(numbers[1:] or [None])[0]), rest
     if kind == "MultiBinary":
         return MultiBinary(numbers), rest
-    return Box(-np.inf, np.inf, numbers) if kind == "Box" else Text(1), rest  # no other kind is read
+    return Box(-np.inf, np.inf, numbers) if kind == "Box" else Text(1), rest  # a placeholder: other kinds are ignored

@@ -1,4 +1,4 @@
-"""Opening a model file, and playing episodes with it."""
+"""Load a model file and evaluate its policy."""
 
 import itertools
 import json
@@ -42,12 +42,15 @@ UNKNOWN_ORIGIN: dict[str, Any] = {
 
 
 def load_policy(path: str | Path, *, script: str | Path | None = None) -> Any:
-    """The `Policy` in a model file or run folder, on the CPU. `script` is the edited copy that trained it, if any."""
+    """Load the `Policy` from a model file or run folder, on the CPU.
+
+    If an edited copy of a script trained the model, pass that file as `script`.
+    """
     return _build_policy(read_model(path), model_file(path), script)
 
 
 def _build_policy(model: dict[str, Any], path: Path, script: str | Path | None) -> Any:
-    advice = "Name the script that trained it with --script, which runs that file."
+    advice = "Pass the script that trained it with --script, which executes that file."
     run_dir = path.parent.parent if path.parent.name == "models" else path.parent
     if (kept := run_dir / "script.py").exists():
         advice += f" The run kept a copy: {command_line('--script', kept)}"
@@ -55,7 +58,7 @@ def _build_policy(model: dict[str, Any], path: Path, script: str | Path | None) 
     if module is None:
         raise UserError(f"{path} comes from {model['algorithm']}.py, which is not one of solorl's scripts. {advice}")
     mismatch = f"{script or 'algos/' + model['algorithm'] + '.py'} is not the code that trained {path}"
-    with torch.random.fork_rng(devices=[]):  # initial weights are drawn, then overwritten
+    with torch.random.fork_rng(devices=[]):  # building the network draws random initial weights
         try:
             policy = module.Policy(Spaces.from_stored(model["spaces"]), from_stored(module.Args, model["args"])).eval()
             load_state(policy, model["policy"])
@@ -64,7 +67,10 @@ def _build_policy(model: dict[str, Any], path: Path, script: str | Path | None) 
         if not matches_fingerprint(policy, model["fingerprint"]):
             raise UserError(f"{mismatch}: it gives other outputs for the same observations. {advice}")
     if model["is_copy"] and not script:
-        note(f"Note: an edited copy trained {path}. solorl's script gives the same outputs, but may sample otherwise.")
+        note(
+            f"Note: an edited copy trained {path}. solorl's original script gives the same outputs, but may sample "
+            "actions differently. Pass --script to use the copy."
+        )
     return with_origin(policy, model, is_own=False)
 
 
@@ -90,10 +96,11 @@ def evaluate(
     simulations: int | None = None,
     save_dataset: str | None = None,
 ) -> Evaluation:
-    """Play episodes with a model file or run folder. The arguments are the flags of `python -m evals`.
+    """Evaluate a model file or run folder, and return an `Evaluation`.
 
-    In place of the path, it takes `result.policy`, what `load` or `load_policy` gave, or a function from an observation
-    to an action. `env` is an environment or a function that makes one, in place of the model's own.
+    The keyword arguments are the flags of `python -m evals` and of the family modules, such as `evals.ppo_eval`. `path`
+    can also be `result.policy`, the result of `load` or `load_policy`, or a function from an observation to an action.
+    `env` replaces the model's environment: pass an environment or a function that makes one.
     """
     if eval_episodes < 1:
         raise UserError(f"--eval-episodes must be at least 1, not {eval_episodes}.")
@@ -102,14 +109,14 @@ def evaluate(
     is_file = isinstance(path, str | os.PathLike)
     policy = load_policy(path, script=script) if is_file else _policy_in_memory(path, stochastic)
     if not hasattr(policy, ORIGIN) and env is None and env_id is None:
-        raise UserError("This policy does not say what it was trained on. Give env or env_id.")
+        raise UserError("This policy has no stored environment. Give env or env_id.")
     model = getattr(policy, ORIGIN, UNKNOWN_ORIGIN)
     if epsilon and not (model["spaces"] and model["spaces"]["action_kind"].endswith("discrete")):
-        raise UserError("--epsilon needs a model of one agent with discrete actions, and this is not one.")
+        raise UserError("--epsilon works only for single-agent models with discrete actions. Leave it out.")
 
     if simulations is not None:
         if simulations < 0 or not hasattr(policy, "simulations"):
-            raise UserError("--simulations takes 0 or more, for a model that searches.")
+            raise UserError("--simulations must be at least 0, and works only for models that use tree search.")
         policy.simulations = simulations
 
     overrides: dict[str, Any] = {
@@ -145,17 +152,17 @@ def evaluate(
 
 
 def _policy_in_memory(given: Any, stochastic: bool) -> Any:
-    """A copy of a network, so that one in training keeps its device and its mode."""
+    """Copy a network, so that one that is still training keeps its device and its train/eval mode."""
     policy = given if callable(given) else getattr(given, "policy", None)
     if isinstance(policy, torch.nn.Module) and hasattr(policy, "act"):
         return deepcopy(policy).cpu().eval()
     if isinstance(policy, torch.nn.Module) or not callable(policy):
         raise UserError(
-            f"evaluate takes a path, a solorl policy or a function from an observation to an action, and not a "
+            "evaluate takes a path, a solorl policy or a function from an observation to an action, not a "
             f"{type(given).__name__}."
         )
     if stochastic:
-        raise UserError("--stochastic cannot reach into a function. Let the function sample by itself.")
+        raise UserError("--stochastic does not apply to a plain function. Sample actions inside the function.")
     return policy
 
 
@@ -178,7 +185,10 @@ def make_env(
     env_kwargs: dict[str, Any] | None = None,
     reset_options: ResetOptions | None = None,
 ) -> gym.Env:
-    """The model's environment as its policy sees it, with any preprocessing. With `render`, it draws RGB arrays."""
+    """Make the model's environment, with the preprocessing that its policy expects.
+
+    With `render=True`, its render mode is `rgb_array`. The other arguments are as for `evaluate`.
+    """
     overrides = {"env_id": env_id, "env_kwargs": env_kwargs, "reset_options": reset_options, "env_wrapper": env_wrapper}
     return _env_config_of(read_model(path), overrides, env).make(render)
 
@@ -190,25 +200,28 @@ def _env_config_of(model: dict[str, Any], flags: dict[str, Any], env: Any, is_ow
     if "env_wrapper" in overrides:
         overrides["env_wrapper"] = words_of(overrides["env_wrapper"])
     if "sticky_actions" in overrides.keys() - trained.keys():
-        raise UserError("--sticky-actions is for the models of the Atari scripts.")
+        raise UserError("--sticky-actions is for the models of the Atari scripts. Leave it out.")
     if "opponent" in overrides.keys() - trained.keys():
-        raise UserError("--opponent is for the models of turn-based games.")
+        raise UserError("--opponent is for the models of turn-based games. Leave it out.")
     if env is not None:
         trained = trained | {"env_kwargs": accepted_kwargs(env, trained["env_kwargs"]) if trained.get("given") else {}}
         overrides = {"env_id": name_of(env)} | overrides
     elif trained["env_id"] == NO_ENV and "env_id" not in overrides:
-        raise UserError("This model learned from a dataset, with no environment. Name one with --env-id.")
+        raise UserError("This model was trained on a dataset and has no environment. Name one with --env-id.")
     elif trained.get("given") and "env_id" not in overrides:
         raise UserError(
-            f"This model's environment, {trained['env_id']}, was given in Python, and no file holds it. Give it again, "
+            f"This model's environment, {trained['env_id']}, was given in Python, so it is not stored. Pass it again, "
             "as in evals.evaluate(path, env=...), or name one with --env-id."
         )
-    elif overrides.get("env_id") == args["env_id"] != trained["env_id"]:  # training's, and not the held-out one
+    elif overrides.get("env_id") == args["env_id"] != trained["env_id"]:  # the training one, not the held-out one
         trained = trained | {"env_kwargs": args["env_kwargs"]}
     elif is_held_out and overrides.get("env_id", trained["env_id"]) == trained["env_id"]:
         kwargs = f", with {decoded(trained['env_kwargs'])}" if trained["env_kwargs"] else ""
         if "env_kwargs" not in overrides:
-            note(f"Note: this is the run's held-out environment{kwargs}. --env-id and --env-kwargs choose another.")
+            note(
+                f"Note: this is the run's held-out environment{kwargs}. "
+                "Use --env-id and --env-kwargs to choose another."
+            )
     env_config = EnvConfig.from_stored(trained)
     overrides = {name: completed(getattr(env_config, name), value) for name, value in overrides.items()}
     env_config = replace(env_config, **overrides, given=env)

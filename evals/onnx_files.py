@@ -1,4 +1,4 @@
-"""Turning a policy into an ONNX file, and checking the file against it."""
+"""Export a policy to ONNX, and check that the file gives the same actions."""
 
 import logging
 import math
@@ -19,7 +19,7 @@ from solorl.system import write_bytes
 
 
 class Deployed(nn.Module):
-    """`Policy.act` on the inputs that this model has, giving actions as the environment takes them."""
+    """Wraps `Policy.act` for export: it takes this model's inputs, and returns actions in the environment's form."""
 
     def __init__(self, policy: Any, spaces: Spaces, names: list[str]) -> None:
         super().__init__()
@@ -49,7 +49,7 @@ class Deployed(nn.Module):
 
 
 def export(path: str | Path, output: str | Path, *, script: str | Path | None = None) -> str:
-    """Write the file, once onnxruntime has agreed with the policy. Gives a description of its inputs and outputs."""
+    """Check the export with onnxruntime, then write it. Returns a description of its inputs and outputs."""
     *_, onnxruntime = (import_extra(name, "onnx", "Export") for name in ("onnx", "onnxscript", "onnxruntime"))
     if (output := Path(output)).suffix != ".onnx":
         raise UserError(f"--output must end in .onnx, and {output} does not.")
@@ -64,12 +64,15 @@ def export(path: str | Path, output: str | Path, *, script: str | Path | None = 
     found = session.run(None, {name: rows.numpy() for name, rows in inputs.items() if name not in unused})
     with torch.no_grad():
         expected = deployed(*inputs.values())
-    # Rounding may break a near-tie between discrete actions the other way.
+    # Rounding can flip a near-tie between discrete actions, so those need not all agree.
     for ours, theirs in zip(expected, found, strict=True):
         if agreement(torch.from_numpy(np.asarray(theirs)), ours) < (
             1 if ours.is_floating_point() and not spaces.agents else 0.75
         ):
-            raise UserError("The exported policy acts otherwise than the model. Does it branch on a tensor's values?")
+            raise UserError(
+                "The exported policy gives different actions from the model, so nothing was written. "
+                "Check that the policy does not branch on a tensor's values."
+            )
     try:
         output.parent.mkdir(parents=True, exist_ok=True)
         write_bytes(output, data)
@@ -84,7 +87,7 @@ def _example_inputs(policy: Any, model: dict[str, Any], spaces: Spaces) -> dict[
     inputs, rows = by_path({"obs": (obs := model["fingerprint"]["obs"])}), len(model["fingerprint"]["actions"])
     if (state := policy.act(obs, None, None)[1]) is not None:
         if not torch.allclose(state, policy.act(obs, torch.zeros_like(state), None)[1]):
-            raise UserError("An exported policy starts from a state of zeros, and this one starts from another.")
+            raise UserError("Export needs a policy whose initial recurrent state is all zeros, and this one's is not.")
         inputs["state"] = state
     if model["has_masks"]:
         width = max(sum(own.action_choices) for own in spaces.agents.values() or [spaces])
@@ -111,5 +114,5 @@ def _to_onnx(deployed: Deployed, inputs: dict[str, Tensor], spaces: Spaces) -> b
     graph = program.model_proto
     graph.doc_string = f"A solorl policy for {spaces}."
     for node in graph.graph.node:
-        del node.metadata_props[:]  # tracebacks, with the paths of this machine
+        del node.metadata_props[:]  # these hold tracebacks with local paths
     return graph.SerializeToString()

@@ -7,10 +7,10 @@ from evals import cli
 
 @dataclass(kw_only=True)
 class Flags(cli.Flags):
-    """Reload a model of the PPO family and rerun episodes."""
+    """Load a model of the PPO family and evaluate it."""
 
     stochastic: bool = False
-    """draw actions as in training, rather than take the most likely one"""
+    """sample actions as in training, instead of taking the most likely one"""
 
 
 if __name__ == "__main__":

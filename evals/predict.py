@@ -1,4 +1,4 @@
-"""A model that acts on NumPy observations, with no environment."""
+"""`evals.load`: a model that maps NumPy observations to actions, without an environment."""
 
 import os
 from collections.abc import Mapping
@@ -20,14 +20,17 @@ from solorl.spaces import Spaces
 
 
 def load(path: str | Path, *, script: str | Path | None = None) -> "Model":
-    """The model in a file or run folder, for `predict`. `script` is the edited copy that trained it, if any."""
+    """Load a model file or run folder as a `Model`, which has `predict`.
+
+    If an edited copy of a script trained the model, pass that file as `script`.
+    """
     if not isinstance(path, str | os.PathLike):
-        raise UserError(f"load takes a path, such as result.run_dir, and not a {type(path).__name__}.")
+        raise UserError(f"load takes a path, such as result.run_dir, not a {type(path).__name__}.")
     return Model(load_policy(path, script=script))
 
 
 class Model:
-    """What `evals.load` returns."""
+    """A trained policy that acts on NumPy observations, without an environment. `evals.load` returns one."""
 
     policy: Any
     """The script's `Policy`."""
@@ -36,7 +39,9 @@ class Model:
         self.policy, self._origin = policy, getattr(policy, ORIGIN)
         self._spaces = spaces = Spaces.from_stored(self._origin["spaces"])
         if spaces.agents:
-            raise UserError("predict is for one agent. For a team, use solorl.Player, or export the model.")
+            raise UserError(
+                "predict supports one agent only. For a multi-agent model, use solorl.Player or export the model."
+            )
         self._schema = schema_for(spaces, self._origin["env"]["obs_form"], self._origin["env"].get("read_as", ()))
         self._masks = MaskReader(self._schema, spaces.action_choices, None)
 
@@ -53,14 +58,15 @@ class Model:
         mask: Any = None,
         episode_start: Any = None,
     ) -> tuple[Any, np.ndarray | None]:
-        """The action as the environment takes it, and the next state, for one observation or a batch.
+        """Return `(action, state)` for one observation or a batch. The action can go straight to `env.step`.
 
-        A batch has a leading axis in each part, as a gymnasium vector environment gives it. `state` is None for a
-        policy without memory, and at first. It starts afresh in the rows where `episode_start` is true. A model that
-        trained with masks needs `mask`, unless the observation holds it.
+        In a batch, each part of the observation has a leading axis, as in a gymnasium vector environment. `state` is
+        the recurrent state: pass None at first, and then the one that was last returned. It is always None for a policy
+        without memory, and is reset in the rows where `episode_start` is true. A model that was trained with action
+        masks needs `mask`, unless the observation contains it.
         """
         if not isinstance(deterministic, bool | np.bool_):
-            raise UserError("The third argument of predict is deterministic. Give episode_start and mask by name.")
+            raise UserError("The third argument of predict is deterministic. Pass episode_start and mask by name.")
         obs = _with_text_keys(obs)
         rows = self._rows_of(obs)
         fields = self._schema.encode(obs, rows)
@@ -78,10 +84,10 @@ class Model:
         return concatenate(space, actions, batch), state
 
     def _rows_of(self, obs: Any) -> tuple[int, ...]:
-        """The batch's length, if it is one."""
+        """Validate `obs`. Returns `(batch_size,)` for a batch, and `()` for a single observation."""
         found, space = set(), self._schema.observation_space
         if isinstance(obs, tuple) and len(obs) == 2 and isinstance(obs[1], dict) and not isinstance(space, Tuple):
-            raise UserError("This is the pair that reset returns. Give predict only the observation.")
+            raise UserError("This is the pair that reset returns. Pass only the observation to predict.")
         if isinstance(space, Tuple) and isinstance(obs, tuple | list) and len(obs) != len(space):
             raise UserError(f"The observation has {len(obs)} parts. The model needs {self._spaces.obs_layout}.")
         for leaf in self._schema.parts:
@@ -97,14 +103,14 @@ class Model:
             try:
                 found.add(() if table.is_one(value := table.leaf.of(obs)) else (len(value),))
             except (LookupError, TypeError) as error:
-                raise UserError(f"The model needs {self._spaces}, and not {obs!r}.") from error
+                raise UserError(f"The model needs {self._spaces}, not {obs!r}.") from error
         if len(found) > 1 or (0,) in found:
             raise UserError("Each part of a batch needs the same number of rows, and at least one.")
         return found.pop()
 
     def _state_rows(self, state: Any, episode_start: Any, rows: tuple[int, ...]) -> torch.Tensor:
         if np.ndim(state) <= len(rows) or np.shape(state)[: len(rows)] != rows:
-            raise UserError("state takes None, or the state that predict last returned for as many observations.")
+            raise UserError("state takes None, or the state that predict last returned for the same batch size.")
         memory = torch.tensor(np.array(state if rows else [state], np.float32))
         if episode_start is not None:
             memory[torch.tensor(np.broadcast_to(episode_start, len(memory)).astype(bool))] = 0
@@ -120,13 +126,13 @@ class Model:
         if not self._spaces.action_choices:
             raise UserError("A mask cannot apply to continuous actions.")
         if rows and len(mask) != rows[0]:
-            raise UserError(f"A batch of {rows[0]} observations needs as many masks.")
+            raise UserError(f"A batch of {rows[0]} observations needs as many masks, one for each.")
         each = [self._masks.checked([own], truncated=False) for own in (mask if rows else [mask])]
         return torch.from_numpy(np.stack(each))
 
 
 def _with_text_keys(obs: Any) -> Any:
-    """A layout holds every key as text."""
+    """Convert dict keys to strings, as the stored layout has them."""
     if isinstance(obs, Mapping):
         return {str(key): _with_text_keys(part) for key, part in obs.items()}
-    return tuple(map(_with_text_keys, obs)) if type(obs) is tuple else obs  # a GraphInstance stays one
+    return tuple(map(_with_text_keys, obs)) if type(obs) is tuple else obs  # leaves a GraphInstance intact

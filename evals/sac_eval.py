@@ -7,10 +7,10 @@ from evals import cli
 
 @dataclass(kw_only=True)
 class Flags(cli.Flags):
-    """Reload a model of the SAC family and rerun episodes."""
+    """Load a model of the SAC family and evaluate it."""
 
     stochastic: bool = False
-    """draw actions as in training, rather than squash the mean"""
+    """sample actions as in training, instead of acting deterministically"""
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Finding the script that defines a model's Policy."""
+"""Find and import the script that defines a model's Policy."""
 
 import importlib
 import importlib.util
@@ -13,12 +13,12 @@ from solorl.provenance import Code, shipped_scripts
 
 
 def shipped_script(algorithm: str) -> ModuleType | None:
-    """A model file can choose among the scripts that solorl ships, and no other code."""
+    """Import one of solorl's own scripts. A model file must not be able to name any other code to run."""
     return importlib.import_module(f"algos.{algorithm}") if algorithm in shipped_scripts() else None
 
 
 def import_script(path: Path) -> ModuleType:
-    """Import the file that the user named, with the modules beside it in reach as they were in training."""
+    """Import the user's script, with its neighbouring modules importable as they were in training."""
     spec = importlib.util.spec_from_file_location("solorl_user_script", path)
     if not (path.is_file() and spec and spec.loader):
         raise UserError(f"--script takes a .py file, and {path} is not one.")
@@ -30,7 +30,7 @@ def import_script(path: Path) -> ModuleType:
     _forget_namesakes({package.partition(".")[0]: home} | beside)
     script = sys.modules[spec.name] = importlib.util.module_from_spec(spec)
     script.__package__, script.__spec__ = package, None
-    # Compiled here, as cached bytecode can miss an edit made within the same second.
+    # Compile the source, because cached bytecode can miss an edit made within the same second.
     exec(compile(code.source, path, "exec"), vars(script))
     if not (hasattr(script, "Policy") and hasattr(script, "Args")):
         raise UserError(
@@ -40,7 +40,7 @@ def import_script(path: Path) -> ModuleType:
 
 
 def _place_of(path: Path) -> tuple[Path, str]:
-    """Where imports start, and the package that relative ones start from. A run's copy lies outside its package."""
+    """Return the import root and the script's package. For a run's script.py, config.json records the package."""
     if path.name == "script.py" and (config := path.with_name("config.json")).is_file():
         return path.parent, load(config, "config").get("script_package", "")
     home = next(folder for folder in path.parents if not (folder / "__init__.py").is_file())
@@ -49,8 +49,8 @@ def _place_of(path: Path) -> tuple[Path, str]:
 
 
 def _forget_namesakes(homes: dict[str, Path]) -> None:
-    """Python would hand this script another run's version of these modules and packages, if that came first."""
-    for name, module in reversed(list(sys.modules.items())):  # a package goes after its modules
+    """Unload same-named modules that came from elsewhere, or this script would import another run's version."""
+    for name, module in reversed(list(sys.modules.items())):  # submodules before their package
         if (root := name.partition(".")[0]) in homes.keys() - {"solorl", "algos", "evals", *sys.stdlib_module_names}:
             place = Path([*getattr(module, "__path__", ()), getattr(module, "__file__", None) or "unknown"][0])
             if place.resolve().with_suffix("") != homes[root].joinpath(*name.split(".")):

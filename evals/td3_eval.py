@@ -7,10 +7,10 @@ from evals import cli
 
 @dataclass(kw_only=True)
 class Flags(cli.Flags):
-    """Reload a model of the TD3 family and rerun episodes."""
+    """Load a model of the TD3 family and evaluate it."""
 
     stochastic: bool = False
-    """add the exploration noise of training"""
+    """add exploration noise as in training, if the script uses any"""
 
 
 if __name__ == "__main__":

@@ -1,4 +1,4 @@
-"""Everything that needs an outside library, by its role. The core finds it here, and imports it only on use."""
+"""All code that needs a third-party library. The core looks modules up here by role, and imports them on demand."""
 
 import importlib
 from typing import Any
@@ -11,7 +11,7 @@ MODULES = {
     "envpool": "integrations.envpool",
     "ray": "integrations.ray",
     "jax": "integrations.jax",
-    # Adapters, which an `Args` class or a backend names. ENVS is their `Envs`, and CONFIG their `EnvConfig`.
+    # Adapters, chosen by an `Args` class or a backend. ENVS is their `Envs` class, and CONFIG their `EnvConfig`.
     "pixels": "integrations.atari",
     "teams": "integrations.teams",
     "games": "integrations.games",
@@ -28,7 +28,7 @@ MODULES = {
     "video": "integrations.video",
     "plots": "integrations.plots",
 }
-# Each has `find(name, module, kwargs, adapter)`, which gives the spec for an id of its own, and else None.
+# Each has `find(name, module, kwargs, adapter)`, which returns the spec for an id that it knows, or else None.
 FINDERS = ("jax", "pool_tasks", "pixels", "multiagent")
 
 

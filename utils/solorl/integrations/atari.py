@@ -1,4 +1,4 @@
-"""The scripts that learn from stacks of frames: their flags, and how they play Atari games and other images."""
+"""Flags and preprocessing for the scripts that learn from frame stacks: Atari games and other image environments."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
@@ -20,11 +20,11 @@ from solorl.script import advice
 
 ENTRY_POINT = f"{__name__}:make_game"
 TIME_LIMIT = 27_000  # 108,000 frames, or half an hour of play
-FIRE = 1  # its index, in the games that have it
-FIRE_STEPS = 2  # long enough that sticky actions all but never swallow the press
+FIRE = 1  # the action's index, in the games that have it
+FIRE_STEPS = 2  # enough presses that sticky actions almost never drop them all
 OWN_KWARGS = {
-    "frameskip": "Every spelling of a game skips 4 frames, once.",
-    "obs_type": "Frames are always grey.",
+    "frameskip": "Preprocessing skips 4 frames, once, whichever id names the game.",
+    "obs_type": "Frames are always greyscale.",
     "repeat_action_probability": "Use --sticky-actions.",
     "max_num_frames_per_episode": "Use --max-episode-steps.",
 }
@@ -32,33 +32,33 @@ OWN_KWARGS = {
 
 @dataclass(kw_only=True)
 class PixelArgs(Args):
-    """The further flags of a script that learns from images. Its observations are stacks of uint8 frames."""
+    """Extra flags for a script that learns from images. Its observations are stacks of uint8 frames."""
 
     env_adapter = "pixels"
 
     env_id: str = "BreakoutNoFrameskip-v4"
-    """an Atari game, as ALE/Pong-v5, Pong-v5 or PongNoFrameskip-v4, or module:Name-v0 for images of your own"""
+    """an Atari game, such as ALE/Pong-v5, Pong-v5 or PongNoFrameskip-v4, or module:Name-v0 for your own images"""
     total_timesteps: Count = 10_000_000
-    """the budget, in steps summed over environments; an Atari step is 4 frames"""
+    """training budget in steps, summed over environments; one Atari step is 4 frames"""
     frame_size: Annotated[int, Range(36), Limit(1024)] = 84
-    """the height and width that images are resized to"""
+    """height and width that images are resized to"""
     frame_stack: Depth = 4
-    """the latest frames that make up an observation"""
+    """number of recent frames stacked into one observation"""
     clip_reward: bool = True
-    """Atari, or any task with --no-norm-reward: learn from rewards clipped to +-1; logged scores stay raw"""
+    """clip training rewards to +-1; outside Atari, only with --no-norm-reward; logged returns are not clipped"""
     episodic_life: bool = True
-    """Atari: learn as if a lost life were a termination; the metrics and evaluation have whole games"""
+    """Atari: treat a lost life as a termination in training; metrics and evaluation still cover full games"""
     sticky_actions: Fraction | None = None
-    """Atari: the chance that a frame repeats the action before; unless given, 0.25 for ALE/Pong-v5 and 0 for Pong-v5"""
+    """Atari: probability that a frame repeats the previous action; by default 0.25 for ALE/Pong-v5, 0 for Pong-v5"""
     noop_max: Width = 30
-    """Atari: a game starts with from 1 to this many frames of doing nothing"""
+    """Atari: start each game with a random number of no-op frames, from 1 to this many"""
     press_fire: bool = True
     """Atari: press FIRE at the start of each life"""
 
 
 @dataclass(frozen=True, kw_only=True)
 class PixelConfig(EnvConfig):
-    """With the flags that decide what a policy sees, in training and evaluation alike."""
+    """Adds the preprocessing flags, which apply to both training and evaluation."""
 
     adapter = "pixels"
     frame_size: int
@@ -68,7 +68,7 @@ class PixelConfig(EnvConfig):
     press_fire: bool
 
     def settled_flags(self) -> dict[str, Any]:
-        """So that the model does not depend on how the id was spelt."""
+        """Store the resolved stickiness, so that the model does not depend on which id named the game."""
         return {"sticky_actions": spec.kwargs["sticky_actions"]} if is_game(spec := self.spec()) else {}
 
     def __str__(self) -> str:
@@ -95,7 +95,7 @@ class PixelConfig(EnvConfig):
 
 
 class PixelEnvs(Envs):
-    """Lives and clipping, which change what is learned from and not what is logged."""
+    """Applies episodic life and reward clipping. They change the training data, but not the logged returns."""
 
     def __init__(self, request: BackendRequest, *rest: Any) -> None:
         super().__init__(request, *rest)
@@ -113,12 +113,15 @@ class PixelEnvs(Envs):
     def _clipped(self, reward: np.ndarray) -> np.ndarray:
         if self._clipping_is_news and (largest := reward[np.abs(reward).argmax()]) ** 2 > 1:
             self._clipping_is_news = False
-            note(f"Warning: a reward of {largest:g} is clipped to {np.sign(largest):g}. --no-clip-reward keeps it.")
+            note(
+                f"Warning: a reward of {largest:g} is clipped to {np.sign(largest):g}. "
+                "Pass --no-clip-reward to turn clipping off."
+            )
         return reward.clip(-1, 1)
 
 
 def find(name: str, module: str, kwargs: dict[str, Any], adapter: str) -> EnvSpec | None:
-    """ale-py's spec, if `name` is a game's."""
+    """Return ale-py's spec if `name` is an Atari game."""
     takes_games = adapter == "pixels"
     if module or (name in gym.registry and not is_ale(gym.registry[name])) or not (takes_games or find_spec("ale_py")):
         return None
@@ -145,7 +148,7 @@ def envpool_spelling(name: str) -> EnvSpec | None:
 
 
 def game_spec(spec: EnvSpec, env_kwargs: dict[str, Any], sticky: float | None, **settings: Any) -> EnvSpec:
-    """The spec for the game that ale-py's `spec` names. Of its settings, the stickiness carries over."""
+    """Build our spec for the game in ale-py's `spec`. It keeps that id's stickiness unless `sticky` is given."""
     if isinstance(spec.kwargs.get("frameskip"), tuple):
         raise UserError(f"{spec.id} skips a random number of frames. Use {spec.name}NoFrameskip-v{spec.version}.")
     for name in env_kwargs.keys() & OWN_KWARGS.keys():
@@ -166,9 +169,9 @@ def make_game(sticky_actions: float, noop_max: int, press_fire: bool, frame_size
 
 
 class Lives(gym.Wrapper):
-    """Reports each lost life as info["life_lost"], and starts every life with FIRE, for which some games wait.
+    """Reports each lost life as info["life_lost"], and presses FIRE at the start of each life, as some games need.
 
-    An episode is a whole game. The presses belong to the step that lost the life, and so does what they score.
+    An episode is a full game. The presses, and any reward from them, count as part of the step that lost the life.
     """
 
     def __init__(self, env: gym.Env, fire_steps: int) -> None:
@@ -185,7 +188,7 @@ class Lives(gym.Wrapper):
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict]:
         frame, reward, game_over, _, info = self.env.step(action)
-        life_lost = 0 < info["lives"] < self._lives  # some games run on for a moment with none left
+        life_lost = 0 < info["lives"] < self._lives  # some games continue briefly at 0 lives
         for _ in range(self.fire_steps):
             if life_lost and not game_over:
                 frame, more, game_over, _, info = self.env.step(FIRE)

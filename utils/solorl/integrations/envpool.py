@@ -1,4 +1,4 @@
-"""The envpool backend, for twins of gymnasium's tasks, envpool's own, and Atari games."""
+"""The envpool backend: for its equivalents of gymnasium's tasks ("twins"), its own tasks, and Atari games."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -17,14 +17,14 @@ from solorl.envs.lookup import ENVPOOL, module_of
 from solorl.envs.make import EnvConfig
 from solorl.errors import UserError
 from solorl.integrations.atari import FIRE, is_game
-from solorl.integrations.envpool_tasks import CAN_FAIL, MINIGRID, SHARED_INFO, is_twin, make_pool, pool_name
+from solorl.integrations.envpool_tasks import CAN_FAIL, MINIGRID, NO_LIMIT, SHARED_INFO, is_twin, make_pool, pool_name
 from solorl.masks import MaskRule
 from solorl.records import Fields, map_fields, put_rows
 from solorl.schema import Reader, Schema
 from solorl.spaces import DISCRETE
 
 HAS_WORKERS = True
-# The games in which tests/test_atari.py finds other frames or scores in envpool's emulator than in ale-py's,
+# Games whose frames or scores differ between envpool and ale-py (see tests/test_atari.py),
 # and Backgammon, which has no NOOP to start with.
 DIFFERING_GAMES = (
     *("adventure", "air_raid", "backgammon", "carnival", "journey_escape", "keystone_kapers", "king_kong", "klax"),
@@ -38,7 +38,7 @@ def unsupported_reason(request: BackendRequest) -> str:
         return "it was given in Python"
     if config.spec().id == ENVPOOL:
         if config.adapter:
-            return f"this script adapts environments one at a time, which sync can do for --env-id {config.env_id}"
+            return f"this script wraps each environment, which needs the sync backend with --env-id {config.env_id}"
         return (needs := request.needs_each_env()) and f"{needs} needs the sync backend, with --env-id {config.env_id}"
     if config.adapter == "pixels":
         verified, shared = is_verified_game(config), ["lives"]
@@ -50,7 +50,7 @@ def unsupported_reason(request: BackendRequest) -> str:
     if needs := "--env-kwargs" if config.env_kwargs else request.needs_each_env():
         return f"{needs} needs gymnasium"
     if not all(isinstance(leaf.space, (Box, *DISCRETE)) for leaf in request.example.schema.parts):
-        return "its text is read, and envpool gives none"
+        return "the observation has a text part, which envpool does not provide"
     if missing := [key for key in args.log_info if parse_key(key)[0] not in shared]:
         return f"envpool's info has no {missing[0]} for --log-info"
     if not find_spec("envpool"):
@@ -62,16 +62,16 @@ def unsupported_reason(request: BackendRequest) -> str:
 
 
 class Task(NamedTuple):
-    """What to simulate, and how to read it."""
+    """Which envpool task to run, and how to read its observations and infos."""
 
     name: str
     settings: dict[str, Any]
     time_limit: int | None
-    """Kept here, beside any that envpool keeps."""
+    """Enforced by this backend, in addition to any limit of envpool's own."""
     schema: Schema
     masks: MaskRule
     info_keys: Sequence[str] | None
-    """Those to pass on, or None for all."""
+    """The info keys to pass on, or None for all."""
 
 
 def task_of(request: BackendRequest) -> Task:
@@ -81,10 +81,10 @@ def task_of(request: BackendRequest) -> Task:
         name, settings = env.get_wrapper_attr("name_and_kwargs")
         return Task(name, settings, *rest, None)
     settings = {}
-    if config.registered().max_episode_steps:  # envpool hides a termination on the step of its own limit
-        settings["max_episode_steps"] = 2**31 - 1
+    if config.registered().max_episode_steps:  # envpool hides a termination that falls on its own time limit
+        settings["max_episode_steps"] = NO_LIMIT
     if config.env_id in SHARED_INFO:
-        settings["post_constraint"] = False  # computes contact forces, which the walkers do not observe
+        settings["post_constraint"] = False  # skips contact forces, which the walkers do not observe
     return Task(pool_name(config.env_id), settings, *rest, SHARED_INFO.get(config.env_id, ()))
 
 
@@ -106,7 +106,7 @@ class PoolBackend(Backend):
         self._rewards_only_success = task.name in MINIGRID
 
     def _read(self, obs: Any, info: Info, *done: np.ndarray) -> Fields:
-        """By name, since twins order the parts differently, and envpool's may have more."""
+        """Match parts by name, because envpool may order them differently from gymnasium, or have extra ones."""
         if self._task.masks != "given":
             return {"obs": self._task.schema.encode(obs, (len(info["env_id"]),))}
         infos = enumerate(self._infos(info))
@@ -132,7 +132,7 @@ class PoolBackend(Backend):
         obs, reward, terminated, truncated, info = self.pool.recv()
         if self._task.time_limit:
             truncated = truncated | (info["elapsed_step"] >= self._task.time_limit)
-        if self._rewards_only_success:  # its limit is part of its reward, and so stays with envpool
+        if self._rewards_only_success:  # MiniGrid's reward depends on the time limit, so envpool keeps that limit
             terminated = terminated | (reward > 0)
         fields = map_fields(np.copy, final := self._read(obs, info, terminated, truncated))
         if len(ended := (terminated | truncated).nonzero()[0]):
@@ -146,13 +146,13 @@ class PoolBackend(Backend):
 
 
 def is_verified_game(config: EnvConfig) -> bool:
-    """A user's module can register a game with settings of its own."""
+    """Excludes ids from a user's module, which may register a game with different settings."""
     spec = config.spec()
     return is_game(spec) and not module_of(config.env_id) and spec.kwargs["game"] not in DIFFERING_GAMES
 
 
 class AtariPoolBackend(Backend):
-    """Plays exactly as atari.py does. envpool's handling of lives is off: it drops what is scored between them."""
+    """Matches atari.py exactly. envpool's episodic life is off, because it drops the reward scored between lives."""
 
     def __init__(
         self, spec: EnvSpec, frame_stack: int, fire_steps: int, threads: int, subenvs: Sequence[SubEnv]

@@ -1,4 +1,4 @@
-"""envpool's tasks: which are checked twins of gymnasium's, and one copy of any as a plain environment."""
+"""Which envpool tasks are tested to match gymnasium's ("twins"), and a gymnasium wrapper for any envpool task."""
 
 import re
 import warnings
@@ -19,7 +19,7 @@ from solorl.spaces import as_value_of
 
 CLASSIC = ("Acrobot-v1", "CartPole-v1", "MountainCar-v0", "MountainCarContinuous-v0")
 CHAOTIC = ("Ant-v5", "Humanoid-v5")
-PREFIX = "envpool/"  # before envpool's name for a task, which is then evaluated in envpool too
+PREFIX = "envpool/"  # an id with this prefix is also evaluated in envpool
 NO_LIMIT = 2**31 - 1
 OURS_TO_SET = {"num_envs", "batch_size", "num_threads", "seed", "env_seed"}
 
@@ -57,48 +57,48 @@ MINIGRID = _each(
     "MultiRoom-N2-S4 MultiRoom-N4-S5 MultiRoom-N6",
 )
 
-# These can terminate with no reward, which envpool cannot tell from its time limit on the same step.
+# These can terminate with no reward. On the last allowed step, envpool cannot tell that from a truncation.
 CAN_FAIL = [env_id for env_id in MINIGRID if re.search("Lava|DistShift|Memory|RedBlueDoors", env_id)]
 
 TWINS = (*CLASSIC, *WALKERS, *ARMS, *CHAOTIC, *BOX2D, *DM_CONTROL, *MINIGRID)
 
-# The entries of a step's info that the tests find alike too. The others are left out.
+# The info keys that are also tested to match. Other keys are dropped.
 SHARED_INFO = dict.fromkeys(WALKERS, ("x_position", "x_velocity"))
 
 
 def plain_id(env_id: str) -> str:
-    """Without the module that a family is at home in."""
+    """Strip the `minigrid:` or `shimmy:` module prefix."""
     return re.sub("^(minigrid|shimmy):", "", env_id)
 
 
 def pool_name(env_id: str) -> str:
-    """envpool's, which calls dm_control/ball_in_cup-catch-v0 BallInCupCatch-v1."""
+    """Return envpool's name for a task. For example, dm_control/ball_in_cup-catch-v0 is BallInCupCatch-v1."""
     if not (task := re.fullmatch("dm_control/(.*)-v0", env_id := plain_id(env_id))):
         return env_id.removeprefix(PREFIX)
     return "".join(word[:1].upper() + word[1:] for word in re.split("[-_]", task[1])) + "-v1"
 
 
 def is_twin(env_id: str, registered: EnvSpec) -> bool:
-    """Registered settings are a user's, except in the families that have some as they come."""
+    """Registered kwargs mean that a user customised the task, except in the families that ship with kwargs."""
     has_settings = registered.kwargs and plain_id(env_id) not in (*BOX2D, *DM_CONTROL, *MINIGRID)
     return plain_id(env_id) in TWINS and is_stock(registered.entry_point) and not has_settings
 
 
 def is_stock(entry_point: Any) -> bool:
-    """A user can register a task of their own under a standard id."""
+    """Whether the entry point is a library's own. A user can register a different task under a standard id."""
     home = getattr(getattr(entry_point, "func", entry_point), "__module__", entry_point)
     return str(home).startswith(("gymnasium.", "minigrid.", "shimmy."))
 
 
 def id_for(env_id: str) -> str:
-    """envpool/NAME, or else `env_id` itself."""
+    """Return envpool/NAME for a task that envpool has and that is not a twin. Otherwise return `env_id`."""
     registered = gym.registry.get(plain := plain_id(env_id))
     if plain in TWINS or (registered and not is_stock(registered.entry_point)) or not find_spec("envpool"):
         return env_id
     from envpool.registration import registry
 
     family = registry.specs.get(pool_name(env_id), ["unknown"])[0]
-    return env_id if family in ("unknown", "envpool.atari") else PREFIX + pool_name(env_id)  # games have a protocol
+    return env_id if family in ("unknown", "envpool.atari") else PREFIX + pool_name(env_id)  # Atari has its own path
 
 
 def find(env_id: str, module: str, kwargs: dict[str, Any], adapter: str) -> EnvSpec | None:
@@ -108,7 +108,7 @@ def find(env_id: str, module: str, kwargs: dict[str, Any], adapter: str) -> EnvS
 
 
 def settings_of(name: str, kwargs: dict[str, Any]) -> dict[str, Any]:
-    """What to make a pool with, once it is known that envpool has the task and takes `kwargs`."""
+    """Check that envpool has the task and accepts `kwargs`, and return the settings for `make_pool`."""
     try:
         import envpool
 
@@ -135,15 +135,15 @@ def make_pool(name: str, seeds: Sequence[int], threads: int, **settings: Any) ->
 
     try:
         pool = envpool.make_gymnasium(name, num_envs=len(seeds), num_threads=threads, seed=list(seeds), **settings)
-    except RuntimeError as error:  # as when a task's data is not in the wheel
+    except RuntimeError as error:  # for example, the task's data is not in the wheel
         raise UserError(f"envpool cannot start {name}: {error}") from error
     with warnings.catch_warnings(action="ignore"):
-        _ = pool.observation_space, pool.action_space  # built on first use, with warnings about their bounds
+        _ = pool.observation_space, pool.action_space  # built lazily, and they warn about their bounds
     return pool
 
 
 def one_copy(solorl_name: str, render_mode: str | None = None, **kwargs: Any) -> gym.Env:
-    """It draws nothing, as envpool can end the process if it is asked to."""
+    """Make a single environment. It never renders, because rendering in envpool can crash the process."""
     env = PoolEnv(solorl_name, settings_of(solorl_name, kwargs))
     return gym.wrappers.TimeLimit(env, env.time_limit) if 0 < env.time_limit < NO_LIMIT else env
 
@@ -160,7 +160,7 @@ class PoolEnv(gym.Env):
         if options:
             raise UserError("envpool takes no --reset-options.")
         super().reset(seed=seed)
-        if seed is not None:  # only a new pool takes one
+        if seed is not None:  # a pool can be seeded only when it is made
             self._pool.close()
             self._pool = make_pool(self.name_and_kwargs[0], [seed % 2**31], 1, **self.name_and_kwargs[1])
         return self._only(*self._pool.reset())
@@ -178,7 +178,7 @@ class PoolEnv(gym.Env):
 
 
 def _mended(space: Any) -> gym.Space:
-    """With its keys sorted, as gymnasium's are. For no lower bound, envpool gives the smallest positive number."""
+    """Sort Dict keys as gymnasium does, and fix unbounded Boxes: envpool gives them the smallest positive `low`."""
     if isinstance(space, gym.spaces.Dict):
         return gym.spaces.Dict({name: _mended(space[name]) for name in sorted(space.spaces)})
     if isinstance(space, gym.spaces.Box) and space.dtype.kind == "f":

@@ -1,4 +1,4 @@
-"""Turn-based PettingZoo games, as one gymnasium environment in which an opponent answers each move."""
+"""Turn-based PettingZoo games, as a single gymnasium environment in which an opponent replies to each move."""
 
 import sys
 from collections.abc import Callable
@@ -36,9 +36,10 @@ from solorl.spaces import Spaces
 
 
 class Game(gym.Env):
-    """Each step is a move by whoever is next, who gets the observation. One seat is our own, the next in each game.
+    """Each step is one move, by whichever player is next. The learner takes one seat, which rotates between games.
 
-    The reward and the done flags are that seat's, whoever moved, and `limit` counts its moves.
+    The observation is the next player's. The reward, `terminated` and `truncated` are always the learner's, and `limit`
+    counts the learner's moves.
     """
 
     def __init__(self, env: Any, limit: int | None) -> None:
@@ -63,7 +64,7 @@ class Game(gym.Env):
         self._moves += env.agent_selection == self.seat
         self._move(action)
         while not self._is_out(self.seat) and self._is_out(env.agent_selection):
-            self._move(None)  # how PettingZoo takes a player out
+            self._move(None)  # PettingZoo's way to remove a finished player
         is_late = self._limit is not None and self._moves >= self._limit and env.agent_selection == self.seat
         terminated, truncated = bool(env.terminations[self.seat]), bool(env.truncations[self.seat] or is_late)
         obs, info = self._view(self.seat if terminated or truncated else env.agent_selection)
@@ -74,14 +75,14 @@ class Game(gym.Env):
         return obs, self._returns[self.seat] - before, terminated, truncated, info
 
     def position(self, read: Reader) -> Position:
-        """For a search, while the game goes on."""
+        """Return the current position for tree search. The game must not be over."""
         obs, info = self._view(self.env.agent_selection)
         return Position(self, read, (obs, 0.0, False, False, info))
 
     def require_zero_sum(self) -> None:
         returns = self._returns.values()
         if len(returns) > 1 and abs(sum(returns)) > 1e-6 * max(map(abs, returns)):
-            raise UserError(f"The search takes one player's gain for the other's loss, but they got {self._returns}.")
+            raise UserError(f"Tree search needs a zero-sum game, but the players' returns were {self._returns}.")
 
     def _move(self, action: Any) -> None:
         self.env.step(action)
@@ -105,18 +106,18 @@ class Game(gym.Env):
 
 @dataclass(kw_only=True)
 class GameArgs(Args):
-    """The flags of a script that plays turn-based games. A step is a move of its own, and the replies to it."""
+    """Flags for a script that plays turn-based games. One step is the learner's move plus the opponents' replies."""
 
     env_adapter = "games"
 
     env_id: str = "tictactoe_v3"
     """a turn-based PettingZoo environment: its name, its module, or module:Class"""
     opponent: str = "random"
-    """whom evaluations play: random, self, or a model file or run folder of this script"""
+    """opponent in evaluations: random, self, or a model file or run folder of this script"""
     log_info: tuple[str, ...] = ("win", "draw", "loss")
-    """entries of a game's last info to log and evaluate; solorl adds win, draw and loss to that info"""
+    """keys of a game's last info to log and evaluate; solorl adds win, draw and loss to that info"""
     eval_episodes: Whole = 100
-    """games in each evaluation; 0 turns evaluation off"""
+    """number of games in each evaluation; 0 turns evaluation off"""
 
 
 @dataclass(frozen=True)
@@ -136,17 +137,17 @@ class GameConfig(EnvConfig):
             read_opponent(self.opponent, spaces) if policy is None else _policy_at(self.opponent, type(policy), spaces)
 
     def for_evaluation(self, env: gym.Env, policy: Any) -> gym.Env:
-        """Opponents draw their moves, or every game from one seat would be the same."""
+        """The opponent samples its moves. Otherwise every game from the same seat would be identical."""
         is_model = self.opponent not in ("random", "self")
         rival = _policy_at(self.opponent, type(policy), schema_of(env).spaces) if is_model else policy
         return Against(env, partial(Player, rival, env, True, float(self.opponent == "random"), self.action_mask))
 
 
 class GameEnvs(Envs):
-    """`Envs` for a script under `GameArgs`. A step's reward includes all that came with the replies."""
+    """`Envs` for a script that uses `GameArgs`. A step's reward includes the rewards from the opponents' replies."""
 
     opponent: Callable[[Tensor, Tensor | None], Tensor]
-    """From observations and masks to actions, for every other seat. Set it before `reset`, and at any time after."""
+    """Maps observations and masks to actions for all other seats. Set it before `reset`; you can change it later."""
 
     def __init__(self, request: BackendRequest, backend: Backend, *rest: Any) -> None:
         super().__init__(request, Answered(backend, self._answer), *rest)
@@ -158,7 +159,7 @@ class GameEnvs(Envs):
 
 
 class Answered(Backend):
-    """Plays the other seats, in all games at once, until each game is back at our own turn."""
+    """Plays the opponents' moves, batched over games, until it is the learner's turn in every game."""
 
     def __init__(self, backend: Backend, answer: Callable[[Fields], np.ndarray]) -> None:
         self._backend, self._answer = backend, answer
@@ -183,7 +184,7 @@ class Answered(Backend):
         return whole._replace(info=infos, reset_info=reset_infos)
 
     def _open(self, fields: Fields, infos: list[Info] | list[Info | None]) -> None:
-        """The moves before our first. Their rewards, and a game that they end, belong to no action of ours."""
+        """Play the moves before the learner's first. Their rewards are dropped, and so is a game that they end."""
         while len(waiting := np.flatnonzero([info is not None and not info[OWN_TURN] for info in infos])):
             reply = self._reply(fields, waiting)
             for row, info, reset_info in zip(waiting, reply.info, reply.reset_info, strict=True):
@@ -209,14 +210,20 @@ def read_opponent(path: str, spaces: Spaces) -> dict[str, Any]:
         raise UserError(f"--opponent takes random, self or a model's path, and there is no {path}.")
     model = read_model(path)
     if Spaces.from_stored(model["spaces"]) != spaces:
-        raise UserError(f"The opponent {path} was trained on {model['args']['env_id']}, which has other spaces.")
+        raise UserError(
+            f"The opponent {path} was trained on {model['args']['env_id']}, which has other spaces. "
+            "Choose a model of this game."
+        )
     return model
 
 
 def _policy_at(path: str, kind: Any, spaces: Spaces) -> Any:
-    """Built by the script of the policy that it is to play, since a model file cannot choose code."""
+    """Build the opponent with the evaluated policy's class, since a model file must not name code to run."""
     model = read_opponent(path, spaces)
-    other_code = UserError(f"The opponent {path} comes from other code than the policy that it is to play.")
+    other_code = UserError(
+        f"The opponent {path} comes from other code than the policy that plays it. "
+        "Choose a model that the same script trained."
+    )
     try:
         policy = kind(spaces, from_stored(sys.modules[kind.__module__].Args, model["args"])).eval()
         load_state(policy, model["policy"])
@@ -228,7 +235,7 @@ def _policy_at(path: str, kind: Any, spaces: Spaces) -> Any:
 
 
 class Against(gym.Wrapper):
-    """A game for one player, whose steps include the replies."""
+    """A game as a single-agent environment: each step includes the opponent's replies."""
 
     def __init__(self, env: gym.Env, new_opponent: Callable[[], Player]) -> None:
         super().__init__(env)
@@ -238,7 +245,7 @@ class Against(gym.Wrapper):
         obs, info = self.env.reset(seed=seed, options=options)
         self._opponent = self._new_opponent()
         self._opening = self._replies(obs, 0.0, False, False, info)
-        # A game that ends before our turn, as by a fold, still counts. It takes one move, which is not played.
+        # A game that ends before our first turn (a fold, say) still counts: it lasts one step, whose action is ignored.
         return (obs, info) if any(self._opening[2:4]) else (self._opening[0], self._opening[4])
 
     def step(self, action: Any) -> tuple[Any, float, bool, bool, Info]:

@@ -1,4 +1,4 @@
-"""JAX simulators: their ids and their backend. Unlike the other jax_ modules, this imports without JAX."""
+"""Ids and backend for JAX simulators. Unlike the other jax_ modules, this one can be imported without JAX."""
 
 import os
 from collections.abc import Sequence
@@ -12,16 +12,16 @@ from solorl.envs.backend import BackendRequest, SubEnv
 from solorl.envs.lookup import JAX
 from solorl.errors import import_extra
 
-MODULES = {"gymnax": "gymnax", "brax": "brax.envs", "playground": "mujoco_playground"}  # by extra, which is the prefix
+MODULES = {"gymnax": "gymnax", "brax": "brax.envs", "playground": "mujoco_playground"}  # by id prefix, or extra
 ADAPTER = "jax_vector"
 
 
-# Otherwise JAX takes three quarters of a GPU's memory when it first uses one, and torch gets what is left.
+# By default JAX preallocates 75% of a GPU's memory, which leaves little for torch.
 os.environ.setdefault("XLA_PYTHON_CLIENT_PREALLOCATE", "false")
 
 
 def find(name: str, module: str, kwargs: dict[str, Any], adapter: str) -> EnvSpec | None:
-    """`module` is the user's, which has registered the name with its library."""
+    """`module` is the user's module, if any, that registered `name` with its library."""
     library, _, task = name.partition("/")
     if not task or library not in MODULES:
         return None
@@ -38,9 +38,9 @@ def unsupported_reason(request: BackendRequest) -> str:
     if request.config.spec().id != JAX:
         return f"{request.config.env_id} is not gymnax/NAME, brax/NAME or playground/NAME"
     if request.config.adapter:
-        return "this script's environments are adapted one at a time"
+        return "this script wraps each environment separately"
     if request.example.masks == "given" or request.example.spaces.action_fields:
-        return "it takes no action masks, and no Dict or Tuple of actions"
+        return "it supports neither action masks nor Dict or Tuple actions"
     return (needs := request.needs_each_env()) and f"{needs} cannot reach the environments inside a compiled step"
 
 

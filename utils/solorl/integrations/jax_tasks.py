@@ -1,7 +1,7 @@
-"""gymnax, Brax and MuJoCo Playground, each as two pure functions of one copy.
+"""gymnax, Brax and MuJoCo Playground, each as pure `reset` and `step` functions for a single environment.
 
-None of their own wrappers is used. Brax's and Playground's replay one first state for ever, lose the last observation
-and mix time limits with terminations.
+The libraries' own wrappers are not used. Those of Brax and Playground always reset to the same initial state, lose the
+final observation, and mix up truncation with termination.
 """
 
 import dataclasses
@@ -27,12 +27,12 @@ _loaded: dict[str, "Simulator"] = {}
 
 @dataclass(frozen=True)
 class Simulator:
-    """Its `reset` and `step` take and give a `Position`, which holds all that one copy remembers."""
+    """One environment as pure functions. `reset` and `step` pass its entire state around as a `Position`."""
 
     begin: Callable[..., Any]
-    """From a key to the library's state and the observation."""
+    """key -> (the library's state, obs)"""
     move: Callable[..., Any]
-    """From a key, the state and an action to the state, the observation, reward, terminated, truncated and info."""
+    """(key, state, action) -> (state, obs, reward, terminated, truncated, info)"""
     observation_space: gym.Space
     action_space: gym.Space
     time_limit: int
@@ -42,7 +42,7 @@ class Simulator:
     def reset(self, key: jax.Array) -> tuple["Position", Any]:
         next_key, first_key, steps_key = jax.random.split(key, 3)
         state, obs = self.begin(first_key)
-        # Python's numbers have weak types, for which the second step would be compiled again.
+        # Python scalars are weakly typed, which would make the second step compile again.
         state = jax.tree.map(lambda x: jnp.asarray(x, jnp.result_type(x)), state)
         return Position(state, jnp.zeros((), jnp.int32), steps_key, next_key), obs
 
@@ -67,7 +67,7 @@ class Position:
     elapsed: jax.Array
     steps_key: jax.Array
     next_key: jax.Array
-    """For the next episode."""
+    """The key for the next episode's reset."""
 
 
 def first_key(generator: np.random.Generator) -> np.ndarray:
@@ -75,12 +75,12 @@ def first_key(generator: np.random.Generator) -> np.ndarray:
 
 
 def _copied(state: Any) -> Any:
-    """Brax and Playground write into the dicts of the state that they are given."""
+    """Brax and Playground mutate the dicts in the state that they are given."""
     return jax.tree.map(lambda leaf: leaf, state)
 
 
 def load(name: str, kwargs: dict[str, Any], device: Any = None) -> Simulator:
-    """On the CPU unless told otherwise. It is built once, as a model takes seconds to load and longer to compile."""
+    """Load a simulator, on the CPU by default. It is cached, because loading and compiling take seconds or more."""
     library, _, task = name.partition("/")
     device = device or jax.devices("cpu")[0]
     if (key := repr((name, kwargs, device))) not in _loaded:
@@ -100,7 +100,7 @@ def _require(library: str, task: str, known: Collection[str]) -> None:
 
 
 def _gymnax(task: str, /, **kwargs: Any) -> Simulator:
-    """An argument that names a field of the task's parameters sets it, and the others go to its constructor."""
+    """A keyword argument that names a field of the task's params sets that field. The rest go to the constructor."""
     import gymnax
     from gymnax.environments.spaces import gymnax_space_to_gym_space as converted
 
@@ -112,7 +112,7 @@ def _gymnax(task: str, /, **kwargs: Any) -> Simulator:
         if np.asarray(value).dtype.kind not in "biuf" or (name == "max_steps_in_episode" and value < 1):
             raise ValueError(f"{name} cannot be {value!r}.")
     params = params.replace(**settings)
-    unlimited = params.replace(max_steps_in_episode=2**31 - 1)  # leaves any other cause of truncation
+    unlimited = params.replace(max_steps_in_episode=2**31 - 1)  # so only other causes truncate
 
     def move(key: jax.Array, state: Any, action: Any) -> Any:
         obs, state, reward, terminated, info = env.step_env(key, state, action, params)
@@ -143,7 +143,7 @@ def _playground(task: str, /, **kwargs: Any) -> Simulator:
 
     _require("playground", task, dm_control_suite.ALL_ENVS + locomotion.ALL_ENVS + manipulation.ALL_ENVS)
     config = registry.get_default_config(task).lock()
-    # The default, Warp, keeps contacts outside the state of a copy, and is 15 times as slow on a CPU.
+    # The default, Warp, keeps contacts outside the per-environment state, and is 15 times slower on a CPU.
     config.update_from_flattened_dict(({"impl": "jax"} if "impl" in config else {}) | kwargs)
     env = registry.load(task, config)
     simulator = _ending_on_nan(_physics(env, config.episode_length, config.action_repeat))
@@ -151,7 +151,7 @@ def _playground(task: str, /, **kwargs: Any) -> Simulator:
 
 
 def _ending_on_nan(simulator: Simulator) -> Simulator:
-    """Playground's tasks terminate when their physics diverges. That step repeats the observation, with reward 0."""
+    """Playground terminates when the physics diverges. Replace those NaNs with the last observation and 0 reward."""
 
     def move(key: jax.Array, before: Any, action: jax.Array) -> Any:
         state, obs, reward, terminated, *rest = simulator.move(key, _copied(before), action)
@@ -169,9 +169,9 @@ def _filmed(simulator: Simulator, draw: Callable[[Any], np.ndarray], frame_secon
 
 
 def _physics(env: Any, time_limit: int, repeat: int) -> Simulator:
-    """For a state that holds its own `obs`, `reward`, `done` and `metrics`. Both libraries act between -1 and 1."""
+    """Adapt Brax or Playground, whose states hold `obs`, `reward`, `done` and `metrics`. Actions are in [-1, 1]."""
 
-    # A GPU would multiply in TF32, whose three digits make the physics drift.
+    # GPUs default to TF32 matmuls, whose three significant digits make the physics drift.
     in_float32 = partial(jax.default_matmul_precision, jax.config.jax_default_matmul_precision or "highest")
 
     @in_float32()
@@ -200,7 +200,7 @@ class JaxEnv(gym.Env):
     metadata = {"render_modes": ["rgb_array"]}  # noqa: RUF012
 
     def __init__(self, solorl_id: str, solorl_module: str = "", render_mode: str | None = None, **kwargs: Any) -> None:
-        if solorl_module:  # a worker process has yet to
+        if solorl_module:  # a worker process has not imported it yet
             importlib.import_module(solorl_module)
         self.name_and_kwargs, self.render_mode = (solorl_id, kwargs), render_mode
         self._simulator = simulator = load(*self.name_and_kwargs)

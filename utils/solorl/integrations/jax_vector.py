@@ -1,4 +1,4 @@
-"""All copies of a JAX simulator in one compiled call. A step reads nothing back from the device."""
+"""Step all sub-environments of a JAX simulator in one compiled call, without reading anything back from the device."""
 
 from collections.abc import Callable, Sequence
 from functools import partial
@@ -23,19 +23,19 @@ from solorl.integrations.jax_tasks import first_key, load
 from solorl.population import Episodes
 from solorl.records import Fields, map_fields
 
-# What can be wrong with a step, in the order of their numbers in its ledger.
+# The error message for each fault code in a step's ledger.
 FAULTS = (
     "",
-    "the policy's action for environment {} is not finite, or is not one of its choices",
-    "the observation from environment {} is not finite, or is not one of its space's values",
+    "the policy's action for environment {} is not finite, or is out of range",
+    "the observation from environment {} is not finite, or is outside its space",
     "the reward from environment {} is not finite",
-    "the first observation from environment {} is not finite, or is not one of its space's values",
+    "the first observation from environment {} is not finite, or is outside its space",
 )
 MOST_UNCOUNTED = 128  # vector steps
 
 
 class Stepped(NamedTuple):
-    """A `StepResult` in tensors, with a row for every copy. Whatever was not finite has been replaced by 0."""
+    """A `StepResult` of tensors, with a row for every sub-environment. Non-finite values are replaced by 0."""
 
     fields: Fields
     final_fields: Fields
@@ -45,7 +45,8 @@ class Stepped(NamedTuple):
     info: Sequence[Info]
     reset_info: Sequence[Info | None]
     ledger: jax.Array
-    """[reward or ended or fault, copy]. No tensor shares it, so nothing that a script does can change the metrics."""
+    """[3, env]: reward, episode ended, fault code. No tensor shares its memory, so a script cannot alter the
+    metrics."""
 
 
 def device_beside(device: torch.device) -> Any:
@@ -53,7 +54,10 @@ def device_beside(device: torch.device) -> Any:
         try:
             return jax.devices("cuda")[torch.cuda.current_device()]
         except RuntimeError:
-            note('Note: this JAX cannot use the GPU, so the simulator runs on the CPU. pip install "jax[cuda13]" can.')
+            note(
+                "Note: this JAX cannot use the GPU, so the simulator runs on the CPU. For the GPU, run: "
+                'pip install "jax[cuda13]"'
+            )
     return jax.devices("cpu")[0]
 
 
@@ -75,13 +79,13 @@ class Batch:
         return ResetResult({"obs": map_fields(self._to_tensor, self._next_obs)}, [{} for _ in range(self._count)])
 
     def step(self, actions: Any, live: np.ndarray | None = None) -> Stepped:
-        """Copies that are not `live` stay as they are."""
+        """Sub-environments that are not `live` are not stepped."""
         return self.send(actions, live)()
 
     def send(self, actions: Any, live: np.ndarray | None = None) -> Callable[[], Stepped]:
-        # Its own copy, as DLPack takes no strides or gradients, and JAX may read it after the script has moved on.
+        # Copy: DLPack takes no strides or gradients, and JAX may read the actions after the script changes them.
         own = torch.as_tensor(actions).detach().to(self._home, torch.float32, copy=True).contiguous()
-        # On the CPU, JAX takes a view of the same memory a tenth of a millisecond sooner.
+        # On the CPU, a NumPy view is about 0.1 ms faster than DLPack.
         shared = own.numpy() if own.is_cpu else jax.dlpack.from_dlpack(own)
         waiting = None if live is None else (live, self._next_obs)
         self._positions, self._next_obs, *results = self._step(self._positions, shared, waiting)
@@ -132,7 +136,7 @@ class Batch:
         return positions, next_obs, final_obs, reward, jnp.stack([terminated, truncated]), info, ledger
 
     def _to_env_actions(self, given: jax.Array) -> tuple[jax.Array, jax.Array]:
-        """As `Schema.decode`, and whether each row is an action at all."""
+        """Like `Schema.decode`, but also returns whether each row is a valid action."""
         space, dtype = self._space, jax.dtypes.canonicalize_dtype(self._space.dtype)
         actions = given.reshape(-1, *space.shape)
         if isinstance(space, gym.spaces.Discrete):
@@ -150,7 +154,7 @@ def _finite(fields: Any) -> jax.Array:
 
 
 class DeferredStatistics(EpisodeStatistics):
-    """Reads the steps' ledgers every so often, so that no step waits for the device."""
+    """Reads the steps' ledgers in batches, so that a step does not have to wait for the device."""
 
     def __init__(self, *given: Any) -> None:
         super().__init__(*given)
@@ -191,7 +195,7 @@ class JaxEnvs(Envs):
         return self.latest["obs"]
 
     def step(self, action: Tensor, live: np.ndarray | None = None) -> Step:
-        """Only the rows of `live` copies mean anything, if that is given."""
+        """If `live` is given, only its rows of the result are meaningful."""
         self._require_idle()
         return self._finish(partial(self._backend.step, action, live), None if live is None else live.nonzero()[0])
 
@@ -212,7 +216,7 @@ class JaxEnvs(Envs):
     def play_episodes(
         self, members: int, act: Callable[..., Tensor], to_bounds: Callable[[Tensor], Tensor]
     ) -> Episodes:
-        """A compiled step has fixed shapes, so all copies start together, and each waits when its episode has ended."""
+        """A compiled step has fixed shapes, so episodes start together, and finished ones idle until the last ends."""
         count, records, players = self.num_envs, [], []
         with torch.inference_mode():
             for first in range(0, members, count):
@@ -224,7 +228,7 @@ class JaxEnvs(Envs):
                     action = act(obs) if members == count else act(obs[row_of_member])[member_of_row]
                     step = self.step(to_bounds(action), live)
                     record = step.transition(obs, action)
-                    if live.mean() < 0.25:  # or one long episode would hold every waiting copy's rows too
+                    if live.mean() < 0.25:  # drop idle rows, or one long episode would use a lot of memory
                         record = map_fields(itemgetter(to_tensor(live.nonzero()[0], self.device)), record)
                     records.append(record)
                     players.append(playing[live] if live.mean() < 0.25 else np.where(live, playing, -1))

@@ -1,4 +1,4 @@
-"""Minari datasets: finding one, opening it without running anything that it names, and checking it into memory."""
+"""Minari datasets: find one, open it without running any code that it names, then validate and load it."""
 
 import math
 import os
@@ -44,7 +44,7 @@ def folder_of(dataset_id: str) -> Path:
 
 
 def open_dataset(name: str) -> Any:
-    """The `MinariDataset` in a folder, or with an id."""
+    """Open a `MinariDataset` from a folder or an id. An id that is not stored locally is downloaded."""
     minari = minari_for("--dataset")
     from minari.dataset.minari_storage import MinariStorage
 
@@ -61,12 +61,15 @@ def open_dataset(name: str) -> Any:
         )
     with damage_named(name):
         if not {"observation_space", "action_space"} <= MinariStorage.read_raw_metadata(homes[0]).keys():
-            raise UserError(f"The dataset {name} lacks its spaces, and Minari would run its code to find them.")
+            raise UserError(
+                f"The dataset {name} lacks its spaces, and Minari would run its code to find them. "
+                "Add observation_space and action_space to its metadata.json."
+            )
         return minari.MinariDataset(homes[0])
 
 
 def _download(minari: Any, dataset_id: str, folder: Path) -> None:
-    """Minari downloads in place, where an interrupted download would pass for the dataset."""
+    """Download to a scratch folder first. Minari writes in place, so a partial download would look complete."""
     from minari.namespace import create_namespace, list_local_namespaces
 
     scratch = (root := folder_of("")) / ".downloading"
@@ -80,7 +83,7 @@ def _download(minari: Any, dataset_id: str, folder: Path) -> None:
             if (namespace := dataset_id.rpartition("/")[0]) and namespace not in list_local_namespaces():
                 create_namespace(namespace)
             (scratch / dataset_id).rename(folder)
-        except Exception as error:  # each of Minari's remotes has errors of its own
+        except Exception as error:  # each Minari remote raises different errors
             raise UserError(f"There is no dataset at {folder}, and Minari could not download it: {error}") from error
         finally:
             shutil.rmtree(scratch, ignore_errors=True)
@@ -107,11 +110,11 @@ def _how_to_fetch_again(name: str) -> str:
 
 
 class Flaw(Exception):
-    """What is wrong with an episode, as the end of a sentence about it."""
+    """A problem with an episode. The text completes the sentence "Episode N of the dataset X ..."."""
 
 
 class EpisodeReader:
-    """Gives a recorded episode the fields that training would have given each of its steps."""
+    """Converts a recorded episode into the fields that online training would have stored."""
 
     def __init__(self, schema: Schema, recorded_space: Any) -> None:
         self.spaces, self._schema, space = schema.spaces, schema, schema.observation_space
@@ -120,13 +123,17 @@ class EpisodeReader:
         self._mask_is_observed = isinstance(space, Dict) and MASK_KEY in space.spaces
 
     def require_parts(self, recorded: Any, name: str) -> None:
-        """Parts are matched by name. The data may have more of an observation, and may lack what is left out."""
+        """Match parts by name. The data may have extra observation parts, and may lack those that are skipped."""
         seen, acted = self._schema.parts, list(leaves(recorded.action_space))
         observed = {leaf.keys: _form_of(leaf.space) for leaf in leaves(recorded.observation_space)}
         fits = self._stack or all(observed.get(leaf.keys) == _form_of(leaf.space) for leaf in seen)
         if not fits or _bounded_forms(acted) != _bounded_forms(self._actions):
             images = getattr(self._schema, "image_space", None)
-            hint = f" Its stacks follow --frame-stack and --frame-size, and are made from {images}." if images else ""
+            hint = (
+                f" Its frame stacks are made from {images}, according to --frame-stack and --frame-size."
+                if images
+                else ""
+            )
             raise UserError(
                 f"The dataset {name} does not match the environment. It has observations in "
                 f"{recorded.observation_space} and actions in {recorded.action_space}, but the environment has "
@@ -136,20 +143,22 @@ class EpisodeReader:
     def obs(self, observations: Any, count: int) -> Any:
         observations = self._stack(observations) if self._stack else observations
         images = [leaf for leaf, field in self._schema.own.values() if field.dtype == "uint8"]
-        for leaf in self._schema.parts:  # so that a flaw is named by its step
+        for leaf in self._schema.parts:  # checked first, so that an error names the step
             (_values if leaf in images or self.spaces.frame_stack else _checked)(
                 leaf, observations, count, "observation"
             )
         try:
             encoded = self._schema.encode(observations, (count,))
         except UserError as error:
-            raise Flaw("has an image with other values or another shape than its space's bytes") from error
+            raise Flaw("has an image whose values or shape do not match its uint8 space") from error
         if isinstance(self._schema, FrameSchema) and not self._schema.are_stacks(encoded):
-            raise Flaw("has stacks that do not start with their first frame repeated, and move on by one in each step")
+            raise Flaw(
+                "has invalid frame stacks. They must start with the first frame repeated, and shift by one each step"
+            )
         return encoded
 
     def actions(self, actions: Any, count: int) -> np.ndarray:
-        """Indices from 0, and then continuous dimensions in the environment's units."""
+        """Return the discrete indices, counted from 0, followed by the continuous dimensions in environment units."""
         return np.hstack([_checked(leaf, actions, count, "action") for leaf in self._actions])
 
     def masks(self, episode: Any, count: int) -> np.ndarray | None:
@@ -168,7 +177,7 @@ class EpisodeReader:
 def load_dataset(
     recorded: Any, name: str, schema: Schema, takes_masks: bool, device: torch.device
 ) -> tuple[Dataset, int]:
-    """A `MinariDataset` as a policy sees it, and a checksum of that."""
+    """Load a `MinariDataset` in the form that the policy sees. Also returns a checksum of the loaded data."""
     reader = EpisodeReader(schema, recorded.observation_space)
     reader.require_parts(recorded, name)
     with damage_named(name):
@@ -181,7 +190,7 @@ def load_dataset(
                 fields = _fields_of(episode, reader, takes_masks)
                 rows = rows or _allocated(fields, count)
                 if fields.keys() != rows.keys():
-                    raise Flaw("differs from the first in whether it has action masks")
+                    raise Flaw("differs from the first episode in whether it has action masks")
             except Flaw as flaw:
                 raise UserError(f"Episode {episode.id} of the dataset {name} {flaw}.") from None
             put_rows(rows, slice(at, at := at + len(fields["reward"])), fields)
@@ -217,20 +226,20 @@ def _warn_of_jpeg(recorded: Any, name: str) -> None:
 
 
 def _episodes(recorded: Any, per_opening: int = 64) -> Iterator[Any]:
-    """HDF5 keeps tens of kilobytes for each episode that it has read, until the file is closed."""
+    """Read in chunks, because HDF5 holds tens of kilobytes per episode read until the file is closed."""
     for start in range(0, recorded.total_episodes, per_opening):
         yield from recorded.iterate_episodes(recorded.episode_indices[start : start + per_opening])
 
 
 def _fields_of(episode: Any, reader: EpisodeReader, takes_masks: bool) -> Fields:
-    """Each has a row for every observation."""
+    """Every field has one row per observation, so the last row of the per-step fields is padding."""
     count, choices = len(episode.rewards), reader.spaces.action_choices
     if not count or {np.size(x) for x in (episode.rewards, episode.terminations, episode.truncations)} != {count}:
         raise Flaw("needs one reward, termination and truncation for each step, and at least one step")
     done = finite(np.array([np.ravel(episode.terminations), np.ravel(episode.truncations)]).T, "done flag") != 0
     for step in np.flatnonzero(done[:-1].any(1)):
-        raise Flaw(f"ends at step {step}, and goes on. Split it there")
-    done[-1, 1] |= not done[-1, 0]  # a log that just stops was cut off
+        raise Flaw(f"ends at step {step}, but has more steps. Split it there")
+    done[-1, 1] |= not done[-1, 0]  # a last step with neither flag is a truncation
     action = reader.actions(episode.actions, count)
     steps = {"action": action.astype(np.float32) if reader.spaces.action_low else action}
     steps |= {"reward": finite(np.ravel(episode.rewards), "reward"), "terminated": done[:, 0]}
@@ -245,13 +254,13 @@ def _fields_of(episode: Any, reader: EpisodeReader, takes_masks: bool) -> Fields
 
 def _allocated(fields: Fields, count: int) -> Fields:
     if count * sum(math.prod(x.shape[1:]) * x.itemsize for x in by_path(fields).values()) > memory_bytes():
-        raise MemoryError  # the system would promise it, and kill the run later
+        raise MemoryError  # the OS would overcommit, and kill the run later
     return map_fields(lambda x: np.empty((count, *x.shape[1:]), x.dtype), fields)
 
 
 def _to_unit_bounds(actions: torch.Tensor, is_step: torch.Tensor, spaces: Spaces) -> None:
     scaler = ActionScaler(spaces)
-    chunks = zip(actions.split(CHUNK), is_step.split(CHUNK), strict=True)  # so that no copy of all actions is made
+    chunks = zip(actions.split(CHUNK), is_step.split(CHUNK), strict=True)  # in chunks, to avoid copying all actions
     if outside := sum(int(((x < scaler.low) | (x > scaler.high))[counted].any(1).sum()) for x, counted in chunks):
         note(f"Warning: {outside:,} of the dataset's actions lie outside their bounds, and are clipped to them.")
     actions.clamp_(scaler.low, scaler.high).sub_(scaler.centre).div_(scaler.radius.clamp(min=1e-30))
@@ -275,7 +284,7 @@ def _values(leaf: Leaf, whole: Any, count: int, what: str) -> np.ndarray:
         raise UserError(f"A dataset's {what}s cannot be in {leaf.space}. Leave that part out with --read-as.")
     if len(values := np.asarray(leaf.of(whole))) != count:
         hint = ". It needs one more observation than actions: the one that the last action led to"
-        raise Flaw(f"has {len(values)} {what}s where {count} belong{hint * (what == 'observation')}")
+        raise Flaw(f"has {len(values)} {what}s instead of {count}{hint * (what == 'observation')}")
     if values.size != count * np.prod(shape := leaf.space.shape or ()) or (
         len(shape) > 1 and values.shape[1:] != shape
     ):
@@ -293,7 +302,7 @@ def finite(values: np.ndarray, what: str, dtype: str = "float32") -> np.ndarray:
 
 
 def _checked(leaf: Leaf, whole: Any, count: int, what: str) -> np.ndarray:
-    """A Box's numbers, or another leaf's indices."""
+    """Validate a leaf's values. Returns floats for a Box, and indices for any other space."""
     values = _values(leaf, whole, count, what)
     if isinstance(leaf.space, Box):
         return finite(values, f"{what} {leaf.name}".strip(), leaf.dtype)

@@ -1,4 +1,4 @@
-"""--save-dataset: writing the episodes that are played as a Minari dataset."""
+"""--save-dataset: record the played episodes as a Minari dataset."""
 
 import errno
 import os
@@ -25,18 +25,18 @@ from solorl.masks import MASK_KEY
 from solorl.schema import Reader, schema_of
 from solorl.spaces import assembled, leaves
 
-HDF5_OVERHEAD = 2**20  # bytes for an episode, with room to spare
+HDF5_OVERHEAD = 2**20  # bytes per episode, a generous upper bound
 
 
 @contextmanager
 def recording(dataset_id: str, config: EnvConfig, algorithm: str) -> Iterator[Callable[[gym.Env], gym.Env]]:
-    """Gives a wrapper for the environment. The dataset appears only once it is complete."""
+    """Yields a function that wraps the environment in a recorder. The dataset appears only once it is complete."""
     minari = minari_for("--save-dataset")
     from minari.dataset.minari_storage import MinariStorage
     from minari.namespace import create_namespace, list_local_namespaces
 
     if config.adapter in ("teams", "games", "search"):
-        raise UserError("--save-dataset records one agent on its own, and this model plays with or against others.")
+        raise UserError("--save-dataset supports single-agent environments only, not teams or turn-based games.")
     if not ID.fullmatch(dataset_id):
         raise UserError(f"--save-dataset takes a Minari id that ends in a version, {ID_FORM}, not {dataset_id}.")
     recorders: list[EpisodeRecorder] = []
@@ -64,13 +64,13 @@ def recording(dataset_id: str, config: EnvConfig, algorithm: str) -> Iterator[Ca
             whole.rename(folder)
     except OSError as error:
         if error.errno not in (errno.EACCES, errno.EPERM, errno.EROFS, errno.ENOSPC, errno.EDQUOT, errno.EFBIG):
-            raise  # the environment's own
+            raise  # probably raised by the environment, not by the recording
         raise CannotWrite(error.errno, error.strerror, error.filename or folder_of(dataset_id)) from error
     note(f"Dataset: {folder}")
 
 
 class EpisodeRecorder(gym.Wrapper):
-    """Holds one episode at a time."""
+    """Buffers one episode at a time, and writes it to the storage."""
 
     def __init__(self, env: gym.Env, storage: Any, takes_masks: bool) -> None:
         super().__init__(env)
@@ -85,7 +85,7 @@ class EpisodeRecorder(gym.Wrapper):
         return obs, info
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict]:
-        taken = deepcopy(action)  # the environment may change it, as it may its own observation
+        taken = deepcopy(action)  # the environment may mutate the action or the observation
         obs, reward, terminated, truncated, info = outcome = self.env.step(action)
         self._seen.append((deepcopy(obs), self._masks.read(obs, info, terminated, truncated)))
         self._steps.append((taken, np.asarray(reward, float).item(), bool(terminated), bool(truncated)))
@@ -113,7 +113,7 @@ class EpisodeRecorder(gym.Wrapper):
 
 
 def _require_room(path: Path, size: int) -> None:
-    """HDF5 crashes the process when a write fails, so first see that the file can grow. It pads and indexes too."""
+    """Check that the file can grow, allowing for padding and indexes. HDF5 crashes the process if a write fails."""
     with path.open("ab") as file:
         end = file.tell()
         try:
@@ -131,11 +131,11 @@ def _columns(space: gym.Space, values: tuple[Any, ...]) -> Any:
 
 
 def _storable(space: gym.Space) -> gym.Space:
-    """Without a Dict's text, which no script reads."""
+    """Drop a Dict's text parts, which no script reads, and refuse spaces that Minari cannot store."""
     if isinstance(space, Dict):
         kept = {key: part for key, part in space.spaces.items() if getattr(part.dtype, "kind", "") != "U"}
         for key in (key for key in kept if not isinstance(key, str) or "/" in key):
-            raise UserError(f"Minari cannot store the key {key!r}. Give that part a name of text with no slash.")
+            raise UserError(f"Minari cannot store the key {key!r}. Rename it to a string with no slash.")
         return Dict([(key, _storable(part)) for key, part in kept.items()])
     if isinstance(space, Tuple):
         return Tuple(map(_storable, space.spaces))
@@ -145,7 +145,7 @@ def _storable(space: gym.Space) -> gym.Space:
 
 
 def _spec_of(config: EnvConfig) -> EnvSpec | None:
-    """Only where gymnasium could make the same environment from it."""
+    """Return a spec only if gymnasium could make the same environment from it."""
     if config.adapter or (spec := config.spec()).id not in gym.registry:
         return None
     wrappers = [

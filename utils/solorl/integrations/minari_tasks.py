@@ -1,4 +1,4 @@
-"""The environment that a dataset names. Like a model file, a dataset cannot choose code to run."""
+"""Resolve the environment that a dataset names. Like a model file, a dataset must not name code to run."""
 
 import json
 import re
@@ -15,11 +15,11 @@ from solorl.envs.wrappers import load_wrappers
 from solorl.errors import UserError, command_line, note
 from solorl.seeding import Stream, derive_seed
 
-RECORDED_WITH = "solorl_flags"  # in the metadata, where gymnasium has no spec for the environment
+RECORDED_WITH = "solorl_flags"  # metadata key, for environments that have no gymnasium spec
 
 
 def task_flags(config: EnvConfig) -> str:
-    """Empty for an environment that was given in Python."""
+    """Return the flags that make this environment, or "" if it was given in Python."""
     stored, words = config.to_stored(), ["--env-id", config.env_id]
     for name in ("env_kwargs", "reset_options", "max_episode_steps"):
         words += [flag(name), json.dumps(stored[name])] if stored[name] else []
@@ -28,7 +28,7 @@ def task_flags(config: EnvConfig) -> str:
 
 
 def config_for(recorded: Any, asked: EnvConfig) -> EnvConfig:
-    """If the dataset's environment is `asked` for, its settings come too, under any that the flags give."""
+    """If `asked` is the dataset's own environment, add the dataset's settings. Explicit flags override them."""
     metadata, spec = recorded.storage.metadata, recorded._eval_env_spec or recorded.env_spec  # it has no public name
     if (flags := metadata.get(RECORDED_WITH)) and asked.env_id != NO_ENV and flags != task_flags(asked):
         note(f"Note: to evaluate in the dataset's own environment, give these flags, if you trust them: {flags}")
@@ -49,7 +49,7 @@ def config_for(recorded: Any, asked: EnvConfig) -> EnvConfig:
 
 
 def warn_of_other_task(recorded: Any, config: EnvConfig) -> None:
-    """Its rewards would share a replay with the environment's."""
+    """Warn if the dataset is from another task, since its rewards would share a replay buffer with this one's."""
     if (flags := recorded.storage.metadata.get(RECORDED_WITH)) and task_flags(config) not in ("", flags):
         note(f"Warning: the dataset was recorded with {flags}, which is not this run's environment.")
     if not (spec := recorded.env_spec) or config.given is not None:
@@ -62,14 +62,14 @@ def warn_of_other_task(recorded: Any, config: EnvConfig) -> None:
 
 
 def refuse_evaluation_episodes(recorded: Any, seed: int) -> None:
-    """A policy would be scored on the very episodes that it learned from."""
+    """Refuse a dataset recorded with the evaluation seeds: the policy would be scored on its training episodes."""
     first = recorded.storage.get_episode_metadata(recorded.episode_indices[:1].tolist())
     if any(episode.get("seed") == derive_seed(seed, Stream.EVALUATION, 0) for episode in first):
-        raise UserError(f"The dataset holds the episodes that --seed {seed} evaluates on. Choose another --seed.")
+        raise UserError(f"The dataset contains the evaluation episodes of --seed {seed}. Choose another --seed.")
 
 
 def _is_named(spec: EnvSpec | None, config: EnvConfig) -> bool:
-    """And is in gymnasium's registry, since the arguments of envpool's and JAX's tasks can name programs."""
+    """Whether `config` names `spec`. Only gymnasium's ids count, since envpool and JAX arguments can name programs."""
     is_named = spec and config.given is None and config.env_id.rpartition(":")[2] == spec.id
     return bool(is_named) and config.registered().id in gym.registry
 
@@ -84,7 +84,7 @@ def _has_its_wrappers(spec: EnvSpec, config: EnvConfig) -> bool:
 
 
 def _safe_id(spec: EnvSpec, asked: EnvConfig) -> str:
-    """One that is registered here, for the same code. Its entry point and wrappers are never taken from the data."""
+    """Return the id if it is registered here with the same entry point. Code named by the data is never run."""
     with suppress(UserError):
         if re.fullmatch(r"[\w/-]+-v\d+", spec.id) and not (spec.additional_wrappers and not asked.env_wrapper):
             config = replace(asked, env_id=spec.id)
@@ -95,7 +95,8 @@ def _safe_id(spec: EnvSpec, asked: EnvConfig) -> str:
     raise UserError(
         "This dataset's environment is built by code that runs only if you name it. If you trust it, add "
         f"{command_line('--env-id', env_id)} {_wrapper_flags(spec)}".rstrip()
-        + f", with the module that registers it before any colon. --env-id {NO_ENV} trains without evaluation."
+        + ". Any part before a colon in the id must be the module that registers it. "
+        f"Or pass --env-id {NO_ENV} to train without evaluation."
     )
 
 

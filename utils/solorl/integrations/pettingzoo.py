@@ -1,4 +1,4 @@
-"""Finding a PettingZoo environment, and bringing it into the one form that `Team` takes."""
+"""Find a PettingZoo environment, and convert it to the parallel API that `Team` uses."""
 
 import importlib
 import inspect
@@ -24,7 +24,7 @@ def find(name: str, module: str, kwargs: dict[str, Any], adapter: str) -> EnvSpe
 
 
 def registry(name: str) -> dict[str, Callable[..., Any]]:
-    """PettingZoo's ids, with those of the package that `name` would come from."""
+    """Return PettingZoo's ids, including those of mpe2 if `name` looks like one of them."""
     with suppress(ModuleNotFoundError):
         import pettingzoo
 
@@ -42,7 +42,7 @@ def is_team(env: Any) -> bool:
 
 
 def takes_turns(env: Any) -> bool:
-    """PettingZoo also gives games whose agents act at once in this form, and marks them."""
+    """PettingZoo also offers simultaneous-move games through its AEC API, but marks them `is_parallelizable`."""
     return is_team(env) and hasattr(env, "agent_iter") and not env.metadata.get("is_parallelizable")
 
 
@@ -61,7 +61,7 @@ def to_parallel(env: Any) -> Any:
 
 
 def agents_mask_method(env: Any, agent: Any) -> Callable[[], Any] | None:
-    """From action_masks(agent), or from an action_masks() that gives a dict by agent or a row for each."""
+    """Supports action_masks(agent), and action_masks() that returns a dict by agent or one row per agent."""
     method = getattr(env, "action_masks", None) or getattr(env.unwrapped, "action_masks", None)
     if not callable(method):
         return None
@@ -75,7 +75,7 @@ def _own_mask(method: Callable[[], Any], agent: Any, row: int) -> Any:
 
 
 def with_masks_in_infos(env: Any) -> Any:
-    """As `MaskInInfo` does for one agent."""
+    """Copy each agent's action mask from its observation into its info, as `MaskInInfo` does for one agent."""
     from pettingzoo.utils import BaseParallelWrapper
 
     def lifted(obs: dict, infos: dict) -> dict:

@@ -13,7 +13,7 @@ Curve = tuple[np.ndarray, np.ndarray]
 
 
 def draw_run(panels: dict[str, dict[str, Curve]], baselines: dict[str, float]) -> Any:
-    """A panel for each title, with curves by their labels. It needs no pyplot, and so no window."""
+    """Draw one panel per title, with one curve per label. It does not use pyplot, so it opens no window."""
     figure = import_extra("matplotlib.figure", "report", "plot").Figure(
         (7, 1 + 2.6 * len(panels)), layout="constrained"
     )
@@ -37,5 +37,5 @@ def draw_run(panels: dict[str, dict[str, Curve]], baselines: dict[str, float]) -
         figure.savefig(data := io.BytesIO(), format="png")
         return data.getvalue()
 
-    figure._repr_png_ = as_png  # a notebook shows figures by itself only once pyplot has started
+    figure._repr_png_ = as_png  # notebooks display figures automatically only after pyplot is imported
     return figure

@@ -1,4 +1,4 @@
-"""Ray: joining a cluster or starting a private one, and the backend whose actors step the environments."""
+"""Ray: connect to a cluster or start a private one, and step environments in Ray actors."""
 
 import logging
 import os
@@ -20,7 +20,7 @@ from solorl.system import allotted_cores, usable_cores
 
 SECONDS_BETWEEN_NOTES = 60
 OUR_MODULES = ("__main__", "__mp_main__", "algos", "evals", "solorl")
-OBJECT_STORE_BYTES = 2**28  # observations pass through it and do not stay
+OBJECT_STORE_BYTES = 2**28  # observations only pass through it
 
 
 def unsupported_reason(request: BackendRequest) -> str:
@@ -51,7 +51,7 @@ class RayBackend(ShardedBackend):
             self._ray = ray = cleanup.enter_context(connected(address, users_code(modules)))
             cores = int(ray.cluster_resources().get("CPU", 0))
             super().__init__(make_shard, subenvs, workers or cores or 1)
-            # More workers than cores share them, as suits a simulator that waits.
+            # With more workers than cores, they share cores, which suits a simulator that mostly waits.
             actor = ray.remote(num_cpus=min(1, int(100 * cores / len(self.pickled_shards)) / 100) if cores else 1)(
                 Shard
             )
@@ -79,7 +79,7 @@ class RayBackend(ShardedBackend):
 
 
 def users_code(named: Sequence[str]) -> list[str]:
-    """The imported files and packages that lie in the working directory or beside a `named` one, unless installed."""
+    """List the imported, non-installed modules and packages in the working directory or next to a `named` module."""
     paths = {}
     for name, module in list(sys.modules.items()):
         spec = vars(module).get("__spec__") if hasattr(module, "__dict__") else None
@@ -93,7 +93,7 @@ def users_code(named: Sequence[str]) -> list[str]:
 
 @contextmanager
 def connected(address: str | None, code: Sequence[str] = ()) -> Iterator[Any]:
-    """The `ray` module, ready for use. A program that has called ray.init itself keeps its own connection."""
+    """Yields the connected `ray` module. If the caller has already called ray.init, that connection is kept."""
     ray = import_extra("ray", "ray", "Ray")
     if ray.is_initialized():
         yield ray
@@ -104,7 +104,7 @@ def connected(address: str | None, code: Sequence[str] = ()) -> Iterator[Any]:
         if address and address != "local":
             try:
                 ray.init(address, **options)
-            except Exception as error:  # Ray has no class for a time-out
+            except Exception as error:  # Ray has no exception class for a timeout
                 raise UserError(f"Cannot join Ray at {address}: {error}") from error
         else:
             cleanup.enter_context(_kept_private())
@@ -118,8 +118,11 @@ def connected(address: str | None, code: Sequence[str] = ()) -> Iterator[Any]:
 
 @contextmanager
 def _kept_private() -> Iterator[None]:
-    """Left to itself, Ray listens on the network. Even with the dashboard and usage statistics off, it starts the
-    dashboard's process, which asks the cloud providers' metadata addresses where it is running."""
+    """Keep Ray off the network.
+
+    By default it listens on the network. Even with the dashboard and usage statistics off, it starts the dashboard
+    process, which queries cloud providers' metadata addresses.
+    """
     settings = {"RAY_USAGE_STATS_ENABLED": "0", "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0"}
     with (
         mock.patch.dict(os.environ, settings),

@@ -1,4 +1,4 @@
-"""Reading a model of Stable-Baselines3 as a list of layers and the statistics of its observations."""
+"""Read a Stable-Baselines3 model as a list of layers plus its observation statistics."""
 
 import glob
 import pickle
@@ -18,14 +18,14 @@ from solorl.nn.normalize import LIMIT
 
 POLICIES = {"ActorCriticPolicy": "PPO", "DQNPolicy": "DQN", "SACPolicy": "SAC", "TD3Policy": "TD3"}
 ACTIVATIONS = {nn.ReLU: "relu", nn.Tanh: "tanh"}
-# Pickled functions fail to load in another version of Python, and acting needs none of them.
+# Pickled functions fail to load in another Python version, and inference does not need these.
 SCHEDULES = dict.fromkeys(("learning_rate", "lr_schedule", "clip_range", "clip_range_vf", "exploration_schedule"), 0.0)
 Layer = tuple[Tensor, Tensor]  # weight and bias
 
 
 @dataclass
 class Source:
-    """All but the last of `layers` are followed by `activation`. With `convolutions`, the first is by a ReLU."""
+    """A loaded model. `activation` follows every layer but the last. With `convolutions`, ReLU follows the first."""
 
     algorithm: str
     policy: Any
@@ -35,9 +35,9 @@ class Source:
     layers: list[Layer] = field(default_factory=list)
     activation: str = "relu"
     log_std: Tensor | None = None
-    """If it is a parameter. It and the mean are then in the environment's units."""
+    """Set if it is a state-independent parameter. It and the mean are then in environment units."""
     value: Layer | None = None
-    """Where the critic is one layer on the actor's last features."""
+    """Set if the critic is a single layer on the actor's last features."""
 
     @property
     def normalizes(self) -> bool:
@@ -49,7 +49,7 @@ class Source:
         )[0]
 
     def statistics(self) -> tuple[np.ndarray, np.ndarray, float]:
-        """The flat observation's mean and variance, and their count."""
+        """Return the flattened observation's mean and variance, and the sample count."""
         space, stats, rows = self.policy.observation_space, self.vec_normalize.obs_rms, []
         parts = (
             {key: (part, stats.get(key)) for key, part in space.items()}
@@ -66,7 +66,7 @@ class Source:
 
 
 def read(path: Path, vecnormalize: str | None) -> Source:
-    """`vecnormalize` is a path, or "none" to say that observations were not normalised."""
+    """`vecnormalize` is a path, or "none" if observations were not normalised."""
     files = import_extra("stable_baselines3.common.save_util", "sb3", "solorl import-sb3")
     if not (zipfile.is_zipfile(path) and zipfile.Path(path, "policy.pth").exists()):
         raise UserError(
@@ -85,7 +85,10 @@ def read(path: Path, vecnormalize: str | None) -> Source:
     policy.set_training_mode(False)
     names = [own.__name__ for own in kind.__mro__]
     if not kind.__module__.startswith("stable_baselines3.") or not (found := POLICIES.keys() & names):
-        raise UserError(f"{path} has a {kind.__name__} of {kind.__module__}. PPO, A2C, DQN, SAC, TD3 and DDPG convert.")
+        raise UserError(
+            f"{path} has a {kind.__name__} of {kind.__module__}. "
+            "Only PPO, A2C, DQN, SAC, TD3 and DDPG can be converted."
+        )
     algorithm = POLICIES[found.pop()]
     algorithm = "A2C" if algorithm == "PPO" and "n_epochs" not in data else algorithm
     algorithm = "DDPG" if algorithm == "TD3" and data["policy_kwargs"].get("n_critics") == 1 else algorithm
@@ -95,19 +98,19 @@ def read(path: Path, vecnormalize: str | None) -> Source:
     statistics = None if vecnormalize in (None, "none") else _read_statistics(Path(str(vecnormalize)), spaces[0])
     source = Source(algorithm, policy, data["num_timesteps"], statistics)
     if obstacles := _take_layers(source) + _obstacles_in_statistics(source):
-        raise UserError(f"{path} cannot be converted, as it has: {'; '.join(obstacles)}.")
+        raise UserError(f"{path} cannot be converted. Unsupported: {'; '.join(obstacles)}.")
     return source
 
 
 def _refuse_if_normalized(path: Path, data: dict[str, Any], is_on_policy: bool) -> None:
-    """An on-policy model keeps a raw observation only under VecNormalize. The others give only signs."""
+    """An on-policy model stores a raw observation only under VecNormalize. For off-policy ones there are only hints."""
     raw, last, space = data.get("_last_original_obs"), data.get("_last_obs", ()), data["observation_space"]
     if raw is None or getattr(space, "dtype", None) == np.uint8:
         return
     is_box = isinstance(space, Box) and isinstance(last, np.ndarray)
     looks_scaled = is_box and (raw.dtype != last.dtype or (space.contains(raw[0]) and not space.contains(last[0])))
     way_out = (
-        "Name the file of its statistics with --vecnormalize, or give --vecnormalize none if observations were raw."
+        "Pass its statistics file with --vecnormalize, or --vecnormalize none if observations were not normalised."
     )
     if is_on_policy or looks_scaled:
         raise UserError(f"{path} was trained under VecNormalize. {way_out}")
@@ -115,7 +118,10 @@ def _refuse_if_normalized(path: Path, data: dict[str, Any], is_on_policy: bool) 
         file for pattern in ("*[nN]orm*.pkl", f"{glob.escape(path.stem)}/*.pkl") for file in path.parent.glob(pattern)
     ):
         raise UserError(f"{path} may have been trained under VecNormalize, as {found} lies beside it. {way_out}")
-    note(f"Warning: {path} does not say whether VecNormalize was used. If so, it acts wrongly without --vecnormalize.")
+    note(
+        f"Warning: {path} does not say whether VecNormalize was used. "
+        "If it was, pass --vecnormalize, or the converted model will act wrongly."
+    )
 
 
 def _read_statistics(path: Path, space: Space) -> Any:
@@ -137,14 +143,14 @@ def _obstacles_in_statistics(source: Source) -> list[str]:
     wrapper, space = source.vec_normalize, source.policy.observation_space
     keys = [key for key, part in space.items() if isinstance(part, Box)] if isinstance(space, Dict) else []
     return [
-        *[f"clip_obs={wrapper.clip_obs:g} in VecNormalize, and not {LIMIT:g}"] * (wrapper.clip_obs != LIMIT),
+        *[f"clip_obs={wrapper.clip_obs:g} in VecNormalize (only {LIMIT:g} is supported)"] * (wrapper.clip_obs != LIMIT),
         *["images under VecNormalize"] * bool(source.convolutions),
         *["norm_obs_keys that leave out a Box"] * any(key not in wrapper.obs_rms for key in keys),
     ]
 
 
 def _take_layers(source: Source) -> list[str]:
-    """Fill in the network, and name all that is in the way."""
+    """Fill in the layers of `source`. Returns the unsupported features that prevent conversion."""
     policy, algorithm = source.policy, source.algorithm
     if getattr(getattr(policy, "actor", policy), "use_sde", False):
         return ["state-dependent exploration (use_sde)"]

@@ -1,4 +1,4 @@
-"""Laying the agents' observations side by side, and taking some of them out again."""
+"""Stack the agents' observations along an agent axis, and select agents from the stack."""
 
 from dataclasses import replace
 from typing import Any
@@ -14,13 +14,13 @@ from solorl.records import Fields, map_fields
 from solorl.schema import RAW, Schema, no_encoder
 from solorl.spaces import VECTOR, Field, Spaces
 
-IMAGE = "image"  # the name of one that is an agent's whole observation
+IMAGE = "image"  # the field name of an image that is an agent's entire observation
 
 
 class TeamSchema(Schema):
-    """The vectors are padded to the widest. Each image has a row for every agent, which is blank for one without it.
+    """Vectors are padded to the widest. Each image field has a row per agent, blank for agents without that image.
 
-    `members` has each agent's observation space and action space.
+    `members` maps each agent to its observation space and action space.
     """
 
     def __init__(self, members: dict[str, tuple[gym.Space, gym.Space]], config: EnvConfig) -> None:
@@ -32,7 +32,9 @@ class TeamSchema(Schema):
         size, images = max(own.obs_size for own in self.agents.values()), dict[str, Field]()
         for name, field in (pair for own in self.agents.values() for pair in own.images.items()):
             if images.setdefault(name or IMAGE, field) != field:
-                raise UserError(f"The agents' images {name} differ in form. Give each form its own key in a Dict.")
+                raise UserError(
+                    f"The agents' images {name} differ in shape or type. Give each kind its own key in a Dict."
+                )
         self._dtype = max(own.obs_dtype for own in self.agents.values())
         own_fields = images | {VECTOR if images else "": Field((size,), self._dtype)}
         self._fields = {name: replace(f, shape=(len(members), *f.shape)) for name, f in own_fields.items()}
@@ -47,7 +49,7 @@ class TeamSchema(Schema):
         self.notes = {name: how for own in self.members for name, how in _notes_beyond_vectors(own).items()}
 
     def encode(self, obs: Any, rows: tuple[int, ...] = (), xp: Any = np) -> Any:
-        """`Team` has made new arrays of its agents' encoded observations."""
+        """Nothing to do: `Team` has already encoded its agents' observations into new arrays."""
         return obs
 
     def blank(self) -> Fields:
@@ -59,7 +61,7 @@ class TeamSchema(Schema):
             rows[name if name in rows else ""][i, : len(field)] = field
 
     def join(self, rows: Fields) -> Any:
-        """All observations as one: each image by its agent's name, and the vectors end to end."""
+        """Join all agents' observations into one: images are keyed by agent name, and vectors are concatenated."""
         agents = list(enumerate(self.agents.items()))
         vector = np.concatenate([rows["" if "" in rows else VECTOR][i, : own.obs_size] for i, (_, own) in agents])
         images = {f"{agent}/{name}": rows[name or IMAGE][i] for i, (agent, own) in agents for name in own.images}
@@ -73,7 +75,7 @@ class TeamSchema(Schema):
 
 
 def agents_obs(obs: Any, spaces: Spaces, rows: Tensor) -> Any:
-    """Out of a team's observation, that of the agents in `rows`, who share `spaces`, as [..., agent, *its shape]."""
+    """Select the agents in `rows` from a team's observation, as [..., agent, *obs_shape]. They must share `spaces`."""
     fields, own = obs if isinstance(obs, dict) else {VECTOR: obs}, {}
     for name, form in (spaces.obs_fields or {"": spaces.obs}).items():
         field = fields[(name or IMAGE) if form.axes else VECTOR].index_select(-1 - len(form.shape), rows)
@@ -82,14 +84,17 @@ def agents_obs(obs: Any, spaces: Spaces, rows: Tensor) -> Any:
 
 
 class State:
-    """`spaces` and `notes` are known after the first reading."""
+    """The global state: the environment's state(), or else the joined observations.
+
+    `spaces` and `notes` are final only after the first `read`.
+    """
 
     def __init__(self, env: Any, layout: TeamSchema, config: EnvConfig) -> None:
         self._env, self._layout, self._config = env, layout, config
         self.spaces, self.notes = layout.joined_spaces(), dict[str, str]()
         self._schema: Schema | None = None
         self._has_own, self._form = "state=skip" not in config.read_as, None
-        self.notes |= {} if self._has_own else {"state": "left out, and the joined observations stand for it"}
+        self.notes |= {} if self._has_own else {"state": "skipped; the joined observations are used instead"}
 
     def read(self, rows: Fields, is_needed: bool) -> Any:
         if not is_needed:
@@ -98,14 +103,14 @@ class State:
             return self._layout.join(rows)
         schema = self._schema = self._schema or self._schema_for(state)
         if self._form not in (None, form := _form_of(state)):
-            raise UserError(f"state() needs one fixed form, but it went from {self._form} to {form}. Pad it.")
+            raise UserError(f"state() needs a fixed shape, but it changed from {self._form} to {form}. Pad it.")
         try:
             return schema.encode(state)
         except UserError as error:
-            raise UserError(f"In state(), which needs one fixed form, as its state_space gives it: {error}") from error
+            raise UserError(f"state() needs a fixed shape that matches its state_space: {error}") from error
 
     def _own(self) -> Any:
-        # Often `state` is a variable of their own, and may become one only at the first reset.
+        # Many environments use `state` as a plain attribute, which may be set only at the first reset.
         if self._has_own and callable(getattr(self._env.unwrapped, "state", None)):
             try:
                 return self._env.state()
@@ -113,7 +118,7 @@ class State:
                 pass
             except Exception as error:
                 if not self._env.agents:
-                    error.add_note("After a time limit, state() is called with no agent left, to value what follows.")
+                    error.add_note("After a truncation, state() is called with no agent left, to bootstrap the value.")
                 raise
         self._has_own = False
         return None
@@ -133,7 +138,7 @@ def _notes_beyond_vectors(schema: Schema) -> dict[str, str]:
 
 
 def _form_of(value: Any) -> Any:
-    """Keys and shapes, which are quicker to compare than spaces."""
+    """Return keys and shapes, which are faster to compare than spaces."""
     if isinstance(value, dict):
         return {key: _form_of(part) for key, part in value.items()}
     return [_form_of(part) for part in value] if isinstance(value, tuple | list) else np.shape(value)

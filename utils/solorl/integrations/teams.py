@@ -1,4 +1,4 @@
-"""PettingZoo environments whose agents act at once, as one gymnasium environment with an axis of agents."""
+"""Simultaneous-move PettingZoo environments, as a single gymnasium environment with an agent axis."""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -27,29 +27,30 @@ from solorl.schema import FIELDS
 from solorl.seeding import Stream, derive_seed
 from solorl.spaces import Spaces
 
-ROSTER = "solorl_roster"  # the entry of an info in which a `Team` reports on its agents
+ROSTER = "solorl_roster"  # the info key that holds a step's `Roster`
 ALL_AWAY = (
-    "`agents` became empty though none was terminated or truncated, which ends the episode. "
-    "If all only sit a step out, skip that step inside the environment."
+    "`agents` became empty although no agent was terminated or truncated, so the episode ends. "
+    "If all agents are only inactive for a step, skip that step inside the environment."
 )
 
 
 class Roster(NamedTuple):
-    """How things stand for each agent after a step. One that neither acted nor waited counts as terminated."""
+    """Each agent's reward and done flags for a step. An agent that neither acted nor waited counts as terminated."""
 
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
     returns: dict[str, float]
-    """At an episode's end, for the agents that took part."""
+    """The returns of the agents that took part. Empty until the episode ends."""
     last_infos: list[Info]
 
 
 class Team(gym.Env):
-    """Observations, actions and masks have a row for each possible agent, padded to the widest.
+    """Observations, actions and masks have one row per possible agent, padded to the widest.
 
-    The field `present` says who acts next, `waiting` who sits that step out, and `state` is what a central critic sees.
-    The rewards add up to the mean return of the agents that took part. The episode ends when none is left.
+    The field `present` marks the agents that act next, `waiting` those that skip that step, and `state` is the input of
+    a centralised critic. Over an episode, the rewards sum to the mean return of the agents that took part. The episode
+    ends when no agent is left.
     """
 
     def __init__(self, env: Any, config: EnvConfig, time_limit: int | None) -> None:
@@ -69,7 +70,7 @@ class Team(gym.Env):
         self._masks = [MaskReader(own, own.spaces.action_choices, None) for own in self.members]
         for agent, masks in zip(self._index, self._masks, strict=True):
             masks.method = agents_mask_method(env, agent)
-        # A script that declares no images has no value for an agent that waits, so there one that leaves has ended.
+        # Scripts that do not declare images cannot value a waiting agent, so for them leaving counts as terminating.
         self._agents_can_wait = config.obs_form in ("images", "fields")
 
     @property
@@ -122,7 +123,7 @@ class Team(gym.Env):
         flagged = {agent for agent in self._index if terminations.get(agent) or truncations.get(agent)}
         if acted and not (listed or flagged):
             warnings.warn(ALL_AWAY, stacklevel=1)
-        # One that is flagged and still listed has respawned, unless all are: some environments never empty the list.
+        # A done agent that is still listed has respawned, unless all are done: some environments never empty the list.
         others_go_on = {*listed, *(() if any(truncations.values()) else self._waiting)} - flagged
         staying = [a for a in listed if a not in flagged or (obs.get(a) is not None and others_go_on)]
         self._acting = [] if self._elapsed == self._time_limit else staying
@@ -150,7 +151,7 @@ class Team(gym.Env):
             elif is_in_play and (present[i] or agent in acted):
                 raise UserError(f"The environment gave no observation for {agent!r}, which has not terminated.")
             self._returns.setdefault(agent, 0.0)
-        for agent in self._returns:  # a reward for joining, or one paid after leaving, is part of the score too
+        for agent in self._returns:  # rewards on joining or after leaving also count towards the return
             if infos.get(agent) or (agent in infos and agent in involved) or agent not in self._last_infos:
                 info = snapshot(infos.get(agent) or {})
                 if self._elapsed:
@@ -174,12 +175,12 @@ class Team(gym.Env):
             into[: len(mask)] = mask
 
     def latest_given(self) -> dict[str, tuple[gym.Space, Any]]:
-        """Each agent's space, and its observation as the environment returned it."""
+        """Return each agent's space and its latest observation, exactly as the environment returned it."""
         given = [(agent, i) for agent, i in self._index.items() if self._given.get(agent) is not None]
         return {str(agent): (self.members[i].observation_space, self._given[agent]) for agent, i in given}
 
     def too_fine(self, read_as: Sequence[str]) -> list[str]:
-        """The words for --read-as that the agents' latest observations need."""
+        """Return the --read-as values that the agents' latest observations need."""
         latest = [(i, self._given[agent]) for agent, i in self._index.items() if self._given.get(agent) is not None]
         return sorted({word for i, obs in latest for word in self.members[i].words_needed(obs, read_as)})
 
@@ -192,7 +193,7 @@ class Team(gym.Env):
 
 @dataclass(kw_only=True)
 class TeamArgs(Args):
-    """The flags of a script that trains several agents. Its observations and actions have an axis of agents."""
+    """Flags for a multi-agent script. Its observations and actions have an agent axis."""
 
     env_adapter = "teams"
 
@@ -207,7 +208,7 @@ class TeamConfig(EnvConfig):
         if not is_team(env):
             raise wrong_kind(self.env_id, env)
         if self.action_bounds:
-            raise UserError("--action-bounds is for one agent. Narrow the agents' own action spaces.")
+            raise UserError("--action-bounds supports one agent only. Narrow the agents' action spaces instead.")
         env = to_parallel(env)
         team = Team(wrap(with_masks_in_infos(env)) if wrap else env, self, spec.max_episode_steps)
         return Guard(team, team.schema)
@@ -224,15 +225,15 @@ class TeamConfig(EnvConfig):
 
 @dataclass(kw_only=True)
 class TeamTransition(Transition):
-    """A `Transition` of several agents. Every field but the states has an axis of agents after its leading axes."""
+    """A multi-agent `Transition`. Every field except the states has an agent axis after its leading axes."""
 
     present: Tensor
-    """Whether the agent acted. If it neither acted nor waited, it has a reward of 0 and `terminated` set."""
+    """Whether the agent acted. If it neither acted nor waited, its reward is 0 and `terminated` is true."""
     state: Tensor
-    """The environment's state(), or else the joined observations."""
+    """The global state: the environment's state(), or else the joined observations."""
     next_state: Tensor
     waiting: Tensor | None = None
-    """Whether the agent sat the step out, and may come back. Its rewards and done flags count, and it has no action."""
+    """Whether the agent skipped this step but may return. Its reward and done flags are valid; its action is not."""
 
 
 @dataclass(kw_only=True)
@@ -261,9 +262,10 @@ class TeamStatistics(EpisodeStatistics):
 
 
 class TeamEnvs(Envs):
-    """`Envs` for a script under `TeamArgs`. The actions of absent agents are dropped.
+    """`Envs` for a script that uses `TeamArgs`. The actions of absent agents are ignored.
 
-    `state_spaces` describes the environment's state(), or else the joined observations, and `state_size` is its length.
+    `state_spaces` describes the global state, and `state_size` is its length. That state is the environment's state(),
+    or else the joined observations.
     """
 
     state_size, stats_type = 0, TeamStatistics
@@ -271,7 +273,7 @@ class TeamEnvs(Envs):
     def __init__(self, request: BackendRequest, *rest: Any) -> None:
         super().__init__(request, *rest)
         self.state_spaces: Spaces = request.example.env.get_wrapper_attr("state_spaces")
-        """The state as if it were an observation, for `ObsNormalizer` and `Encoder`."""
+        """The global state described as an observation, for `ObsNormalizer` and `Encoder`."""
         self.state_size = self.state_spaces.obs_size
         self._agents_masks = [MaskReader(self._schema, own.action_choices, None) for own in self.spaces.agents.values()]
 

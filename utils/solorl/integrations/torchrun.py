@@ -1,4 +1,4 @@
-"""The processes that torchrun starts to train one model."""
+"""Data-parallel training of one model across the processes that torchrun starts."""
 
 import heapq
 import os
@@ -15,11 +15,11 @@ from solorl.errors import UserError
 from solorl.seeding import seed_globals
 
 Value = TypeVar("Value")
-PATIENCE = timedelta(days=1)  # the others wait while rank 0 evaluates; torchrun ends them if one dies
+PATIENCE = timedelta(days=1)  # other ranks wait while rank 0 evaluates; torchrun stops them all if one dies
 
 
 class Silent:
-    """Stands in, on the other ranks, for whatever rank 0 alone has. It does nothing."""
+    """A no-op placeholder, on the other ranks, for objects that only rank 0 has."""
 
     def __getattr__(self, name: str) -> Self:
         return self
@@ -39,16 +39,22 @@ class Ranks(ProcessGroup):
         """The environments that this process steps."""
         each, left_over = divmod(num_envs, self.count)
         if left_over:
-            raise UserError(f"--num-envs {num_envs} cannot be shared equally among {self.count} processes.")
+            raise UserError(
+                f"--num-envs {num_envs} cannot be shared equally among {self.count} processes. "
+                f"Use a multiple of {self.count}."
+            )
         return range(self.rank * each, (self.rank + 1) * each)
 
     @contextmanager
     def joined(self, device: torch.device) -> Iterator[None]:
         if device.type == "mps":
-            raise UserError("Processes cannot share their gradients on MPS. Use --device cpu, or start with python.")
+            raise UserError("Processes cannot share their gradients on MPS. Use --device cpu, or run without torchrun.")
         if device.type == "cuda":
             if self._local_rank >= torch.cuda.device_count():
-                raise UserError(f"Each process needs its own GPU, and this machine has {torch.cuda.device_count()}.")
+                raise UserError(
+                    f"Each process needs its own GPU, and this machine has {torch.cuda.device_count()}. "
+                    "Lower --nproc-per-node."
+                )
             torch.cuda.set_device(self._local_rank)
         has_nccl = device.type == "cuda" and distributed.is_nccl_available()  # Windows has none
         distributed.init_process_group("cpu:gloo,cuda:nccl" if has_nccl else "gloo", timeout=PATIENCE)
@@ -64,18 +70,18 @@ class Ranks(ProcessGroup):
         return values
 
     def agree(self, episodes: list[Any], signal: int | None, save_is_due: bool) -> tuple[list[Any], int | None, bool]:
-        """All ranks' episodes in order, any rank's signal, and rank 0's word on saving."""
+        """Return all ranks' episodes in order, any signal that a rank received, and rank 0's decision to save."""
         by_rank, signals, due = zip(*self.gather((episodes, signal, save_is_due)), strict=True)
         return list(heapq.merge(*by_rank)), next(filter(None, signals), None), due[0]
 
     def average(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        total = torch.cat([tensor.detach().flatten() for tensor in tensors])  # one message, not one for each
+        total = torch.cat([tensor.detach().flatten() for tensor in tensors])  # one all-reduce for all tensors
         distributed.all_reduce(total)
         parts = (total / self.count).split([tensor.numel() for tensor in tensors])
         return [part.view(tensor.shape) for part, tensor in zip(parts, tensors, strict=True)]
 
     def align(self, parts: Iterable[object], seed: int) -> None:
-        """Take rank 0's weights, which one seed need not give on another processor, and draw apart from here on."""
+        """Broadcast rank 0's weights, since a seed's weights can depend on the hardware. Reseed the other ranks."""
         for weights in nn.ModuleList(part for part in parts if isinstance(part, nn.Module)).parameters():
             distributed.broadcast(received := weights.detach().contiguous(), src=0)
             weights.detach().copy_(received)
@@ -83,7 +89,7 @@ class Ranks(ProcessGroup):
             seed_globals(seed)
 
     def require_equal(self, policy: nn.Module) -> None:
-        """A copied script that forgot to average would train separate models, and save one of them."""
+        """Catch a copied script that forgets to average gradients: it would train separate models and save only one."""
         mine, *others = map(torch.tensor, self.gather([p.detach().norm().item() for p in policy.parameters()]))
         if not all(torch.allclose(mine, theirs, rtol=1e-4, equal_nan=True) for theirs in others):
-            raise UserError("The processes' weights have drifted apart. Give solorl.minimize average=run.average.")
+            raise UserError("The processes' weights have drifted apart. Pass average=run.average to solorl.minimize.")

@@ -1,4 +1,4 @@
-"""Filming an episode."""
+"""Record an episode as a video."""
 
 import os
 import re
@@ -18,14 +18,14 @@ from solorl.seeding import ForkedRng
 
 
 def prepare_to_film() -> None:
-    """Call it before the environment's module is imported, which is when MuJoCo and dm_control pick their GL."""
+    """Call this before importing the environment's module, which is when MuJoCo and dm_control choose a GL backend."""
     import_extra("imageio_ffmpeg", "video", "--capture-video")
     if sys.platform == "linux" and not os.environ.get("DISPLAY"):
         os.environ.setdefault("MUJOCO_GL", "egl")
 
 
 def require_frames(config: EnvConfig) -> None:
-    """Show that the environment can draw a frame here."""
+    """Check that the environment can render a frame on this machine."""
     try:
         with warnings.catch_warnings(action="ignore"), ForkedRng(0), closing(config.make(render=True)) as env:
             if "rgb_array" not in env.metadata.get("render_modes", ()):
@@ -33,7 +33,8 @@ def require_frames(config: EnvConfig) -> None:
             env.reset(seed=0, options=config.options_of(0))
             if config.given is not None and env.render_mode != "rgb_array":
                 raise UserError(
-                    'To film an environment that is given in Python, build it with render_mode="rgb_array".'
+                    "To record a video of an environment that is given in Python, build it with "
+                    'render_mode="rgb_array".'
                 )
             _frame_of(env)
     except Exception as error:
@@ -41,13 +42,13 @@ def require_frames(config: EnvConfig) -> None:
         if isinstance(error, UserError) or not re.search("mujoco|dm_control|OpenGL", places):
             raise
         raise UserError(
-            f"MuJoCo cannot draw here ({error}). Without a screen it needs EGL; "
+            f"MuJoCo cannot render here ({error}). Without a screen it needs EGL; "
             "on Debian or Ubuntu, run: apt install libegl1 libgl1-mesa-dri"
         ) from error
 
 
 def _frame_of(env: gym.Env) -> np.ndarray:
-    """Grey is repeated, and an alpha channel dropped."""
+    """Render an RGB frame. Greyscale is expanded to three channels, and alpha is dropped."""
     frame = np.atleast_3d(np.asarray(env.render()))
     if frame.dtype.kind not in "iuf" or frame.ndim != 3 or frame.shape[2] not in (1, 3, 4):
         raise UserError(f"render() must return [height, width, 3] bytes, not {frame.dtype} of shape {frame.shape}.")
@@ -58,7 +59,7 @@ def _frame_of(env: gym.Env) -> np.ndarray:
 
 @contextmanager
 def filming(env: gym.Env, path: Path) -> Iterator[Callable[[], None]]:
-    """Starts a video at `path` with the current frame, and gives a function that adds the next."""
+    """Start a video at `path` with the current frame. Yields a function that appends a frame."""
     import imageio_ffmpeg
 
     height, width, _ = (first := _frame_of(env)).shape

@@ -1,4 +1,4 @@
-"""--track: the metrics and videos, for Weights & Biases."""
+"""--track: send metrics and videos to Weights & Biases."""
 
 import time
 from collections.abc import Iterator, Mapping
@@ -15,7 +15,7 @@ ROWS_PER_SECOND, ROWS_AT_ONCE = 10, 300
 
 
 class Tracker:
-    """Points that come faster than W&B takes them wait, and go as one row of their means."""
+    """Limits the logging rate: points that arrive too fast are buffered, and sent as one row of their means."""
 
     def __init__(self, wandb: Any, run: Any) -> None:
         self._wandb, self._run = wandb, run
@@ -23,7 +23,7 @@ class Tracker:
         self._waiting: dict[str, list[Any]] = {}
         self._phase, self._step = "", 0
         self._allowance, self._counted_at = float(ROWS_AT_ONCE), time.monotonic()
-        # As a field, since W&B's own step drops every point that a resumed run sends twice.
+        # Log the step as a field, because W&B's own step drops points that a resumed run sends again.
         run.define_metric("*", step_metric="global_step")
 
     def add(self, phase: str, step: int, values: Mapping[str, Any]) -> None:
@@ -49,8 +49,8 @@ class Tracker:
                 self._tags_of_phases.add(tag)
                 self._run.define_metric(tag, step_metric=axis)
             self._run.log(row | {axis: self._step})
-        except Exception as error:  # losing the mirror is no reason to lose the run
-            note(f"Note: Weights & Biases failed ({error}). The metrics go on in the run's folder only.")
+        except Exception as error:  # a W&B failure should not stop training
+            note(f"Note: Weights & Biases failed ({error}). Metrics are now logged only to the run's folder.")
             self._run = None
 
     def _converted(self, values: list[Any]) -> Any:
@@ -80,7 +80,7 @@ def tracking(folder: Path, config: dict[str, Any]) -> Iterator[Tracker]:
             config=shareable({name: args[name] for name in args if name not in PRIVATE}, args["share_env_kwargs"])
             | {"algorithm": config["algorithm"]},
             allow_val_change=True,
-            # Its metadata has the whole command line.
+            # W&B's metadata includes the full command line, which may hold secrets.
             settings=wandb.Settings(console="off", x_disable_meta=not args["share_env_kwargs"]),
         )
     except wandb.Error as error:

@@ -1,4 +1,4 @@
-"""What solorl check prints: its findings, each backend's speed, and a command to start with."""
+"""The output of solorl check: findings, each backend's speed, and a suggested training command."""
 
 import textwrap
 import time
@@ -33,10 +33,10 @@ from solorl.tools.planning import Task, choose, duration, flags_for_speed
 from solorl.tools.random_play import play
 
 KINDS = Args, TeamArgs, GameArgs, PixelArgs
-# Ray is left out, since it would start a cluster.
+# Ray is skipped, because it would start a cluster.
 BACKENDS = [name for name in get_args(get_type_hints(Args)["env_backend"]) if name not in ("auto", "ray")]
 COPIES, SECONDS = 16, 1.0
-WORTH_WORKERS = 1.3  # learning shares the cores with them, so a small lead would not last
+WORTH_WORKERS = 1.3  # async must be this much faster, because its workers share the cores with learning
 
 
 @dataclass
@@ -45,9 +45,10 @@ class Options:
 
 
 def check(env: Any, *, episodes: int = 10, **settings: Any) -> Findings:
-    """Print what `solorl check` does, for an environment, a function that makes one, or an id.
+    """Run `solorl check` on an environment, a function that makes one, or an id, and print the report.
 
-    `settings` are any of a script's `Args`, such as `total_timesteps`. The result's `problems` is a list of sentences.
+    `settings` can be any fields of a script's `Args`, such as `total_timesteps`. The result has `problems`, a list of
+    messages, which is empty if nothing would break training.
     """
     if episodes < 1:
         raise UserError(f"--episodes must be at least 1, not {episodes}.")
@@ -58,7 +59,7 @@ def check(env: Any, *, episodes: int = 10, **settings: Any) -> Findings:
 
 @generators_kept()
 def check_command(words: list[str], episodes: int, env: Any = None) -> Findings:
-    """`words` are a script's command line."""
+    """`words` are the command-line arguments for a script."""
     findings = Findings()
     known = {name for kind in KINDS for name in kind.__dataclass_fields__}.union(*(entry.flags for entry in catalog()))
     flags = by_flag(with_configs(words, Recipient(dict.fromkeys(known))))
@@ -95,7 +96,7 @@ def _say(text: str, indent: str = "") -> None:
 
 
 def _config_of(flags: list[tuple[str, list[str]]], env: Any) -> tuple[Args, EnvConfig]:
-    """As the kind of script that takes this environment and these flags would build it."""
+    """Find the `Args` class that accepts this environment and these flags, and build the config with it."""
     of_pixels = dict(flags).keys() & PixelArgs.__dataclass_fields__.keys() - Args.__dataclass_fields__.keys()
     for kind in (PixelArgs,) if of_pixels else KINDS:
         words = [word for name, own in flags if name in kind.__dataclass_fields__ for word in own]
@@ -107,7 +108,7 @@ def _config_of(flags: list[tuple[str, list[str]]], env: Any) -> tuple[Args, EnvC
             else words,
             program="solorl check",
         )
-        args._given &= dict(flags).keys()  # the parser passes every flag
+        args._given &= dict(flags).keys()  # the parser passes every flag, typed or not
         args.env = env
         fit_args_to_env(args) if env is not None else settle_env_id(args)
         try:
@@ -129,7 +130,7 @@ def _advise(words: list[str], flags: dict[str, list[str]], args: Args, config: E
     for name in BACKENDS:
         try:
             if name == "async" and not CALLER.is_a_command:
-                raise UserError("it is not timed from Python, where its workers would run an unguarded script again")
+                raise UserError("not timed from Python, where its workers would rerun a script with no __main__ guard")
             module = integration(name)
             if reason := module.unsupported_reason(request) or (name == "native" and module.reason_for_sync(request)):
                 raise UserError(reason)
@@ -166,14 +167,19 @@ def _advise(words: list[str], flags: dict[str, list[str]], args: Args, config: E
         planned.env = args.env
         _say(duration(entry, planned, task))
     if task.hidden_state and not entry.script.memory:
-        _say(f"In random play {task.hidden_state}. Add what the observation lacks, or stack a few.")
+        _say(
+            f"In random play {task.hidden_state}. "
+            "Add the missing state to the observation, or stack several observations."
+        )
     if base == "GameArgs" and spaces.action_kind == "discrete" and not why_unsearchable(config):
         _say(
-            f"Random play shows no chance or hidden information, so a search can play it better. {advice('SearchArgs')}"
+            "Random play shows no chance or hidden information, so tree search can play it better. "
+            f"{advice('SearchArgs')}"
         )
     if base == "Args" and is_sound and _reports_a_cost(config):
         _say(
-            f"Each step's info has a cost, which that script ignores. Is it to stay under a limit? {advice('CostArgs')}"
+            "The environment's info has a cost, which that script ignores. "
+            f"Do you need to keep it under a limit? {advice('CostArgs')}"
         )
     if len(scripts) > 1:
         _say(f"Others that fit: {listed(name for name in scripts if name != entry.name)}.")

@@ -1,4 +1,4 @@
-"""solorl bundle: one archive that repeats a run where solorl is not installed."""
+"""solorl bundle: pack a run into an archive that reproduces it without solorl installed."""
 
 import ast
 import io
@@ -23,11 +23,11 @@ from solorl.provenance import Code
 from solorl.system import write_bytes
 
 PACKAGE = Path(__file__).parents[1]
-# They name people and places, or send results away.
+# Flags that identify people or paths, or that upload results.
 PRIVATE = {*LOCATION, *CONSENT, "track", "wandb_project_name", "wandb_entity", "hf_entity"}
 FILES_OF_FLAGS = ("dataset", "init_from")
 BRIEFLY = "--max-seconds 1 --eval-episodes {} --no-compile --torch-threads 1"
-# Runs a script as `python` would, and writes down the files of the modules that it has imported.
+# Runs a script as `python` would, and records the files of the modules that it imported.
 TRIAL = """
 import atexit, json, runpy, sys
 path, *sys.argv = sys.argv[1:]
@@ -42,34 +42,40 @@ With Python {python}, from this folder:
     pip install -r requirements.txt
     python -m {module} --config flags.json
 
-Flags beside `--config` win, such as `--seed 2`, and `--help` lists them. The run ends by printing its score.
+Extra flags, such as `--seed 2`, override `flags.json`, and `--help` lists them all. The run prints its final score.
 `tensorboard --logdir runs` shows its metrics.
 
-`{script}` is the algorithm. `solorl/` has the parts of that package which this run uses, and so neither its
-evaluation command nor what other flags may need, such as video.
+`{script}` is the algorithm. `solorl/` holds only the parts of that package that this run uses. It lacks the
+evaluation command, and anything that only other flags need, such as video.
 """
 
 
 @dataclass(kw_only=True)
 class Flags:
-    """Pack a run's script, modules and flags with the parts of solorl that it uses. It runs that script briefly."""
+    """Pack a run's code and flags, and the parts of solorl that it uses, into an archive that trains by itself.
+
+    It runs the script for a second to find its imports, so use it only on runs that you trust, from the folder where
+    the run was started. The archive has pinned requirements and a README, but no weights, metrics or data files.
+    """
 
     run: tyro.conf.Positional[Path]
-    """a run's folder"""
+    """the run folder"""
     out: Path
-    """the archive to write, as FILE.zip"""
+    """the .zip file to write; it must not exist yet"""
 
 
 def main(flags: Flags) -> int:
     if flags.out.suffix != ".zip" or flags.out.exists():
-        raise UserError(f"--out takes a new file that ends in .zip, and {flags.out} is not one.")
+        raise UserError(f"--out must be a new file that ends in .zip, and {flags.out} is not one.")
     if not (flags.run / "config.json").is_file():
         raise UserError(f"solorl bundle takes a run's folder, with its config.json, and {flags.run} is not one.")
     config = load(flags.run / "config.json", "config")
     if GIVEN in (args := config["args"]).values() or not (flags.run / "script.py").is_file():
-        raise UserError(f"No command can repeat {flags.run}, as its script or its environment was given in Python.")
+        raise UserError(
+            f"Cannot bundle {flags.run}: its script or environment was given in Python, so no command reproduces it."
+        )
 
-    # A script needs its place in a package only to import its neighbours.
+    # A script needs its package only if it imports neighbouring modules.
     package = config.get("script_package", "") if config["modules_sha256"] else ""
     module = ".".join(filter(None, [package, config["algorithm"].replace(".", "_")]))
     files = {(script := f"{module.replace('.', '/')}.py"): (flags.run / "script.py").read_bytes()}
@@ -83,7 +89,7 @@ def main(flags: Flags) -> int:
     episodes = min(1, args["eval_episodes"])
     imported, failure = _trial(files, module, episodes, start_in=Path.cwd())
     if failure:
-        raise UserError(f"The run does not start again. Bundle it from the folder where it was started.\n{failure}")
+        raise UserError(f"The run's script failed to start. Bundle it from the folder where it was started.\n{failure}")
     files = _users_modules(imported) | files | _parts_of_solorl(imported.values())
     versions = [config, *config["resumes"]][-1]["versions"]
     files["requirements.txt"] = "".join(f"{pin}\n" for pin in _requirements(imported, versions)).encode()
@@ -94,7 +100,7 @@ def main(flags: Flags) -> int:
     if failure := _trial(files, module, episodes)[1]:
         note(f"Warning: the archive does not train by itself. Add any files that it reads.\n{failure}")
     if config["resumes"]:
-        note("Note: the run was resumed. The archive trains it in one go, and so ends with other weights.")
+        note("Note: the run was resumed. The archive trains without interruption, so its final weights will differ.")
     if versions.get("solorl") != (own := metadata.version("solorl")):
         note(f"Warning: the run was trained with solorl {versions.get('solorl')}, and the archive has {own}.")
     for name in filter(args.get, FILES_OF_FLAGS):
@@ -107,14 +113,14 @@ def main(flags: Flags) -> int:
 def _helper(run: Path, name: str) -> bytes:
     path = (run / ("script.helper.py" if name == "script.py" else name)).resolve()
     if not (path.is_relative_to(run.resolve()) and path.is_file()):
-        raise UserError(f"{run} has lost its copy of {name}.")
+        raise UserError(f"{run} is missing its copy of {name}.")
     return path.read_bytes()
 
 
 def _trial(
     files: dict[str, bytes], module: str, episodes: int, start_in: Path | None = None
 ) -> tuple[dict[str, Path], str]:
-    """The other modules that a brief run of these files imports, many only on use, or else why it failed."""
+    """Run these files briefly. Returns the other modules that they import, even lazily, and the error if they fail."""
     with tempfile.TemporaryDirectory() as name:
         for path, data in files.items():
             write_bytes((folder := Path(name)) / path, data)
@@ -130,7 +136,7 @@ def _trial(
 
 
 def _users_modules(imported: dict[str, Path]) -> dict[str, bytes]:
-    """Those that are imported from the working directory, such as the environment's, and what they import."""
+    """Return the modules imported from the working directory, such as the environment's, and their own imports."""
     files: dict[str, bytes] = {}
     for name, path in imported.items():
         stem = Path.cwd().resolve().joinpath(*name.split("."))
@@ -141,7 +147,7 @@ def _users_modules(imported: dict[str, Path]) -> dict[str, bytes]:
 
 
 def _parts_of_solorl(imported: Iterable[Path]) -> dict[str, bytes]:
-    """With the backends that need no other library, since another machine may choose another."""
+    """Also includes all backends that need no extra library, since another machine may choose a different one."""
     paths = [path for path in imported if path.is_relative_to(PACKAGE)] + sorted(PACKAGE.glob("envs/*.py"))
     for path in paths:
         for node in ast.walk(ast.parse(path.read_bytes())):
@@ -156,7 +162,7 @@ def _parts_of_solorl(imported: Iterable[Path]) -> dict[str, bytes]:
 
 
 def _requirements(imported: dict[str, Path], recorded: dict[str, Any]) -> list[str]:
-    """At the run's versions where it recorded them, and else at the installed ones."""
+    """Pin the versions that the run recorded, and otherwise the installed ones."""
     providers, pins = metadata.packages_distributions(), []
     names = {name for module in imported for name in providers.get(module.partition(".")[0], ())} - {
         "solorl",
@@ -172,7 +178,7 @@ def _requirements(imported: dict[str, Path], recorded: dict[str, Any]) -> list[s
 
 def _write(out: Path, files: dict[str, bytes]) -> None:
     with zipfile.ZipFile(data := io.BytesIO(), "w") as archive:
-        for name in sorted(files):  # with no dates, so that the same run gives the same archive
+        for name in sorted(files):  # no timestamps, so the same run gives the same archive
             (entry := zipfile.ZipInfo(f"{out.stem}/{name}")).external_attr = 0o644 << 16
             archive.writestr(entry, files[name], zipfile.ZIP_DEFLATED)
     write_bytes(out, data.getvalue())

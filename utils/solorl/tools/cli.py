@@ -8,13 +8,13 @@ from solorl.cli import clean_exit, parse
 from solorl.errors import UserError
 
 COMMANDS = {
-    "check": "play an environment, and report what would break or mislead training",
-    "sweep": "train scripts on environments with seeds",
-    "tune": "search a script's flags",
-    "report": "draw and compare runs",
+    "check": "find problems in an environment, and suggest a training command",
+    "sweep": "train every combination of scripts, environments, seeds and flag values",
+    "tune": "tune a script's hyperparameters with Optuna",
+    "report": "plot and compare runs",
     "bundle": "pack a run's code and flags into an archive that trains by itself",
     "import-sb3": "convert a Stable-Baselines3 model",
-    "torchrun": "train in several processes on this machine",
+    "torchrun": "train one model in several processes on this machine",
 }
 
 

@@ -1,4 +1,4 @@
-"""Putting another library's weights into the policy of one of our scripts, and checking that it acts the same."""
+"""Load Stable-Baselines3 weights into one of our scripts' policies, and check that it takes the same actions."""
 
 from contextlib import closing
 from copy import deepcopy
@@ -33,7 +33,7 @@ OBSERVATIONS = 200
 
 
 def convert(source: Source, of_env: dict[str, Any], path: Path) -> str:
-    """Write the model, and say how to use it. `of_env` has the flags of its environment."""
+    """Write the converted model, and return instructions for using it. `of_env` holds the environment's flags."""
     settings, shape = dict(of_env), source.policy.observation_space.shape
     try:
         kind, config = Args, EnvConfig.of(Args(**settings), "images" if source.convolutions else "flat")
@@ -59,7 +59,7 @@ def convert(source: Source, of_env: dict[str, Any], path: Path) -> str:
     wanted |= {"image_features": len(layers[0][1])} if source.convolutions else {}
     if "activation" not in entry.flags and source.activation != "relu":
         raise UserError(
-            f"The model cannot be converted, as it has the activation {source.activation}, which {entry.name}.py lacks."
+            f"The model cannot be converted: {entry.name}.py does not support the activation {source.activation}."
         )
     wanted["activation"] = source.activation
     script = entry.module()
@@ -76,14 +76,14 @@ def convert(source: Source, of_env: dict[str, Any], path: Path) -> str:
     named = {name: value for name, value in settings.items() if value != getattr(kind(), name) or name == "env_id"}
     train = [word for name, value in named.items() for word in words_for(name, encoded(value, name))]
     return (
-        f"Model: {path}\nIt acts as the {source.algorithm} model did on {OBSERVATIONS} observations.\n"
+        f"Model: {path}\nIt took the same actions as the {source.algorithm} model on {OBSERVATIONS} observations.\n"
         f"Evaluate it with:\n  {command_line('python', *evaluate)}\n"
         f"Train it further with:\n  {command_line('python', '-m', f'algos.{entry.name}', '--init-from', path, *train)}"
     )
 
 
 def _images_as_vectors(config: EnvConfig) -> list[str]:
-    """An MLP flattens what our scripts would convolve."""
+    """An MLP policy flattens images, which our scripts would otherwise pass through a CNN."""
     return [f"{name}=vector" for name, how in config.example().schema.notes.items() if how.startswith("an image")]
 
 
@@ -99,16 +99,16 @@ def _require_same_spaces(source: Source, schema: Schema, config: EnvConfig) -> N
 
 
 def _script_for(source: Source, args_base: str, spaces: Spaces) -> Entry:
-    """A2C's network is PPO's."""
+    """A2C has the same network as PPO, so it falls back to a PPO script."""
     for algorithm in (source.algorithm, source.algorithm.replace("A2C", "PPO")):
         for entry in catalog():
             if (entry.script.sb3, entry.args_base) == (algorithm, args_base) and entry.script.fits(spaces, False):
                 return entry
-    raise UserError(f"No script holds a {source.algorithm} model for {spaces}.")
+    raise UserError(f"No script can hold a {source.algorithm} model for {spaces}.")
 
 
 def _with_a_hidden_layer(source: Source) -> list[Layer]:
-    """Our encoder scales its features, and a hidden layer follows it. An identity passes what a ReLU gave."""
+    """Our encoder scales its features and needs a hidden layer after it. An identity layer preserves ReLU outputs."""
     if not source.convolutions:
         return source.layers
     features, *rest = source.layers
@@ -129,7 +129,7 @@ def _fill(policy: Any, source: Source, layers: list[Layer], spaces: Spaces) -> N
         layers[-1] = weight / radius[:, None], (bias - scaler.centre) / radius
         getattr(policy, "distribution", policy).log_std.copy_(source.log_std - radius.log())
     ours: list[Any] = [module for module in policy.modules() if isinstance(module, nn.Conv2d | nn.Linear)]
-    # A layer of ours may be wider. Its further units keep their random inputs, so they can learn, and have no outputs.
+    # Our layer may be wider. Its extra units keep random input weights, so they can learn, and get zero output weights.
     for module, (weight, bias) in zip(ours, [*layers, *filter(None, [source.value])], strict=False):
         module.weight[: len(weight)] = 0
         module.weight[: len(weight), : weight.shape[1]], module.bias[: len(bias)] = weight, bias
@@ -143,14 +143,14 @@ def _fill(policy: Any, source: Source, layers: list[Layer], spaces: Spaces) -> N
 
 
 def _require_same_actions(policy: Any, source: Source, config: EnvConfig, schema: Schema) -> Any:
-    """Gives the observations that it tried, as the policy takes them."""
+    """Returns the observations that it tested, encoded for the policy."""
     with closing(config.make()) as env:
         moments = chain.from_iterable(play(env, config, episode, episode) for episode in count())
         seen = [deepcopy(moment.seen[""][1]) for moment in islice(moments, OBSERVATIONS)]
     rows = map_fields(lambda *own: torch.from_numpy(np.stack(own)), *map(schema.encode, seen))
     ours = torch.from_numpy(schema.decode(policy.act(rows, None, None)[0].numpy()))
     theirs = torch.from_numpy(np.stack([source.predict(obs) for obs in seen]))
-    # Rounding may break a near-tie between discrete actions the other way.
+    # Rounding can flip a near-tie between discrete actions, so those need not all agree.
     if agreement(ours, theirs) < (1 if isinstance(schema.action_space, Box) else 0.98):
-        raise UserError("The converted model would act otherwise than the original, so nothing was written.")
+        raise UserError("The converted model takes different actions from the original, so nothing was written.")
     return rows

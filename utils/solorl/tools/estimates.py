@@ -1,5 +1,8 @@
-"""The report's statistics, after Agarwal et al., 2021, "Deep Reinforcement Learning at the Edge of the Statistical
-Precipice" (arXiv:2108.13264). A variant's scores are one array of seeds for each environment."""
+"""The report's statistics. A variant's scores are one array per environment, with one entry per seed.
+
+They follow Agarwal et al., 2021, "Deep Reinforcement Learning at the Edge of the Statistical Precipice"
+(arXiv:2108.13264).
+"""
 
 import warnings
 from collections.abc import Callable, Sequence
@@ -13,7 +16,7 @@ MOST_BINS = 100
 
 
 class Estimate(NamedTuple):
-    """With a 95% interval, unless some sample has a single seed."""
+    """A value with its 95% confidence interval. There is no interval if any sample has only one seed."""
 
     value: Any
     low: Any = None
@@ -21,17 +24,17 @@ class Estimate(NamedTuple):
 
 
 def _bootstrap(samples: Sequence[np.ndarray], statistic: Callable[..., Any], resamples: int = RESAMPLES) -> Estimate:
-    """Each sample's last axis is resampled on its own, which makes it stratified. The interval is by percentiles."""
+    """Stratified percentile bootstrap: each sample is resampled separately along its last axis."""
     value = statistic(*samples, axis=-1)
     if min(sample.shape[-1] for sample in samples) < 2:
         return Estimate(value)
-    with warnings.catch_warnings(action="ignore"):  # about seeds that all score the same
+    with warnings.catch_warnings(action="ignore"):  # SciPy warns if all seeds have the same score
         options = {"n_resamples": resamples, "method": "percentile", "axis": -1, "rng": np.random.default_rng(0)}
         return Estimate(value, *stats.bootstrap(samples, statistic, **options).confidence_interval)
 
 
 def mean_score(scores: np.ndarray) -> Estimate:
-    """Student's interval, since a bootstrap of a few seeds' mean is too narrow."""
+    """Uses Student's t interval, because a bootstrap over a few seeds is too narrow."""
     if len(scores) < 2:
         return Estimate(scores.mean())
     margin = stats.t.ppf(0.975, len(scores) - 1) * stats.sem(scores)
@@ -43,12 +46,12 @@ def interquartile_mean(scores: Sequence[np.ndarray]) -> Estimate:
 
 
 def probability_of_improvement(ours: Sequence[np.ndarray], theirs: Sequence[np.ndarray]) -> Estimate:
-    """That a run of ours beats a run of theirs on a random environment. A tie counts as half.
+    """The probability that one of our runs beats one of theirs on a random environment. A tie counts as half.
 
-    A bootstrap would call a clean sweep of a few seeds certain. So the interval holds each probability that the
-    estimate is within 1.96 deviations of, by the variance of method 5 in Newcombe, 2006, "Confidence intervals for an
-    effect size measure based on the Mann-Whitney statistic. Part 2". It takes the probability as alike on all
-    environments, which errs on the wide side.
+    A bootstrap would report certainty whenever a few seeds all win. So this is a score interval: it contains every
+    probability within 1.96 standard deviations of the estimate. The variance is that of method 5 in Newcombe, 2006,
+    "Confidence intervals for an effect size measure based on the Mann-Whitney statistic. Part 2". It assumes the same
+    probability on every environment, which makes the interval conservative.
     """
     pairs = list(zip(ours, theirs, strict=True))
     value = np.mean([(np.sign(x[:, None] - y).mean() + 1) / 2 for x, y in pairs])
@@ -62,7 +65,7 @@ def probability_of_improvement(ours: Sequence[np.ndarray], theirs: Sequence[np.n
 
 
 def mean_curve(runs: Sequence[tuple[np.ndarray, np.ndarray]], smoothing: float = 0.0) -> tuple[np.ndarray, Estimate]:
-    """From each run's (x, y). Runs are averaged within equal bins of x, over the span that they all cover."""
+    """Average the runs' (x, y) curves within equal bins of x, over the range that all runs cover."""
     end = min(x.max() for x, _ in runs)
     bins = int(np.clip(min(len(x) for x, _ in runs) // 4, 2, MOST_BINS))
     edges = np.linspace(0, end or 1, bins + 1)
@@ -80,13 +83,13 @@ def mean_curve(runs: Sequence[tuple[np.ndarray, np.ndarray]], smoothing: float =
 def mean_at_points(
     runs: Sequence[tuple[np.ndarray, np.ndarray]], smoothing: float = 0.0
 ) -> tuple[np.ndarray, Estimate]:
-    """The same without bins, for evaluations, which are few and are means already."""
+    """Like `mean_curve` without bins. It is for evaluations, which are few and already averaged."""
     at = np.unique(runs[0][0].clip(max=min(x.max() for x, _ in runs)))
     return at, _band(np.array([np.interp(at, x, y) for x, y in runs]).T, smoothing)
 
 
 def _band(curves: np.ndarray, smoothing: float) -> Estimate:
-    """From [point, seed]. The moving average narrows towards both ends, so that it shifts no trend."""
+    """`curves` is [point, seed]. The smoothing window shrinks towards both ends, so that it does not shift a trend."""
     reaches = (min(int(smoothing * len(curves) / 2), i, len(curves) - 1 - i) for i in range(len(curves)))
     smoothed = np.array([curves[i - reach : i + reach + 1].mean(0) for i, reach in enumerate(reaches)])
     return _bootstrap([smoothed], np.mean, RESAMPLES // 5)

@@ -17,7 +17,7 @@ from solorl.errors import note
 from solorl.tools.estimates import Estimate
 
 Curves = dict[str, dict[str, tuple[np.ndarray, Estimate]]]  # by environment, then by variant
-# Okabe and Ito's colours, which stay apart for the colour-blind.
+# Okabe and Ito's colour-blind-safe palette.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000", "#999999")
 DASHES = ("-", "--", ":", "-.")
 STYLE: dict[Any, Any] = {
@@ -27,7 +27,7 @@ STYLE: dict[Any, Any] = {
     "axes.grid": True,
     "axes.axisbelow": True,
     "grid.color": "#E6E6E6",
-    "text.parse_math": False,  # a name with dollar signs is a name
+    "text.parse_math": False,  # print dollar signs in names literally
     "pdf.fonttype": 42,  # publishers refuse the default, Type 3
     "svg.hashsalt": "solorl",
 }
@@ -56,7 +56,7 @@ def _as_files(figure: Figure, layout: Layout) -> dict[str, bytes]:
         contents[kind] = file.getvalue()
     if said:
         hint = " A larger --size or a smaller --font-size may help." * bool(layout.size)
-        note(f"Warning: a figure may be cut or lack letters, as matplotlib says: {said[0].message}{hint}")
+        note(f"Warning: a figure may be cropped or missing characters. matplotlib says: {said[0].message}{hint}")
     return contents
 
 
@@ -95,7 +95,7 @@ def draw_curves(curves: Curves, layout: Layout, against_time: bool, label: str =
 def draw_intervals(
     rows: dict[str, tuple[str, Estimate]], layout: Layout, label: str, even: float | None = None
 ) -> dict[str, bytes]:
-    """`rows` has, for each line's text, the variant whose colour it takes and its estimate."""
+    """`rows` maps each row's label to the variant that sets its colour, and its estimate."""
     variants, mpl.rcParams["font.size"] = layout.variants, layout.font_size
     width, _ = layout.size or (6.4, 0)
     texts, label = [layout.wrapped(text, 0.5 * width) for text in rows], layout.wrapped(label, 0.5 * width)

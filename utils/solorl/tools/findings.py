@@ -1,4 +1,4 @@
-"""What random play and the libraries' own checkers show to be wrong with an environment."""
+"""Find problems in an environment, using random play and the checkers of gymnasium and PettingZoo."""
 
 import io
 import re
@@ -26,7 +26,7 @@ from solorl.tools.random_play import Moment, play
 Level = Literal["Problem", "Warning", "Note", "Harmless"]
 LEVELS: tuple[Level, ...] = ("Problem", "Warning", "Note", "Harmless")
 MOST_STEPS, MOST_SECONDS, REPLAYED_STEPS = 20_000, 20, 200
-# What the libraries say of things that are examined here, or that make no difference to solorl.
+# The libraries' warnings that our own checks cover, or that do not matter to solorl.
 COVERED = re.compile(
     r"observation space|dtype|numpy array|determinis|seed|NaN|inf value|infinity|same object|reus|shares? |render|"
     r"symmetric|Box (observation|action) space|out of date|deprecated|not all possible_agents",
@@ -35,7 +35,7 @@ COVERED = re.compile(
 
 
 class Findings:
-    """The first finding of each kind."""
+    """The results of a check. Only the first finding of each kind is kept."""
 
     def __init__(self) -> None:
         self._found: dict[str, tuple[Level, str]] = {}
@@ -85,10 +85,12 @@ def examine(config: EnvConfig, episodes: int, seed: int, findings: Findings) -> 
     _examine_rewards(np.concatenate(rewards), findings)
     _examine_seeding(config, seed, findings)
     if can_be_open_together(config, config):
-        _ask_the_library(config, has_masks, findings)  # which opens a second copy
+        _ask_the_library(config, has_masks, findings)  # this opens a second environment
     elif config.given is not None and not callable(config.given):
         findings.add(
-            "Note", "alone", "An object is one environment. To train on many at once, give a function that makes it."
+            "Note",
+            "alone",
+            "An environment object cannot be copied. To train on several at once, pass a function that makes one.",
         )
     else:
         findings.add("Warning", "alone", "Only one environment can be open at a time. Train with --num-envs 1.")
@@ -128,7 +130,7 @@ def _examine_moment(moment: Moment, before: Moment | None, when: str, findings: 
 
 
 def _examine_value(space: gym.Space, value: Any, name: str, when: str, findings: Findings) -> None:
-    if getattr(space.dtype, "kind", "") == "U":  # text is left out
+    if getattr(space.dtype, "kind", "") == "U":  # text is ignored
         return
     if not isinstance(space, Box):
         if not space.contains(np.asarray(value, space.dtype) if space.shape else value):
@@ -136,7 +138,7 @@ def _examine_value(space: gym.Space, value: Any, name: str, when: str, findings:
         return
     array = np.asarray(value)
     if array.dtype.kind not in "biuf" or array.size != space.low.size:
-        return  # converting it fails next, with a message
+        return  # the conversion that follows reports this
     if array.shape != space.shape:
         findings.add("Problem", "shape", f"{name} has shape {array.shape} {when}, where {space.shape} is declared.")
     elif not isinstance(value, np.ndarray) or array.dtype != space.dtype:
@@ -147,7 +149,7 @@ def _examine_value(space: gym.Space, value: Any, name: str, when: str, findings:
         findings.add("Problem", "nan", f"{name} has {entries[i]} in entry {i} {when}. Training would stop there.")
     for i in (np.isfinite(entries) & ((entries < low) | (entries > high))).nonzero()[0][:1]:
         text = f"{name} has {entries[i]:g} in entry {i} {when}, outside the declared {low[i]:g} to {high[i]:g}."
-        findings.add("Note", "bounds", f"{text} solorl learns from the value as it is, but check that it is meant.")
+        findings.add("Note", "bounds", f"{text} solorl uses the value as it is, but check that it is intended.")
 
 
 def _examine_endings(endings: list[Moment], findings: Findings) -> None:
@@ -160,7 +162,7 @@ def _examine_endings(endings: list[Moment], findings: Findings) -> None:
     elif len(endings) > 2 and {moment.step for moment in endings} == {last.step}:
         if last.step > 1:
             text = f"Every episode set `terminated` at step {last.step}. If that is a time limit, set `truncated`:"
-            findings.add("Warning", "limit", f"{text} otherwise the last states are learned as having no future.")
+            findings.add("Warning", "limit", f"{text} otherwise the values of the last states are not bootstrapped.")
     else:
         findings.add("Warning", "limit", f"No time limit was seen, so a policy might never end an episode. {advice}")
 
@@ -174,7 +176,7 @@ def _examine_seeding(config: EnvConfig, seed: int, findings: Findings) -> None:
     def replay(env: gym.Env, global_seed: int, reset_seed: int | None = seed) -> list[Any]:
         seed_globals(global_seed)
         if isinstance(game := env.unwrapped, Game):
-            game.games = 0  # it is solorl that changes seats from one game to the next
+            game.games = 0  # undo solorl's own seat rotation
         with np.errstate(all="ignore"):
             moments = islice(play(env, config, 0, reset_seed), REPLAYED_STEPS)
             return [repr(moment.frozen()) if _has_nan(moment) else moment.frozen() for moment in moments]
@@ -196,21 +198,21 @@ def _examine_seeding(config: EnvConfig, seed: int, findings: Findings) -> None:
     elif subenvs_repeat_each_other(config):
         findings.add("Warning", "seed", SAME_STARTS)
     elif not data_equivalence(first, again, exact=True):
-        text = "The same seed and actions do not reproduce an episode after another: something outlasts reset()."
-        findings.add("Warning", "seed", f"{text} Scores will depend on the episodes before. {advice}")
+        text = "The same seed and actions do not reproduce an episode the second time: state outlasts reset()."
+        findings.add("Warning", "seed", f"{text} Scores will depend on earlier episodes. {advice}")
     elif not data_equivalence(following, following_again, exact=True):
         text = "A seed reproduces only the first episode, so no --seed will repeat a training run."
-        findings.add("Warning", "seed", f"{text} When reset gets no seed, keep the generator that it has.")
+        findings.add("Warning", "seed", f"{text} When reset gets no seed, keep using the existing generator.")
 
 
 def _has_nan(moment: Moment) -> bool:
-    """A NaN equals nothing, not even its own replay."""
+    """NaN never equals itself, so such moments are compared as text."""
     values = [value for space, value in _observations(moment).values() if isinstance(space, Box)]
     return any(np.isnan(np.asarray(value, float)).any() for value in [moment.rewards, *values])
 
 
 def _ask_the_library(config: EnvConfig, has_masks: bool, findings: Findings) -> None:
-    """Their checkers reset without the user's options and ignore some masks, so what they say is only a warning."""
+    """These checkers ignore the user's reset options and some masks, so their findings are only warnings."""
     library = "PettingZoo" if config.adapter == "teams" else "gymnasium"
     with closing(config.make()) as env, warnings.catch_warnings(record=True) as caught, redirect_stdout(io.StringIO()):
         warnings.simplefilter("always", UserWarning)

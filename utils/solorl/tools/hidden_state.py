@@ -1,4 +1,4 @@
-"""Whether earlier observations tell more than the latest one does, as far as random play can show."""
+"""Detect partial observability: in random play, do earlier observations predict more than the latest one alone?"""
 
 import time
 from contextlib import closing
@@ -17,11 +17,14 @@ from solorl.threads import torch_threads
 
 FEWEST_STEPS, MOST_STEPS, MOST_SECONDS, WIDEST = 2_000, 10_000, 3.0, 100
 LOOK_BACK, WIDTH, UPDATES, BATCH = 8, 128, 600, 128
-TELLING = 0.3  # of a number's variance
+TELLING = 0.3  # the share of variance that history must explain
 
 
 def gain_from_history(config: EnvConfig, seed: int) -> tuple[str, float]:
-    """What history helps most to predict, and by what share of its variance. It is 0 where this cannot be tried."""
+    """Return the target that history helps most to predict, and the extra share of its variance that is explained.
+
+    The share is 0 if the test cannot be run on this environment.
+    """
     spaces = config.example().spaces
     if config.adapter or spaces.obs_fields or spaces.obs_size + sum(spaces.action_choices) > WIDEST:
         return "", 0.0
@@ -33,7 +36,7 @@ def gain_from_history(config: EnvConfig, seed: int) -> tuple[str, float]:
 
 
 def _random_steps(config: EnvConfig, seed: int) -> tuple[list[np.ndarray], ...]:
-    """For each step: its observation and action, earlier ones, and the reward with the observation's change."""
+    """Collect per step: the observation and action, the earlier ones, and the reward and change in observation."""
     present, past, outcomes = (list[np.ndarray]() for _ in range(3))
     generator, deadline = np.random.default_rng(seed), time.monotonic() + MOST_SECONDS
     with closing(config.make()) as env:
@@ -50,7 +53,7 @@ def _random_steps(config: EnvConfig, seed: int) -> tuple[list[np.ndarray], ...]:
                 one_hots = [np.arange(size) == choice for size, choice in zip(choices, action, strict=False)]
                 present.append(now := np.concatenate([fields["obs"], *one_hots, action[len(choices) :]]))
                 history = history or [now] * LOOK_BACK
-                change = now - history[-1]  # a speed is a small difference between large positions
+                change = now - history[-1]  # a velocity is a small difference between large positions
                 past.append(np.concatenate([history[0], *history[-LOOK_BACK:], change]))
                 before, fields, ended = fields, read(obs, info, terminated, truncated), terminated or truncated
                 outcomes.append(np.concatenate([np.asarray(reward).ravel(), fields["obs"] - before["obs"]]))
@@ -59,7 +62,7 @@ def _random_steps(config: EnvConfig, seed: int) -> tuple[list[np.ndarray], ...]:
 
 
 def _gains(present: torch.Tensor, past: torch.Tensor, outcomes: torch.Tensor) -> torch.Tensor:
-    """One network predicts with the past and without it, so that the difference is not one of capacity."""
+    """One network predicts both with and without the past, so that capacity does not explain the difference."""
     present, past, outcomes = map(_standardized, (present, past, outcomes))
     inputs = present.shape[1] + past.shape[1] + 1
     layers = [

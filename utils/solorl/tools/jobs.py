@@ -1,4 +1,4 @@
-"""One training run that a tool launches: its script, its command line, its folder and what has become of it."""
+"""A training run that a tool launches: its script, command line, folder and status."""
 
 import difflib
 import hashlib
@@ -31,7 +31,7 @@ SHARED = set(map(flag, Args.__dataclass_fields__))
 class Algo:
     given: str
     program: tuple[str, ...]
-    """What follows `python`."""
+    """The arguments that follow `python`."""
     code: Code = field(compare=False)
 
     @classmethod
@@ -52,7 +52,7 @@ def flag_names(words: Sequence[str]) -> set[str]:
 
 
 def spelt_out(words: list[str], settings: Sequence[str], algo: Algo, env_id: str) -> list[str]:
-    """With the flags of any --config in its place, so that the record of a run shows when the file has changed."""
+    """Expand any --config into its flags, so that the run's record shows when the file has changed."""
     check_passed_on(words)
     if "--config" not in flag_names(words):
         return words
@@ -67,7 +67,7 @@ def check_passed_on(words: Sequence[str]) -> None:
 
 
 def split_setting(setting: str, example: str) -> tuple[str, str]:
-    """From learning-rate=VALUES to the flag and the values."""
+    """Split learning-rate=VALUES into the flag and the values."""
     name, _, values = setting.partition("=")
     if not (values and re.fullmatch(r"[a-zA-Z][\w-]*", name)):
         raise UserError(f"Expected a flag's name and its values, such as {example}, not {setting}")
@@ -76,11 +76,11 @@ def split_setting(setting: str, example: str) -> tuple[str, str]:
 
 
 def listed_values(values: str) -> list[str]:
-    """From a,b,c or, for values that have commas of their own, from a JSON list."""
+    """Parse a,b,c, or a JSON list for values that contain commas."""
     try:
         listed = json.loads(values) if values.startswith("[") else [value for value in values.split(",") if value]
     except json.JSONDecodeError as error:
-        raise UserError(f"{values} starts like a JSON list, and is not one ({error}).") from error
+        raise UserError(f"{values} starts like a JSON list, but is not valid JSON ({error}).") from error
     if not listed:
         raise UserError(f"Expected at least one value after the = sign, not {values}")
     return [value if isinstance(value, str) else json.dumps(value) for value in listed]
@@ -97,12 +97,12 @@ def listed_seeds(given: Iterable[int | str]) -> list[int]:
 
 
 def as_words(settings: dict[str, str]) -> list[str]:
-    """A value with spaces is several words, unless it is JSON."""
+    """A value with spaces becomes several arguments, unless it is a JSON object."""
     return [word for name, value in settings.items() for word in (name, *([value] if "{" in value else value.split()))]
 
 
 def folder_name(*parts: object) -> str:
-    """Valid everywhere. A part that had to be changed gets a hash, so that different runs never share a name."""
+    """Make a name that is valid on every OS. An altered part gets a hash, so that different runs never share a name."""
 
     def safe(part: str) -> str:
         name = re.sub(r"[^\w.=+-]", "-", part)[:LONGEST_NAME]
@@ -113,7 +113,7 @@ def folder_name(*parts: object) -> str:
 
 @dataclass(frozen=True)
 class Job:
-    """Beside its folder, logs/ keeps its output, and a record of the flags it was given and whether it finished."""
+    """One run. logs/, next to its folder, holds its output and a record of its flags and whether it finished."""
 
     algo: Algo
     env_id: str
@@ -135,7 +135,7 @@ class Job:
 
     def _record(self) -> dict:
         path = self.log.with_suffix(".json")
-        with suppress(FileNotFoundError, ValueError):  # without it, the run is resumed, which checks its flags too
+        with suppress(FileNotFoundError, ValueError):  # with no record the run is resumed, which checks its flags
             if self.has_started:
                 return json.loads(path.read_bytes())
         return {"flags": [], "finished": False}
@@ -147,7 +147,7 @@ class Job:
         return self._record() == {"flags": list(self.flags), "finished": True} and not self.missing_result()
 
     def missing_result(self) -> str:
-        """The name of a file that a finished run would have. Resuming writes it again."""
+        """Return the name of a missing file that a finished run should have, or "". Resuming writes it again."""
         try:
             args = load(self.folder / "config.json", "config")["args"]
         except UserError:
@@ -163,7 +163,7 @@ class Job:
             return None
 
     def dropped_flags(self) -> list[str]:
-        """A resume keeps a flag that is left out, and so would pass off the old experiment as the new one."""
+        """List flags that were given before and are now omitted. Resuming would silently keep their old values."""
         harmless = set(map(flag, ADJUSTABLE - BUDGET))
         return sorted(flag_names(self._record()["flags"]) - flag_names(self.flags) - harmless)
 
@@ -179,7 +179,7 @@ class Job:
 
 @cache
 def _describe(algo: Algo, version: bytes, words: tuple[str, ...]) -> dict[str, Any]:
-    """What `solorl.main` answers. A script that does not use it prints its help, and nothing is known of it."""
+    """Ask the script about its flags, through `solorl.main`. A script that does not use it gives an empty answer."""
     command, env = [sys.executable, *algo.program, "--help"], os.environ | {DESCRIBE: json.dumps(words)}
     done = subprocess.run(command, env=env, stdin=subprocess.DEVNULL, capture_output=True)
     try:
@@ -189,17 +189,17 @@ def _describe(algo: Algo, version: bytes, words: tuple[str, ...]) -> dict[str, A
 
 
 def flags_of(algo: Algo) -> dict[str, str]:
-    """A script's flags, each with INT or FLOAT if it takes such a number."""
+    """Map each of a script's flags to "INT", "FLOAT" or "", by the type that it takes."""
     return _describe(algo, algo.code.source, ())["kinds"]
 
 
 def mistake_in(algo: Algo, words: tuple[str, ...]) -> str:
-    """What the script would refuse in these flags, on any environment and with any seed."""
+    """Return the script's error for these flags, or "". Such an error does not depend on the environment or seed."""
     return _describe(algo, algo.code.source, words)["mistake"]
 
 
 def lacking(algo: Algo, names: Iterable[str]) -> list[str]:
-    """Those that the script is known not to have."""
+    """Return the flags in `names` that the script is known not to have."""
     own = sorted({name for name in names if name.startswith("--")} - SHARED)
     known = flags_of(algo) if own else {}
     return [name for name in own if known and name.partition(".")[0] not in known]

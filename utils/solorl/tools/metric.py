@@ -1,4 +1,4 @@
-"""The metric by which the tools judge runs."""
+"""The metric that the tools use to score runs."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,13 +14,18 @@ LAST_SHARE = 0.1
 @dataclass(kw_only=True)
 class MetricFlags:
     metric: str | None = None
-    """a chart to go by in place of the return, such as eval/info/is_success or info/cost"""
+    """a logged metric to score runs by instead of the return, such as eval/info/is_success or info/cost;
+    an eval/ metric counts by its last value, and any other by its mean over the last tenth of the steps;
+    info metrics need --log-info in the runs"""
     minimize: bool = False
-    """take lower values of the metric as better"""
+    """treat lower values of the metric as better"""
 
 
 def latest_value(tag: str, points: np.ndarray, step: float) -> float:
-    """Of rows of step, time and value: the last evaluation by `step`, or any other chart's mean over its last tenth."""
+    """Return an eval/ metric's last value up to `step`, or any other metric's mean over the last tenth of those steps.
+
+    `points` has rows of step, time and value.
+    """
     steps, _, values = points[points[:, 0] <= step].T
     if tag.startswith("eval/"):
         return float(values[-1])
@@ -28,15 +33,15 @@ def latest_value(tag: str, points: np.ndarray, step: float) -> float:
 
 
 def stops_early(tag: str, points: dict[str, np.ndarray]) -> str:
-    """A sentence if the chart ends before the returns do. Its latest value would then be of an older policy."""
+    """Return a message if the metric ends before the returns do, since its last value is then from an older policy."""
     returns, share = (points[EVALUATION], 1.0) if tag.startswith("eval/") else (points[RETURN], 1 - LAST_SHARE)
     if len(returns) and (last := points[tag][-1, 0]) < share * returns[-1, 0]:
         return f"Its {tag} has no finite value after step {last:,.0f} of {returns[-1, 0]:,.0f}."
     return ""
 
 
-def not_charted(tag: str, folder: Path) -> str:
+def not_logged(tag: str, folder: Path) -> str:
     tags = tags_in(folder)
     alike = [other for other in tags if ("info/" in other) == ("info/" in tag)]
-    hint = near_match(tag, alike) or " Charts under info/ need --log-info." * ("info/" in tag)
-    return f"{folder} has no chart {tag}.{hint} It has: {', '.join(tags) or 'none'}."
+    hint = near_match(tag, alike) or " Metrics under info/ need --log-info." * ("info/" in tag)
+    return f"{folder} has no metric {tag}.{hint} It has: {', '.join(tags) or 'none'}."

@@ -1,4 +1,4 @@
-"""One document, written as Markdown, HTML, CSV and LaTeX. Whatever comes from a user stays text in each."""
+"""One document, written as Markdown, HTML, CSV and LaTeX. User-supplied text is escaped in each."""
 
 import base64
 import csv
@@ -26,8 +26,8 @@ LATEX = {
     **{letter: f"\\{letter}" for letter in "&%$#_{}"},
     **{"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}", "|": r"\textbar{}"},
     **{"<": r"\textless{}", ">": r"\textgreater{}", '"': r"\texttt{\char34}", "`": r"\textasciigrave{}"},
-    **{"[": "{[}", "*": "{*}", "-": "-{}"},  # after a row's end the first two are options, and hyphens join
-    # pdflatex knows these only as mathematics. Capitals that look like Latin ones have no command.
+    **{"[": "{[}", "*": "{*}", "-": "-{}"},  # after \\ the first two would be read as options, and hyphens merge
+    # pdflatex has these only in math mode. Capitals that look like Latin ones have no command.
     **{unicodedata.lookup(f"greek small letter {name.replace('mb', 'm')}"): f"$\\{name}$" for name in GREEK.split()},
     **{
         unicodedata.lookup(f"greek capital letter {name.replace('mb', 'm')}"): f"$\\{name.title()}$"
@@ -81,7 +81,7 @@ class Document:
         self.files[f"{name}.csv"] = text.getvalue().encode(errors="replace")
 
     def latex(self, name: str, rows: Sequence[dict[str, Any]]) -> None:
-        """A table to \\input, which needs booktabs. A list is a value, any margin, and then a remark."""
+        """Write a table for \\input, which needs booktabs. A list cell is [value, optional margin, remark]."""
         alignment = "".join("l" if any(isinstance(row[column], str) for row in rows) else "r" for column in rows[0])
         head, *body = (" & ".join(map(_in_latex, line)) + r" \\" for line in (rows[0], *(row.values() for row in rows)))
         lines = [rf"\begin{{tabular}}{{{alignment}}}", r"\toprule", head, r"\midrule", *body, r"\bottomrule"]
@@ -121,7 +121,7 @@ def _in_latex(value: Any) -> str:
 
 
 def _plain(text: str) -> str:
-    """An underscore within a word means nothing to Markdown, and is left readable."""
+    """Escape Markdown. An underscore inside a word is not markup, so it is left unescaped."""
     return re.sub(r"[\\`*\[\]<>|&$~#]|(?<![^\W_])_|_(?![^\W_])", r"\\\g<0>", " ".join(text.split()))
 
 

@@ -1,4 +1,4 @@
-"""Which script suits a task's speed, budget and hidden state, and how long its run would take."""
+"""Choose a script from a task's speed, budget and observability, and estimate how long its run would take."""
 
 import io
 import tempfile
@@ -15,21 +15,22 @@ from solorl.spaces import Spaces
 from solorl.tools.hidden_state import TELLING
 
 SMALL_BUDGET, LARGE_BUDGET = 100_000, 3_000_000
-SLOW, FAST = 300, 10_000  # steps a second. Below the first, a step takes about as long as an update.
+SLOW, FAST = 300, 10_000  # steps per second; below SLOW, a step takes about as long as an update
+EFFICIENT = "it is the most sample-efficient"
 HOUR, TRIAL_SECONDS = 3600, 3
 KEPT_IN_A_TRIAL = {"total_timesteps", "env_backend", "env_workers", "device", "cuda", "torch_threads"}
 
 
 @dataclass(frozen=True)
 class Task:
-    """What was measured of it, and what the user has asked."""
+    """What was measured about the environment, and the user's budget."""
 
     spaces: Spaces
     has_masks: bool
     speed: float
     budget: float | None
     history: tuple[str, float]
-    """What `gain_from_history` gave."""
+    """The result of `gain_from_history`."""
 
     @property
     def is_slow(self) -> bool:
@@ -38,26 +39,28 @@ class Task:
     @property
     def hidden_state(self) -> str:
         what, gain = self.history
-        return f"earlier steps explain {gain:.0%} more of {what} than the latest one alone" if gain > TELLING else ""
+        return (
+            f"earlier steps explain {gain:.0%} more of the variance of {what} than the latest one alone"
+            if gain > TELLING
+            else ""
+        )
 
 
 def choose(entries: list[Entry], task: Task) -> tuple[Entry, str]:
-    """One of the scripts that fit, which come in their usual order, and the reason."""
+    """Choose among the scripts that fit, given in order of preference. Returns the script and the reason."""
     first, budget = entries[0], task.budget
     if first.script.goals:
-        return first, "the observations have goals, and it learns from those that it misses"
+        return first, "the observations have goals, and it uses hindsight relabelling"
     if task.hidden_state and (entry := next((own for own in entries if own.script.memory), None)):
         return entry, f"it has memory, and in random play {task.hidden_state}"
     if efficient := [entry for entry in entries if entry.script.sample_efficient]:
         if task.is_slow:
-            return efficient[
-                0
-            ], f"the simulator takes only {task.speed:,.0f} steps a second, and it learns most from each"
+            return efficient[0], f"the simulator takes only {task.speed:,.0f} steps a second, and {EFFICIENT}"
         if budget and budget < SMALL_BUDGET:
-            return efficient[0], f"a budget of {budget:,.0f} steps is small, and it learns most from each"
+            return efficient[0], f"a budget of {budget:,.0f} steps is small, and {EFFICIENT}"
     quick = [entry for entry in entries if entry.script.first_choice and not entry.script.sample_efficient]
     if quick and quick[0] != first and budget and budget >= LARGE_BUDGET and task.speed >= FAST:
-        return quick[0], "steps are many and cheap, and it spends the least time on each"
+        return quick[0], "steps are many and cheap, and it needs the least time per step"
     if first.args_base != "Args":
         made_for = {"TeamArgs": "agents that act at once", "GameArgs": "players who take turns", "PixelArgs": "frames"}
         return first, f"it is made for {made_for[first.args_base]}"
@@ -70,7 +73,7 @@ def choose(entries: list[Entry], task: Task) -> tuple[Entry, str]:
 
 
 def flags_for_speed(entry: Entry, task: Task) -> dict[str, Any]:
-    """Where steps are slow, a budget of about an hour, and an update for each of them."""
+    """For a slow simulator, suggest a budget of about an hour and, where it applies, one update per step."""
     if not task.is_slow:
         return {}
     budget = {} if task.budget else {"total_timesteps": int(float(f"{task.speed * HOUR:.1g}"))}
@@ -78,16 +81,16 @@ def flags_for_speed(entry: Entry, task: Task) -> dict[str, Any]:
 
 
 def duration(entry: Entry, args: Args, task: Task) -> str:
-    """A sentence, from a few seconds of the run itself unless one pass would take much longer."""
+    """Describe the expected run time, measured by a few seconds of training unless one rollout takes longer."""
     fit_to_budget(args)
     simulating, steps = args.total_timesteps / task.speed, f"Its {args.total_timesteps:,} steps"
     if args.num_envs * getattr(args, "num_steps", 1) / task.speed > TRIAL_SECONDS:
-        return f"{steps} would take at least {in_words(simulating)}, which is the simulator's share."
+        return f"{steps} would take at least {in_words(simulating)}, counting only the simulator."
     seconds = max(simulating, args.total_timesteps / _training_speed(entry, args))
     limit = f" --max-seconds {args.max_seconds:g} may end it sooner." if args.max_seconds else ""
     share = f"{simulating / seconds:.0%} of it in the simulator"
     return (
-        f"{steps} would take about {in_words(seconds)}, {share}, going by {TRIAL_SECONDS} seconds of training.{limit}"
+        f"{steps} would take about {in_words(seconds)}, {share}, based on {TRIAL_SECONDS} seconds of training.{limit}"
     )
 
 

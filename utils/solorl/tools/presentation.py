@@ -15,17 +15,17 @@ INCHES = Range(1, 60)
 @dataclass(kw_only=True)
 class PresentationFlags:
     labels: Pairs = ()
-    """VARIANT LABEL for each variant to rename, where VARIANT is its name in the report"""
+    """rename variants: pairs of VARIANT LABEL, where VARIANT is the name that the report gives it"""
     titles: Pairs = ()
-    """ENV_ID TITLE for each environment to rename"""
+    """rename environments: pairs of ENV_ID TITLE"""
     order: tuple[str, ...] = ()
-    """variants and environments, by either name, that come first and in this order"""
+    """variants and environments to show first, in this order, by their original or new names"""
     size: tuple[float, float] | None = None
-    """WIDTH HEIGHT of the figures of curves, in inches; the other figures take the width"""
+    """width and height of the learning-curve figures in inches, each from 1 to 60; other figures use only the width"""
     font_size: Annotated[float, Range(3, 40)] = 9
-    """of the figures' text, in points"""
+    """font size in the figures, in points, from 3 to 40"""
     smoothing: Fraction = 0.0
-    """the width of a centred moving average over each curve, as a share of its length"""
+    """width of a centred moving average over each curve, as a fraction of its length; scores are not affected"""
 
 
 class Presentation:
@@ -48,7 +48,7 @@ class Presentation:
 
     @property
     def layout(self) -> Any:
-        from solorl.tools.figures import Layout  # only now, as --help needs no matplotlib
+        from solorl.tools.figures import Layout  # imported late, so that --help does not load matplotlib
 
         return Layout(self.variants, self.flags.size, self.flags.font_size)
 
@@ -67,7 +67,7 @@ def _new_names(flag: str, pairs: Pairs, names: Iterable[Any]) -> dict[str, str]:
             raise _unknown(flag, old, list(renamed))
         renamed[old] = new
     if len({*renamed.values()}) < len(renamed):
-        raise UserError(f"{flag} would give two of them the same name, and so mix their runs.")
+        raise UserError(f"{flag} would give two entries the same name, which would mix their runs. Use distinct names.")
     return renamed
 
 

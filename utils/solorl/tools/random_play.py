@@ -1,4 +1,4 @@
-"""Playing an environment at random, within its masks, and recording what it returned."""
+"""Play an environment with random actions, respecting its masks, and record what it returns."""
 
 from collections.abc import Iterator
 from copy import deepcopy
@@ -16,7 +16,7 @@ from solorl.schema import FIELDS, Reader, schema_of
 
 @dataclass
 class Moment:
-    """A reset, at step 0, or a step. `seen` has the space and the untouched observation of each agent."""
+    """The result of a reset (step 0) or of a step. `seen` holds each agent's space and raw observation."""
 
     step: int
     seen: dict[str, tuple[gym.Space, Any]]
@@ -27,13 +27,13 @@ class Moment:
     info: dict[str, Any] = field(default_factory=dict)
 
     def frozen(self) -> tuple[Any, ...]:
-        """What a replay must repeat."""
+        """A copy of the values that must be the same when the episode is replayed."""
         observations = {who: deepcopy(obs) for who, (_, obs) in self.seen.items()}
         return observations, self.rewards, self.terminated, self.truncated
 
 
 def play(env: gym.Env, config: EnvConfig, episode: int, seed: int | None) -> Iterator[Moment]:
-    """Each moment comes before solorl converts its observation, so a caller sees one that would be refused."""
+    """Yield each moment before solorl converts its observation, so that the caller also sees invalid ones."""
     schema = schema_of(env)
     read, generator = Reader(schema, None if config.action_mask else "ignored", env), np.random.default_rng(seed or 0)
     obs, info = env.reset(seed=seed, options=config.options_of(episode))

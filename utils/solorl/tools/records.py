@@ -1,4 +1,4 @@
-"""Finding runs, ours and CleanRL's and Stable-Baselines3's, and sorting them into variants."""
+"""Find the runs of solorl, CleanRL and Stable-Baselines3, and group them into variants."""
 
 import json
 import multiprocessing
@@ -20,10 +20,10 @@ from solorl.events import EVALUATION, PATTERN, RETURN, read_events, tags_in
 from solorl.formats import load
 from solorl.provenance import version_of
 from solorl.system import usable_cores
-from solorl.tools.metric import not_charted, stops_early
+from solorl.tools.metric import not_logged, stops_early
 
-NEARLY_ALL = 0.9  # other programs chart nothing at their last step
-# Flags that do not make another variant.
+NEARLY_ALL = 0.9  # other libraries log nothing at their very last step
+# Flags that do not define a separate variant.
 INCIDENTAL = (ADJUSTABLE - BUDGET) | LOCATION | {"seed", "env_id", "exp_name"}
 TASK_FLAGS = (
     "env_kwargs",
@@ -49,7 +49,7 @@ class Record:
     source: str
     algorithm: str
     points: np.ndarray
-    """Rows of step, seconds and the figure that is compared."""
+    """Rows of step, seconds and the value being compared."""
     steps: int
     began: float
     ended: float
@@ -63,10 +63,10 @@ class Record:
     evaluation: float | None = None
     remarks: list[str] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
-    """Those of the run's own verdict."""
+    """The warnings from the run's final evaluation."""
     variant: str = ""
     evaluations: np.ndarray = field(default_factory=lambda: np.zeros((0, 3)))
-    """As `points`, of the evaluations' mean returns."""
+    """Like `points`, with the evaluations' mean returns."""
 
     @property
     def is_held_out(self) -> bool:
@@ -99,13 +99,13 @@ def load_records(dirs: Sequence[Path], env_id: str | None, notes: list[str], met
             results = list(pool.map(_read_run, folders, repeat(metric)))
     notes += [result for result in results if isinstance(result, str)]
     if not (records := [result for result in results if isinstance(result, Record)]):
-        wanted = metric or "an episode's return"
+        wanted = metric or "an episode return"
         is_absent = metric and folders and metric not in tags_in(folders[0])
-        why = not_charted(metric, folders[0]) if is_absent else " ".join(notes)
+        why = not_logged(metric, folders[0]) if is_absent else " ".join(notes)
         raise UserError(f"Found no run with {wanted} under {', '.join(map(str, dirs))}. {why}")
     if metric and len(records) < len(results):
         count = f"{len(results) - len(records)} of {len(results)}"
-        notes.insert(0, f"{count} runs are left out. If they are the worse ones, the means are too good.")
+        notes.insert(0, f"{count} runs are left out. If they are the worse ones, the means are too optimistic.")
     notes += [f"{record.folder}: {remark}" for record in records for remark in record.remarks]
     records = settle_sb3_runs(records, env_id, notes)
     _name_variants(records, notes)
@@ -113,22 +113,22 @@ def load_records(dirs: Sequence[Path], env_id: str | None, notes: list[str], met
 
 
 def _read_run(folder: Path, metric: str) -> Record | str:
-    """Or why it is left out."""
+    """Return the run's record, or a message that says why it is left out."""
     events = read_events(folder, [RETURN, SB3_RETURN, EVALUATION, *([metric] if metric else [])])
-    if counts_updates := _counts_updates(folder):  # it plays no episodes in training
+    if counts_updates := _counts_updates(folder):  # an offline run has no training episodes
         events.points[RETURN] = events.points[EVALUATION]
     is_sb3 = not len(events.points[RETURN]) and (
         len(events.points[SB3_RETURN]) or not (folder / "config.json").exists()
     )
     if not len(points := events.points[metric or (SB3_RETURN if is_sb3 else RETURN)]):
-        return f"{folder} is left out: it has charted no " + (f"{metric}." if metric else "episode's return.")
+        return f"{folder} is left out: it has logged no " + (f"{metric}." if metric else "episode return.")
     if why := metric and stops_early(metric, events.points):
         return f"{folder} is left out. {why}"
     steps = max(events.last_step, int(points[:, 0].max()))
     record = Record(folder, "", "", points, steps, events.began, events.ended, counts_updates=counts_updates)
     record.evaluations = events.points[EVALUATION]
     if events.is_damaged:
-        record.remarks.append("an event file is damaged, and is read as far as the damage.")
+        record.remarks.append("an event file is damaged, so only the part before the damage is read.")
     if is_sb3:
         record.source, record.algorithm = "Stable-Baselines3", "SB3 " + re.sub(r"_\d+$", "", folder.resolve().name)
     elif (folder / "config.json").exists():
@@ -139,7 +139,7 @@ def _read_run(folder: Path, metric: str) -> Record | str:
     else:
         parts = dict(zip(("env_id", "exp_name", "seed"), folder.resolve().name.split("__"), strict=False))
         if "exp_name" not in (flags := parts | events.flags):
-            return f"{folder} is left out: it has no config.json, and is not named as CleanRL names a run."
+            return f"{folder} is left out: it has no config.json, and is not named like a CleanRL run."
         record.source, record.algorithm, record.env_id = "CleanRL", f"CleanRL {flags['exp_name']}", flags["env_id"]
         record.seed = int(flags["seed"]) if flags.get("seed", "").isdigit() else None
         record.flags = {name: value for name, value in flags.items() if name not in INCIDENTAL}
@@ -161,7 +161,7 @@ def _fill_in_from_config(record: Record) -> None:
     as_text = {name: value if isinstance(value, str) else json.dumps(value) for name, value in args.items()}
     if record.counts_updates:
         del as_text["total_timesteps"]  # it repeats --total-updates
-    as_text = {name: "null" for name in TASK_FLAGS if "eval" in name} | as_text  # an older run had no held-out one
+    as_text = {name: "null" for name in TASK_FLAGS if "eval" in name} | as_text  # older runs lack these flags
     if as_text.get("precision") == "auto":  # it depends on the machine
         as_text["precision"] = config.get("precision", "fp32")
     record.flags = {name: value for name, value in as_text.items() if name not in INCIDENTAL}
@@ -175,21 +175,19 @@ def _fill_in_from_config(record: Record) -> None:
     has_ended = record.steps >= args["total_timesteps"] or bool(config.get("ended_early"))
     record.is_finished = evaluation.exists() or (not args["eval_episodes"] and has_ended)
     if "--patience" in config.get("ended_early", "") and (record.folder / "models/best.pt").exists():
-        record.remarks.append(
-            "its closing evaluation is of its best model, and not of the one at which its curve ends."
-        )
+        record.remarks.append("its final evaluation is of its best model, not of the model at the end of its curve.")
     if any(record.folder.rglob(f"*-{'[0-9a-f]' * 8}.py")):
-        record.remarks.append("its script changed part of the way through, and it is grouped by the last version.")
+        record.remarks.append("its script changed during training, so it is grouped by the last version.")
 
 
 def _differing(records: Sequence[Record]) -> set[str]:
-    """Among the runs that have a flag, so that one which a script has gained does not count."""
+    """Return the flags whose values differ. Runs that lack a flag are ignored, so a newly added flag does not count."""
     names = {name for record in records for name in record.flags}
     return {name for name in names if len({record.flags[name] for record in records if name in record.flags}) > 1}
 
 
 def _name_variants(records: list[Record], notes: list[str]) -> None:
-    """By the script, its hash if that varies, and the flags that vary on some one environment."""
+    """Name variants by script, by its hash if that varies, and by the flags that vary within any one environment."""
     for algorithm, runs in grouped(records, lambda record: record.algorithm).items():
         varying = set().union(*map(_differing, grouped(runs, lambda record: record.env_id).values()))
         if by_environment := sorted(_differing(runs) - varying):
@@ -206,15 +204,17 @@ def _name_variants(records: list[Record], notes: list[str]) -> None:
         if offline := sorted({record.algorithm for record in ours if record.counts_updates}):
             notes.append(f"On {env_id}, the steps of {', '.join(offline)} are updates, and the curves are evaluations.")
         if any(record.flags.get("env") == GIVEN for record in ours):
-            notes.append(f"{env_id} was given in Python, and is known by its name alone. Name each task with env_id.")
+            notes.append(
+                f"{env_id} was given in Python, so it is identified only by its name. Name each task with env_id."
+            )
         if any(record.is_held_out for record in ours):
             notes.append(f"On {env_id}, evaluations are in a held-out environment.")
         if changed := sorted(_differing(ours) & set(TASK_FLAGS)):
-            notes.append(f"On {env_id}, runs differ in {', '.join(changed)}, so their returns may not compare.")
+            notes.append(f"On {env_id}, runs differ in {', '.join(changed)}, so their returns may not be comparable.")
 
 
 def _unlike_copies(records: list[Record]) -> Iterator[str]:
-    """A script and its copy are named apart already, so a flag that was changed for one alone would go unseen."""
+    """Report flags that differ between a script and its copy. Their variant names would not show that difference."""
     for (first, own), (second, other) in combinations(grouped(records, lambda record: record.algorithm).items(), 2):
         names, other_names = own[0].flags.keys(), other[0].flags.keys()
         unseen = _differing(own + other) - _differing(own) - _differing(other)
@@ -223,7 +223,7 @@ def _unlike_copies(records: list[Record]) -> Iterator[str]:
 
 
 def _without_repeats(records: list[Record], notes: list[str]) -> list[Record]:
-    """A seed that was run twice is not two seeds."""
+    """Keep one run per seed, since a repeated seed is not an independent sample."""
     kept = []
     for runs in grouped(records, lambda r: (r.variant, r.env_id, r.folder if r.seed is None else r.seed)).values():
         kept.append(best := max(runs, key=lambda record: (record.is_finished, record.steps)))
@@ -232,7 +232,7 @@ def _without_repeats(records: list[Record], notes: list[str]) -> list[Record]:
 
 
 def settle_sb3_runs(records: list[Record], env_id: str | None, notes: list[str]) -> list[Record]:
-    """`records`, in which those without an environment are Stable-Baselines3's."""
+    """Assign an environment to the Stable-Baselines3 runs, which are the records that have none."""
     others = [record for record in records if record.env_id]
     known = {record.env_id for record in others}
     if not (theirs := _joined([record for record in records if not record.env_id])):
@@ -240,23 +240,26 @@ def settle_sb3_runs(records: list[Record], env_id: str | None, notes: list[str])
     for record in theirs:
         named = [part for part in record.folder.resolve().parts if part in known or re.fullmatch(r"\w+-v\d+", part)]
         if not (named or env_id or len(known) == 1):
-            raise UserError(f"{record.folder} does not say its environment. Pass --env-id, or name its parent for it.")
+            raise UserError(
+                f"{record.folder} does not record its environment. "
+                "Pass --env-id, or name its parent folder after the environment."
+            )
         record.env_id = named[-1] if named else env_id or min(known)
         if not (named or env_id):
-            notes.append(f"{record.folder} does not say its environment, and is taken to be of {record.env_id}.")
+            notes.append(f"{record.folder} does not record its environment, which is assumed to be {record.env_id}.")
     for group in grouped(theirs, lambda record: (record.algorithm, record.env_id)).values():
         for record in group:
             record.is_finished = record.steps >= NEARLY_ALL * max(other.steps for other in group)
     notes.append(
-        "Stable-Baselines3 stores no flags, so its runs are grouped by their folders' names and taken to differ in "
-        "seed alone: each folder whose steps start from 0 is a run. It charts the mean of its last 100 episodes, "
+        "Stable-Baselines3 stores no flags, so its runs are grouped by folder name and assumed to differ only in "
+        "seed: each folder whose steps start from 0 is a run. It logs the mean of its last 100 episodes, "
         "which lags behind."
     )
     return others + theirs
 
 
 def _joined(records: list[Record]) -> list[Record]:
-    """Each call of `learn` makes a folder with the next number. It is a new run unless its steps go on."""
+    """Each call of `learn` makes a new numbered folder. Merge it into the previous run if its steps continue that."""
     runs: list[Record] = []
     for folders in grouped(records, lambda record: (record.folder.resolve().parent, record.algorithm)).values():
         first, *others = (own[0] for own in grouped(folders, lambda record: record.folder.resolve().name).values())

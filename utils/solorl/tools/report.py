@@ -22,26 +22,33 @@ if TYPE_CHECKING:
     from solorl.tools.estimates import Estimate
 
 ENOUGH_SEEDS = 5
-FEWEST_POINTS = 5  # that make a curve
-MOST_PAIRS = 28  # of eight variants
+FEWEST_POINTS = 5  # evaluations needed to draw a curve
+MOST_PAIRS = 28  # all pairs of eight variants
 SOMETIMES_WRITTEN = ("scores.*", "iqm.*", "improvement.*")
 Scores = dict[str, dict[str, np.ndarray]]  # by variant, then by environment
 
 
 @dataclass(kw_only=True)
 class Flags(PresentationFlags, MetricFlags):
-    """Compare the runs under some folders: solorl's, CleanRL's and Stable-Baselines3's."""
+    """Plot and compare the runs of solorl, CleanRL and Stable-Baselines3.
+
+    Runs are grouped into variants by script and by the flags that differ. The report has learning curves, final scores,
+    interquartile means and probabilities of improvement.
+    """
 
     dirs: tyro.conf.Positional[tuple[Path, ...]]
-    """folders that hold runs, at any depth"""
+    """folders to search for runs, at any depth"""
     out: Path
-    """the folder for the report"""
+    """the folder for report.html, report.md, the figures (PNG, SVG, PDF) and the tables (CSV, LaTeX)"""
     score: Literal["auto", "eval", "train"] = "auto"
-    """the measure for curves and tables: evaluations or training episodes; auto takes eval if all runs have a curve"""
+    """what curves and scores are based on: evaluations or training episodes;
+    eval scores a run by its final evaluation, and train by its mean return over the last tenth of its steps;
+    auto is eval if every finished run has at least 5 evaluations, or if any uses a held-out environment;
+    a finished run without a final evaluation makes it train"""
     score_ranges: ScoreRanges = ()
-    """ENV_ID LOW HIGH for each environment: the returns that count as 0 and 1; else its worst and best run's"""
+    """ENV_ID LOW HIGH for every environment: the scores normalised to 0 and 1; defaults to its worst and best run"""
     env_id: str | None = None
-    """the environment of Stable-Baselines3 runs whose path does not name one"""
+    """the environment of any Stable-Baselines3 runs whose path does not name one"""
 
 
 def main(flags: Flags) -> int:
@@ -50,7 +57,7 @@ def main(flags: Flags) -> int:
     if not flags.dirs:
         raise UserError("Name at least one folder of runs, as in: solorl report runs --out report")
     if (metric := flags.metric or "") and flags.score != "auto":
-        raise UserError("--metric names the chart to score by, so leave --score out.")
+        raise UserError("--metric already chooses what to score by, so leave --score out.")
     notes: list[str] = []
     records = load_records(flags.dirs, flags.env_id, notes, metric)
     ranges = given_ranges(flags.score_ranges, sorted({record.env_id for record in records if record.is_finished}))
@@ -65,7 +72,7 @@ def main(flags: Flags) -> int:
 
     basis = f"its mean {metric or 'training return'} over its last tenth of steps"
     if use_eval or metric.startswith("eval/"):
-        basis = f"its last {metric}" if metric else "the mean of its closing evaluation"
+        basis = f"its last {metric}" if metric else "the mean of its final evaluation"
 
     variants, document = shown.variants, Document("Comparison of runs")
     cells = shown.cells(lambda record: record.is_finished)
@@ -107,7 +114,7 @@ def main(flags: Flags) -> int:
 def _goes_by_evaluations(asked: str, finished: list[Record]) -> bool:
     if lacking := [record.folder for record in finished if record.evaluation is None]:
         if asked == "eval":
-            raise UserError(f"{lacking[0]} has no eval.json for --score eval.")
+            raise UserError(f"{lacking[0]} has no eval.json, which --score eval needs. Use --score train.")
         return False
     has_curves = bool(finished) and all(len(record.evaluations) >= FEWEST_POINTS for record in finished)
     return asked == "eval" or (asked == "auto" and (has_curves or any(record.is_held_out for record in finished)))
@@ -120,7 +127,7 @@ def _score(record: Record, use_eval: bool, metric: str = "") -> float:
 
 
 def _disagreements(cells: dict[tuple[str, str], list[Record]], use_eval: bool, minimize: bool) -> Iterator[str]:
-    """Where the measure that the report does not use would put two variants the other way round."""
+    """Warn where evaluations and training episodes rank two variants in opposite orders."""
     means = {
         key: [fmean(_score(run, by_eval) for run in runs) for by_eval in (use_eval, not use_eval)]
         for key, runs in cells.items()
@@ -133,7 +140,7 @@ def _disagreements(cells: dict[tuple[str, str], list[Record]], use_eval: bool, m
         if env_id == same and env_id not in said and (ours[0] - theirs[0]) * (ours[1] - theirs[1]) < 0:
             said.add(env_id)
             yield (
-                f"On {env_id}, the measures disagree. This report goes by {used}, where {x} is ahead of {y}. By "
+                f"On {env_id}, the measures disagree. This report uses {used}, where {x} is ahead of {y}. By "
                 f"{other} it is behind, with {rounded(ours[1])} against {rounded(theirs[1])}: see --score "
                 f"{'train' if use_eval else 'eval'}."
             )
@@ -165,9 +172,10 @@ def _add_curves(document: Document, shown: Presentation, metric: str, use_eval: 
         measure += f", and smoothed by a centred moving average over {100 * smoothing:g}% of each curve"
     document.paragraph(
         f"{measure}. "
-        "A line is the mean over seeds, as far as they all go, "
-        "and its band a 95% bootstrap interval. Unfinished runs are drawn only where a variant has no finished one. "
-        "Time counts from each run's first event, without the gaps between resumes, and compares only on like machines."
+        "A line is the mean over seeds, over the range that they all cover, "
+        "and its band is a 95% bootstrap interval. Unfinished runs are drawn only where a variant has no finished one. "
+        "Time counts from each run's first event, without the gaps between resumes. "
+        "It is comparable only on similar machines."
     )
     rows: list[dict[str, Any]] = []
     for column, axis in enumerate(("steps", "seconds")):
@@ -201,7 +209,9 @@ def _add_scores(
 
     document.heading("Final scores")
     better = ", and lower is better" if minimize else ""
-    document.paragraph(f"A run's score is {basis}{better}. The interval is Student's, for the mean over seeds.")
+    document.paragraph(
+        f"A run's score is {basis}{better}. The interval is Student's t interval for the mean over seeds."
+    )
     rows = [
         {"Environment": env_id, "Variant": variant, "Seeds": len(runs), "Steps": min(run.steps for run in runs)}
         | _columns("Mean", mean_score(own := scores[variant][env_id]))
@@ -212,7 +222,7 @@ def _add_scores(
 
 
 def _scores_side_by_side(scores: Scores, shown: Presentation) -> list[dict[str, Any]]:
-    """As papers have them: a column for each variant, with each mean and the half-width of its interval."""
+    """Build a paper-style table: one column per variant, with each mean and the half-width of its interval."""
     from solorl.tools.estimates import mean_score
 
     counts_differ = len({len(own) for by_env in scores.values() for own in by_env.values()}) > 1
@@ -294,12 +304,13 @@ def _add_comparisons(document: Document, scores: Scores, shown: Presentation) ->
     document.heading("Does one variant beat another?")
     document.paragraph(
         "The probability that a run of X scores better than a run of Y, on an environment drawn at random from those "
-        "that both have. A tie counts as half, and no normalisation enters. The intervals are 95% score intervals "
-        "(Newcombe, 2006), each on its own: among many pairs, expect about one in twenty to mislead."
+        "that both have. A tie counts as half, and scores are not normalised. The intervals are 95% score intervals "
+        "(Newcombe, 2006), not corrected for multiple comparisons: "
+        "among many pairs, expect about one in twenty to mislead."
     )
     if len(pairs) > MOST_PAIRS:
         pairs = [(x, y) for x, y in pairs if y == pairs[0][1]]
-        document.paragraph(f"With so many variants, each is set against {pairs[0][1]} alone.")
+        document.paragraph(f"With so many variants, each is compared only with {pairs[0][1]}.")
     rows, drawn = [], {}
     for x, y in pairs:
         shared = sorted(scores[x].keys() & scores[y].keys())
@@ -326,7 +337,7 @@ def _write(out: Path, contents: dict[str, bytes]) -> None:
             raise UserError(f"{out} holds a {taken[0]} that is not from a report. Choose another --out.")
         for path in (path for pattern in SOMETIMES_WRITTEN for path in out.glob(pattern) if is_a_report):
             if path.suffix in (".csv", ".png", ".svg", ".pdf", ".tex"):
-                path.unlink()  # one left from before would pass for a part of this report
+                path.unlink()  # a stale file would look like part of this report
         for name, data in contents.items():
             write_bytes(out / name, data)
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Running jobs side by side, in local processes or on Ray: retrying them, showing progress, and stopping them."""
+"""Run jobs in parallel, in local processes or on Ray, with retries, progress output and clean shutdown."""
 
 import os
 import re
@@ -33,15 +33,15 @@ NOT_SHARED = "Error: a Ray node cannot see {}. Every node needs it at that path,
 @dataclass(kw_only=True)
 class RunnerFlags:
     jobs: Annotated[int, Range(1, 10_000)] | None = None
-    """runs at a time; as many as the cores allow unless given"""
+    """number of runs at a time, up to 10,000; defaults to as many as the cores allow"""
     cores_per_run: Count | None = None
-    """cores for each run; by default, an equal share of this machine's, and 1 on Ray"""
+    """CPU cores per run; defaults to an equal share of this machine's cores, or to 1 on Ray"""
     retries: Whole = 2
-    """how often a run that dies is resumed"""
+    """how many times to resume a run that crashes or is killed; one with a mistake in its flags is not retried"""
     ray_address: str | None = None
-    """a Ray cluster to run on, as host:port or auto; its nodes must share this file system"""
+    """run on this Ray cluster (host:port or auto); all nodes need the same working directory and --out paths"""
     gpus_per_run: NonNegative = 0.0
-    """GPUs that each run asks of Ray; it may be a fraction"""
+    """Ray only: GPUs per run, which can be a fraction; 0 hides the GPUs; local runs are spread over the visible GPUs"""
 
 
 class Ending(NamedTuple):
@@ -56,16 +56,16 @@ class Task:
     stop: threading.Event = field(default_factory=threading.Event)
     is_running: bool = False
     log_start: int = 0
-    """Where this attempt's output begins."""
+    """The offset in the log where this attempt's output begins."""
 
 
 def run_process(words: list[str], cwd: Path, log: Path, env: dict[str, str], should_stop: Callable[[], bool]) -> int:
-    """The script's exit status. However this ends, the script's standard input closes, which stops it."""
+    """Run the script and return its exit status. However this ends, its standard input closes, which stops it."""
     command = [sys.executable, "-P", str(Path(__file__).with_name("launcher.py")), *words]
     env = os.environ | env | {"PYTHONUNBUFFERED": "1", "PYTHONIOENCODING": "utf-8"}
     with log.open("ab") as output:
         streams: dict[str, Any] = {"stdin": subprocess.PIPE, "stdout": output, "stderr": output}
-        # In a session of its own, so that Ctrl-C reaches it once, through the launcher.
+        # Its own session, so that Ctrl-C reaches it only once, through the launcher.
         apart: dict[str, Any] = {"start_new_session": True}
         if sys.platform == "win32":
             apart = {"creationflags": subprocess.CREATE_NEW_PROCESS_GROUP}
@@ -73,13 +73,13 @@ def run_process(words: list[str], cwd: Path, log: Path, env: dict[str, str], sho
             while process.poll() is None and not should_stop():
                 time.sleep(TICK)
     if sys.platform != "win32":
-        with suppress(ProcessLookupError, PermissionError):  # macOS gives the second for a group of zombies
-            os.killpg(process.pid, signal.SIGKILL)  # a simulator that it started and left behind
+        with suppress(ProcessLookupError, PermissionError):  # macOS raises PermissionError for a group of zombies
+            os.killpg(process.pid, signal.SIGKILL)  # kill any simulator process that it left behind
     return process.returncode
 
 
 def run_on_a_node(words: list[str], cwd: Path, log: Path, env: dict[str, str]) -> int:
-    """It runs for as long as its mark is there. Cancelling a Ray task would leave the script no time to save."""
+    """Run until the marker file is deleted. Cancelling the Ray task instead would give the script no time to save."""
     if missing := [path for path in (cwd, log) if not path.exists()]:
         raise UserError(NOT_SHARED.format(missing[0]))
     (mark := log.with_suffix(".running")).touch()
@@ -87,7 +87,7 @@ def run_on_a_node(words: list[str], cwd: Path, log: Path, env: dict[str, str]) -
 
 
 class Runner:
-    """Submit jobs, and call `tick` while waiting: it shows their progress, and raises on Ctrl-C or SIGTERM."""
+    """Submit jobs, then call `tick` while waiting. It shows their progress, and raises on Ctrl-C or SIGTERM."""
 
     def __init__(self, flags: RunnerFlags, out: Path, most_jobs: int) -> None:
         self._flags, self._out, self._most_jobs = flags, out, most_jobs
@@ -113,7 +113,9 @@ class Runner:
                 self._out.mkdir(parents=True, exist_ok=True)
                 cleanup.enter_context(FileLock(self._out / ".tool.lock", timeout=0))
             except Timeout:
-                raise UserError(f"Another sweep or search is using {self._out}.") from None
+                raise UserError(
+                    f"Another sweep or search is using {self._out}. Wait for it, or choose another --out."
+                ) from None
             except OSError as error:
                 raise UserError(f"Cannot write in {self._out}: {error.strerror}. Choose another --out.") from error
             self._signals.listen()
@@ -128,7 +130,7 @@ class Runner:
         for bar in self._shown.values():
             getattr(bar, "close", str)()
         if running := sum(task.is_running for task in self._tasks):
-            note(f"Stopping {running} runs, which save first. The same command goes on from here.")
+            note(f"Stopping {running} runs, which save first. Run the same command again to resume.")
         self._cleanup.__exit__(*failure)
 
     def submit(self, job: Job) -> Task:
@@ -165,16 +167,16 @@ class Runner:
             if status == MISTAKE and not job.has_started and (mistake := mistake_in(job.algo, job.flags)):
                 self._refusals[job.algo, job.flags] = mistake
                 return Ending("failed", mistake)
-            # A traceback before the run began comes from the script's own code, and would come again.
+            # A crash before the run started is a bug in the script, so a retry would crash again.
             if status == MISTAKE or (status == 1 and not job.has_started):
                 return Ending("failed", _last_words(job))
             reason = _last_words(job) if status == 1 else f"It was killed, with status {status}."
             if attempt <= self._flags.retries:
-                note(f"{job.folder.name} died, and is resumed ({attempt} of {self._flags.retries}). {reason}")
+                note(f"{job.folder.name} died; resuming it (retry {attempt} of {self._flags.retries}). {reason}")
         return Ending("failed", f"It died {attempt} times. {reason}")
 
     def _wait_for_the_folder(self, task: Task) -> None:
-        """After a kill, the run from before may still be saving."""
+        """Wait for the folder's lock: after a kill, the previous process may still be saving."""
         deadline = time.monotonic() + SECONDS_TO_SAVE
         while task.job.has_started and time.monotonic() < deadline and not task.stop.is_set():
             with suppress(Timeout), FileLock(task.job.folder / ".lock", timeout=TICK):
@@ -189,7 +191,7 @@ class Runner:
                 return run_process(*given, task.stop.is_set)
             finally:
                 self._free_gpus.put(gpu)
-        if not self._flags.gpus_per_run:  # Ray would leave them all in view
+        if not self._flags.gpus_per_run:  # Ray would otherwise leave all GPUs visible
             env["CUDA_VISIBLE_DEVICES"] = "-1"
         wanted = {"num_cpus": self._cores, "num_gpus": self._flags.gpus_per_run, "max_retries": 0}
         (mark := task.job.log.with_suffix(".running")).unlink(missing_ok=True)
@@ -223,7 +225,7 @@ class Runner:
                 self._show(name, f"{name}: {lines[-1] if lines else 'starting'}")
 
     def _show(self, name: str, text: str) -> None:
-        """A line that changes in place on a terminal, and a new line for each change elsewhere."""
+        """Update the line in place on a terminal. Elsewhere, print a new line for each change."""
         if sys.stderr.isatty():
             if name not in self._shown:
                 self._shown[name] = tqdm(bar_format="{desc}", leave=False, dynamic_ncols=True)
@@ -234,5 +236,5 @@ class Runner:
 
 
 def _last_words(job: Job) -> str:
-    """The script's message, or the end of its traceback."""
-    return next((line.strip() for line in reversed(job.last_lines()) if re.search(r"\w", line)), "It said nothing.")
+    """Return the log's last line: the script's error message, or the end of its traceback."""
+    return next((line.strip() for line in reversed(job.last_lines()) if re.search(r"\w", line)), "Its log is empty.")

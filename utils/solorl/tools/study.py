@@ -1,4 +1,4 @@
-"""A search's Optuna study: the flags that it searches, where it is kept, and what it must agree with to resume."""
+"""The Optuna study behind solorl tune: its search space, its storage, and the settings that must match to resume."""
 
 import json
 import math
@@ -15,18 +15,18 @@ from solorl.tools.jobs import Algo, flag_names, listed_values, split_setting
 ScoreRanges = tuple[tuple[str, float, float], ...]
 EXAMPLE = "learning-rate=1e-4:1e-2:log, num-steps=16:256 or activation=relu,tanh"
 FORMAT_VERSION = 1
-OLDER_STUDIES = {"metric": None, "minimize": False}  # what they meant by the flags that they lack
+OLDER_STUDIES = {"metric": None, "minimize": False}  # the values implied by studies that predate these flags
 
 
 def parse_space(settings: Sequence[str], passed_on: Sequence[str], kinds: dict[str, str]) -> dict[str, Any]:
-    """`kinds` says which flags take an INT or a FLOAT. For any other, a range is whole if it is written so."""
+    """`kinds` says which flags take an INT or a FLOAT. For any other flag, a range written with integers is integer."""
     from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
 
     space: dict[str, Any] = {}
     for setting in settings:
         name, values = split_setting(setting, EXAMPLE)
         if name in space or name in flag_names(passed_on):
-            raise UserError(f"{name} is given twice. Keep it in --search alone, once.")
+            raise UserError(f"{name} is given twice. Give it only once, in --search.")
         if not re.match(r"[-+.]*\d[-+.\deE]*:", values):
             space[name] = CategoricalDistribution(listed_values(values))
             continue
@@ -50,7 +50,7 @@ def parse_space(settings: Sequence[str], passed_on: Sequence[str], kinds: dict[s
 
 
 def as_settings(params: dict[str, Any]) -> dict[str, str]:
-    """To the digits that are printed, so that the printed command trains what was tried."""
+    """Round floats to the printed precision, so that the printed command trains exactly what was tried."""
     return {name: f"{value:.4g}" if isinstance(value, float) else str(value) for name, value in sorted(params.items())}
 
 
@@ -71,17 +71,17 @@ def open_study(storage: str | None, out: Path, name: str, minimize: bool) -> Any
     try:
         where: dict[str, Any] = {"storage": storage or _storage_in(out), "study_name": name}
         study = optuna.create_study(**where, direction=direction, load_if_exists=True)
-    except Exception as error:  # each database's driver has errors of its own
+    except Exception as error:  # each database driver raises different errors
         raise UserError(f"Cannot open the study: {str(error.__cause__ or error).splitlines()[0]}") from error
     may_differ = study.trials or study.direction.name.lower() != direction
     if may_differ and all(trial.user_attrs.get("has_failed") for trial in study.trials):
-        optuna.delete_study(**where)  # it holds no result, and must not stand in the way of a corrected command
+        optuna.delete_study(**where)  # it has no results, and would block a corrected command
         study = optuna.create_study(**where, direction=direction)
     return study
 
 
 def _storage_in(out: Path) -> Any:
-    """Not by a URL, in which ? and % have meanings."""
+    """Open SQLite by path instead of by URL, where ? and % are special."""
     from optuna.storages import RDBStorage
     from sqlalchemy.pool import NullPool
 
@@ -90,15 +90,17 @@ def _storage_in(out: Path) -> Any:
 
 
 def check_definition(study: Any, algo: Algo, definition: dict[str, Any]) -> None:
-    """A new study takes the definition, and one with trials must have it already."""
+    """Store the definition in a new study. A study that has trials must match it."""
     asked = json.loads(json.dumps(definition))
     if not study.trials:
         version = version_of(algo.code.hashes())
         study.set_user_attr("solorl", {"format_version": FORMAT_VERSION, "sha256": version, **asked})
     stored = OLDER_STUDIES | study.user_attrs.get("solorl", {})
     if stored.get("format_version") != FORMAT_VERSION:
-        raise UserError("This study was made by another program, or by a newer solorl.")
+        raise UserError(
+            "This study was made by another program, or by a newer solorl. Use another --out or --study-name."
+        )
     for name in (name for name in asked if asked[name] != stored[name]):
-        raise UserError(f"This study has {name} {stored[name]}, not {asked[name]}. Use another --out or study name.")
+        raise UserError(f"This study has {name} {stored[name]}, not {asked[name]}. Use another --out or --study-name.")
     if not algo.code.is_version(stored["sha256"]):
-        note(f"Warning: {algo.given} has changed since this study began, so its trials may not compare.")
+        note(f"Warning: {algo.given} has changed since this study began, so its trials may not be comparable.")

@@ -1,4 +1,4 @@
-"""solorl sweep: every script on every environment with every seed."""
+"""solorl sweep: train every script on every environment with every seed."""
 
 import itertools
 from collections import Counter
@@ -28,18 +28,24 @@ TAKES_SCRIPT_FLAGS = True
 
 @dataclass(kw_only=True)
 class Flags(RunnerFlags):
-    """Train a grid of runs. Flags after -- go to every script. Run it again to go on where it stopped."""
+    """Train every combination of scripts, environments, seeds and --grid values.
+
+    Flags after -- are passed to every script, as in: -- --total-timesteps 1e5. Run the same command again to skip
+    finished runs and resume the others; a larger budget extends them. Exits with status 1 if any run fails.
+    """
 
     algos: tuple[str, ...]
     """solorl's scripts by name, such as ppo, and your own by path, such as my_ppo.py"""
     env_ids: tuple[str, ...]
-    """the environments"""
+    """the environments to train on"""
     out: Path
-    """the folder for the runs"""
+    """the folder for the runs; each run's output goes to its logs/ subfolder"""
     seeds: tuple[int | str, ...] = (1, 2, 3)
-    """the seeds, and ranges of them such as 1-10"""
+    """seeds, and ranges of seeds such as 1-10"""
     grid: tuple[str, ...] = ()
-    """flags to vary, as in learning-rate=1e-3,3e-4 norm-obs=true,false"""
+    """flags to vary, as in learning-rate=1e-3,3e-4 norm-obs=true,false;
+    write values that contain commas as a JSON list, as in 'env-kwargs=[{"size": 4}, {"size": 8}]';
+    a script that lacks a flag is trained without it"""
 
 
 def main(flags: Flags, passed_on: list[str]) -> int:
@@ -47,7 +53,7 @@ def main(flags: Flags, passed_on: list[str]) -> int:
     for name, count in Counter(job.algo.given for job in jobs if job.script_has_changed()).items():
         note(
             f"Warning: {name} has changed since {count} of its runs were trained. Finished ones stay as they are, and "
-            "the others go on with the new code. For a clean comparison, delete their folders or use another --out."
+            "the others resume with the new code. For a clean comparison, delete their folders or use another --out."
         )
     endings: dict[Job, Ending] = {}
     with Runner(flags, flags.out, most_jobs=max(1, sum(not job.is_finished() for job in jobs))) as runner:
@@ -71,13 +77,13 @@ def main(flags: Flags, passed_on: list[str]) -> int:
 
 
 def plan(flags: Flags, passed_on: list[str]) -> list[Job]:
-    """Seeds come last, so that an unfinished sweep has some of everything."""
+    """The seed varies slowest, so that an unfinished sweep has some runs of every combination."""
     check_passed_on(passed_on)
     grid: dict[str, list[str]] = {}
     for setting in flags.grid:
         name, values = split_setting(setting, "learning-rate=1e-3,3e-4")
         if name in grid or name in flag_names(passed_on):
-            raise UserError(f"{name} is given twice. Keep it in --grid alone, once.")
+            raise UserError(f"{name} is given twice. Give it only once, in --grid.")
         grid[name] = listed_values(values)
     algos, jobs = [Algo.named(given) for given in flags.algos], {}
     points, left_out = itertools.product(*grid.values()), _flags_that_some_lack(algos, grid, flag_names(passed_on))
@@ -92,7 +98,7 @@ def plan(flags: Flags, passed_on: list[str]) -> list[Job]:
 
 
 def _flags_that_some_lack(algos: list[Algo], grid: Collection[str], passed_on: set[str]) -> dict[Algo, list[str]]:
-    """A script that lacks a flag of the grid is trained without it."""
+    """Return the --grid flags that each script lacks. It is trained without them."""
     lacks = {algo: lacking(algo, [*grid, *passed_on]) for algo in algos}
     for algo, names in lacks.items():
         for name in names:

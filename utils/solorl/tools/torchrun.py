@@ -1,4 +1,4 @@
-"""solorl torchrun: torchrun on one machine, out of the network's reach."""
+"""solorl torchrun: torchrun on one machine, listening only on the loopback interface."""
 
 import os
 import socket
@@ -12,9 +12,11 @@ LOOPBACK = "127.0.0.1"
 
 @dataclass
 class Flags:
-    """Start a script in several processes that listen on loopback alone.
+    """Run a script in several processes on this machine, listening only on the loopback interface.
 
     It takes torchrun's arguments, such as --nproc-per-node 2 algos/ppo_atari.py.
+
+    For --nnodes and the --rdzv flags, use torchrun itself.
     """
 
 
@@ -31,7 +33,7 @@ def main(flags: Flags, words: list[str]) -> int:
         raise UserError(
             "solorl torchrun stays on this machine. For --nnodes and the --rdzv flags, use torchrun itself."
         )
-    # The store has no password and listens on every interface, whatever address it is given, unless it gets a socket.
+    # The store has no password, and listens on every interface regardless of its address, unless it is given a socket.
     listener = socket.create_server((LOOPBACK, 0))
     port = listener.getsockname()[1]
     vars(rendezvous)["TCPStore"] = partial(rendezvous.TCPStore, master_listen_fd=listener.detach())

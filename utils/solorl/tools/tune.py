@@ -1,4 +1,4 @@
-"""solorl tune: search a script's flags with Optuna, and confirm the winner on seeds that the search never saw."""
+"""solorl tune: tune a script's flags with Optuna, and confirm the best trial on fresh seeds."""
 
 import re
 import uuid
@@ -25,13 +25,13 @@ from solorl.tools.jobs import (
     no_such_flag,
     spelt_out,
 )
-from solorl.tools.metric import MetricFlags, latest_value, not_charted, stops_early
+from solorl.tools.metric import MetricFlags, latest_value, not_logged, stops_early
 from solorl.tools.runner import Runner, RunnerFlags
 from solorl.tools.study import ScoreRanges, as_settings, check_definition, given_ranges, open_study, parse_space
 
 TAKES_SCRIPT_FLAGS = True
-EVALUATIONS = 5  # in a run, unless --eval-interval is passed on
-HOPELESS = 3  # failures with no success, after which the fault is not in the values tried
+EVALUATIONS = 5  # per run, unless --eval-interval is given
+HOPELESS = 3  # give up after this many failed trials if none has succeeded
 TICKS_BETWEEN_READINGS = 10
 TRIALS_BEFORE_PRUNING, EVALUATIONS_BEFORE_PRUNING = 3, 2
 DEFINING_FLAGS = ("algo", "env_ids", "search", "seeds", "score_ranges", "metric", "minimize")
@@ -39,28 +39,38 @@ DEFINING_FLAGS = ("algo", "env_ids", "search", "seeds", "score_ranges", "metric"
 
 @dataclass(kw_only=True)
 class Flags(RunnerFlags, MetricFlags):
-    """Search a script's flags. Flags after -- go to the script. Run it again to go on where it stopped."""
+    """Tune a script's flags with Optuna's TPE sampler. A trial's score is the mean of its runs' final evaluations.
+
+    Flags after -- are passed to the script. They must include --eval-interval or each run's budget,
+    as in: -- --total-timesteps 1e5. Without --eval-interval, each run is evaluated 5 times.
+
+    Run the same command again to resume.
+    """
 
     algo: str
     """one of solorl's scripts by name, such as ppo, or your own by path"""
     env_ids: tuple[str, ...]
     """the environments that each trial trains on"""
     search: tuple[str, ...]
-    """ranges and choices, as in learning-rate=1e-4:1e-2:log num-steps=16:256 activation=relu,tanh"""
+    """the flags to tune, each as NAME=LOW:HIGH, NAME=LOW:HIGH:log or NAME=A,B,C;
+    for example, learning-rate=1e-4:1e-2:log num-steps=16:256 activation=relu,tanh;
+    write choices that contain commas as a JSON list"""
     out: Path
-    """the folder for the runs, and for the study unless --storage is given"""
+    """the folder for the runs, and for the study (study.db) unless --storage is given"""
     seeds: tuple[int | str, ...] = (1, 2)
-    """the seeds that each trial trains with, and ranges of them such as 1-3"""
+    """the seeds that each trial trains with, and ranges of seeds such as 1-3"""
     trials: Count = 30
-    """how many trials the study should have in all"""
+    """total number of trials in the study; raise it to continue a finished search"""
     confirm_seeds: Whole = 3
-    """fresh seeds on which the winner and the script's defaults are then trained"""
+    """number of fresh seeds on which to compare the best trial with the script's defaults; 0 skips this"""
     prune: bool = True
-    """stop a trial whose latest score is worse than the median of the finished ones' at that point"""
+    """stop a trial whose latest score is worse than the median of the completed trials at the same point;
+    this starts once 3 trials have completed, from a trial's second evaluation"""
     score_ranges: ScoreRanges = ()
-    """ENV_ID LOW HIGH for each environment: the returns that count as 0 and 1"""
+    """ENV_ID LOW HIGH for every environment: the scores that are normalised to 0 and 1;
+    with several environments and no ranges, the script's defaults are trained first to set the scale"""
     storage: str | None = None
-    """an Optuna storage URL that several machines share, each with its own --out"""
+    """an Optuna storage URL, to share the study between machines; each needs its own --out"""
     study_name: str = "solorl"
     """the study's name in the storage"""
 
@@ -80,15 +90,16 @@ def main(flags: Flags, passed_on: list[str]) -> int:
 
 
 class Search:
-    """Every call to Optuna is made from the main thread. Each trial is a generator that yields while it waits."""
+    """Makes every Optuna call from the main thread. Each trial is a generator that yields while it waits."""
 
     def __init__(self, flags: Flags, passed_on: list[str]) -> None:
         env_id = flags.env_ids[0] if len(flags.env_ids) == 1 else ""
-        passed_on = spelt_out(passed_on, flags.search, Algo.named(flags.algo), env_id)
+        self._algo = Algo.named(flags.algo)
+        passed_on = spelt_out(passed_on, flags.search, self._algo, env_id)
         self._seeds = listed_seeds(flags.seeds)
         if not (flags.env_ids and flags.seeds):
             raise UserError("--env-ids and --seeds need at least one value.")
-        self._flags, self._passed_on, self._algo = flags, passed_on, Algo.named(flags.algo)
+        self._flags, self._passed_on = flags, passed_on
         self._metric, self._sign = flags.metric or EVALUATION, -1 if flags.minimize else 1
         self._ranges = given_ranges(flags.score_ranges, flags.env_ids)
         budget, interval = (_number_after(name, passed_on) for name in ("total-timesteps", "eval-interval"))
@@ -111,15 +122,15 @@ class Search:
             write_bytes(mark, uuid.uuid4().hex.encode())
         self._worker = mark.read_text()
         self._study = study = open_study(flags.storage, flags.out, flags.study_name, flags.minimize)
-        # Machines that share a study must not draw the same values, nor a resumed search those that it began with.
+        # Vary the seed, so that neither machines that share a study nor a resumed search repeat the same samples.
         machine = int(self._worker[:8], 16) if flags.storage else 0
         study.sampler = optuna.samplers.TPESampler(seed=(len(study.trials) + machine) % 2**32, constant_liar=True)
         definition = {name: getattr(flags, name) for name in DEFINING_FLAGS} | {"flags": self._passed_on}
         check_definition(study, self._algo, definition)
-        for trial in study.trials:  # it goes on with the ranges as it first read them
+        for trial in study.trials:  # a resumed study keeps its original distributions
             self._space |= trial.distributions
         for trial in study.get_trials(states=[optuna.trial.TrialState.RUNNING]):
-            if trial.user_attrs.get("worker") == self._worker:  # it was cut off, and its runs can resume
+            if trial.user_attrs.get("worker") == self._worker:  # interrupted, so queue it again to resume its runs
                 study.enqueue_trial(trial.params, {"folder": trial.user_attrs["folder"]})
                 study.tell(trial.number, state=optuna.trial.TrialState.FAIL)
         if len(flags.env_ids) > 1 and not self._ranges:
@@ -131,15 +142,15 @@ class Search:
         return Job(self._algo, env_id, seed, words, self._flags.out / group / folder_name(env_id, seed))
 
     def _evaluations(self, job: Job) -> list[tuple[int, float]]:
-        """The metric as it stood at each evaluation, which is numbered by its interval."""
+        """Return (index, metric value) for each evaluation. The index is its step divided by the interval."""
         points = read_events(job.folder, [EVALUATION, self._metric]).points
-        steps, charted = points[EVALUATION][:, 0].tolist(), points[self._metric]
-        scored = (step for step in steps if len(charted) and step >= charted[0, 0])
-        return [(int(step) // self._interval, latest_value(self._metric, charted, step)) for step in scored]
+        steps, logged = points[EVALUATION][:, 0].tolist(), points[self._metric]
+        scored = (step for step in steps if len(logged) and step >= logged[0, 0])
+        return [(int(step) // self._interval, latest_value(self._metric, logged, step)) for step in scored]
 
     def _score(self, job: Job) -> float:
         if not (evaluations := self._evaluations(job)):
-            raise RunFailed(f"FAILED. {not_charted(self._metric, job.folder)}")
+            raise RunFailed(f"FAILED. {not_logged(self._metric, job.folder)}")
         if why := stops_early(self._metric, read_events(job.folder, [EVALUATION, RETURN, self._metric]).points):
             raise RunFailed(f"FAILED. {job.folder} has no score. {why}")
         if load(job.folder / "config.json", "config").get("met_cost_limit") is False:
@@ -147,7 +158,7 @@ class Search:
         return evaluations[-1][1]
 
     def _is_behind(self, point: int, value: float) -> bool:
-        """Optuna's MedianPruner goes by a trial's best value so far, and so spares one that has collapsed."""
+        """Optuna's MedianPruner uses a trial's best value so far, so it would never prune one that has collapsed."""
         others = [own[point] for trial in self._complete() if point in (own := trial.intermediate_values)]
         can_tell = len(others) >= TRIALS_BEFORE_PRUNING and point >= EVALUATIONS_BEFORE_PRUNING
         return self._flags.prune and can_tell and self._sign * value < self._sign * median(others)
@@ -194,7 +205,7 @@ class Search:
         return [trial for trial in self._study.get_trials(deepcopy=False) if trial.state.name == "COMPLETE"]
 
     def _trials_begun(self) -> int:
-        """One that was cut off does not count."""
+        """Interrupted trials do not count."""
         trials = self._study.get_trials(deepcopy=False)
         failed = sum("has_failed" in trial.user_attrs for trial in trials)
         return failed + sum(trial.state.name in ("COMPLETE", "PRUNED", "RUNNING") for trial in trials)
@@ -213,7 +224,7 @@ class Search:
         note(f"Trial {trial.number}, {command_line(*as_words(as_settings(trial.params)))}: {outcome}")
 
     def _runs_of(self, trial: Any) -> Generator[None, None, float | None]:
-        """One after another. What is reported is the mean over the finished runs and the latest evaluation."""
+        """Train a trial's runs in sequence, reporting the mean of the finished scores and the latest evaluation."""
         scores: list[float] = []
         for seed, env_id in ((seed, env_id) for seed in self._seeds for env_id in self._flags.env_ids):
             task = self._runner.submit(self._job(trial.user_attrs["folder"], env_id, seed, as_settings(trial.params)))
@@ -244,16 +255,14 @@ class Search:
             raise UserError("No trial has finished. Raise --trials, or wait for the other machines.")
         flags, best = self._flags, max(complete, key=lambda trial: self._sign * trial.value)
         settings = as_settings(best.params)
-        print(
-            f"Trial {best.number} is the best of {len(complete)} that ran to the end, with a score of {best.value:.4g}."
-        )
+        print(f"Trial {best.number} is the best of {len(complete)} that completed, with a score of {best.value:.4g}.")
         if seeds := [max(self._seeds) + 1 + i for i in range(flags.confirm_seeds)]:
             groups = {"winner": (f"confirm-trial-{best.number}", settings), "defaults": ("confirm-defaults", {})}
             cases = [(env_id, name) for env_id in flags.env_ids for name in groups]
             jobs = [self._job(groups[n][0], env_id, seed, groups[n][1]) for env_id, n in cases for seed in seeds]
             returns, means = iter(self._train_all(jobs)), {}
             figure, digits = (flags.metric, ".4g") if flags.metric else ("return", ".2f")
-            print(f"That score is the luckiest of many. On fresh seeds, the mean {figure} and each seed's:")
+            print(f"The best of many scores is optimistic. Mean {figure} on fresh seeds (each seed's in brackets):")
             for env_id, name in cases:
                 own = [next(returns) for _ in seeds]
                 means[env_id, name] = self._sign * fmean(own)
@@ -267,7 +276,7 @@ class Search:
 
 
 def _check_logged(metric: str, words: list[str]) -> None:
-    """Now, and not after trials have trained to their end."""
+    """Check now that the metric will be logged, instead of failing after trials have trained."""
     if asked := re.fullmatch(r"(?:eval/)?info/(.+)", metric):
         keys = [word.removeprefix("--log-info=") for word in words]
         if "--log-info" in flag_names(words) and asked[1] not in keys:

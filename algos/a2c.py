@@ -1,14 +1,13 @@
-"""Advantage actor-critic, for any actions.
+"""Advantage actor-critic, for any action space.
 
-Mnih et al., 2016, "Asynchronous Methods for Deep Reinforcement Learning" (arXiv:1602.01783), in its synchronous form:
-the environments step together, and each rollout gives one gradient step. The advantages are those of Schulman et al.,
-2016 (arXiv:1506.02438), and --gae-lambda 1 gives the paper's n-step ones.
+Mnih et al., 2016, "Asynchronous Methods for Deep Reinforcement Learning" (arXiv:1602.01783), with GAE (Schulman et al.,
+2016, arXiv:1506.02438).
 
-Other departures: observations are standardised and clipped to +-10, and rewards are normalised; each has a flag. Actor
-and critic are separate MLPs that start orthogonal, on one encoder for any images, and are trained by Adam and not
-RMSProp. A Gaussian's deviation does not depend on the state. The parts of an action are drawn independently. The
-defaults are retuned for small tasks; the paper has --num-steps 5 --gae-lambda 1. The encoder's features are scaled
-by 0.25.
+Departures from the paper: it is synchronous, with one gradient step per rollout. Observations are standardised and
+clipped to +-10, and rewards are normalised; each has a flag. Adam replaces RMSProp. Actor and critic are separate MLPs
+with orthogonal initialisation. An image encoder (output scaled by 0.25) is shared. Action components are sampled
+independently, and continuous ones are rescaled to [-1, 1], with a state-independent standard deviation. The defaults
+are retuned for small tasks; the paper's n-step advantages are --num-steps 5 --gae-lambda 1.
 
     python algos/a2c.py --env-id CartPole-v1
 """
@@ -35,7 +34,7 @@ SCRIPT = solorl.Script(
 
 @dataclass(kw_only=True)
 class Args(solorl.Args):
-    """A2C for any actions."""
+    """A2C for any action space."""
 
     num_envs: Count = 16
     """parallel environments"""
@@ -114,11 +113,11 @@ class Policy(nn.Module):
 
 
 def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> tuple[solorl.Transition, Tensor]:
-    """A rollout of [num_steps, num_envs] transitions, and the observation to go on from."""
+    """Returns a rollout of [num_steps, num_envs] transitions, and the next observation."""
     transitions = []
     with torch.inference_mode():
         for _ in range(num_steps):
-            action = policy.distribution.draw(policy(obs), envs.mask, stochastic=True)  # stored as drawn
+            action = policy.distribution.draw(policy(obs), envs.mask, stochastic=True)  # stored unclipped
             step = envs.step(policy.distribution.to_bounds(action))
             transitions.append(step.transition(obs, action))
             obs = step.obs
@@ -141,7 +140,7 @@ def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, ga
 def a2c_loss(
     policy: Policy, critic: nn.Module, rollout: solorl.Transition, args: Args
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The loss whose gradient is that of the paper's algorithm S3, with its entropy bonus, and what to log of it."""
+    """Returns the loss of the paper's algorithm S3, with the entropy bonus, and its metrics."""
     features = policy.features(rollout.obs)
     value = critic(features).squeeze(-1)
     with torch.no_grad():
@@ -180,7 +179,7 @@ def train(args: Args) -> solorl.Result:
             rollout.reward = reward_normalizer(rollout)
             run.log(update(rollout))
 
-            # Only now, so that the update saw each observation just as the acting policy did.
+            # Updated last, so that training normalises observations exactly as the rollout did.
             policy.normalizer.update(rollout.obs)
     return run.result
 

@@ -1,11 +1,11 @@
-"""Augmented Random Search: step along the best few of some random directions, by default with a linear policy.
+"""Augmented Random Search: step along the best of several random directions, by default with a linear policy.
 
-Mania et al., 2018, "Simple random search provides a competitive approach to reinforcement learning"
-(arXiv:1803.07055), in its version V2-t.
+Mania et al., 2018, "Simple random search provides a competitive approach to reinforcement learning" (arXiv:1803.07055),
+version V2-t.
 
-Departures from the paper: the policy has a bias, a discrete action is the largest output, and observations are
-clipped to +-10, also an entry that has been constant so far. The paper tunes for each task, and takes the
-bonus for staying alive out of the rewards that it learns from; --reward-shift 1 does that for Hopper and Walker2d.
+Departures from the paper: the policy has a bias term, and a discrete action is the argmax of its outputs. Standardised
+observations are clipped to +-10, and a feature that has been constant so far reads as 0. The paper tunes each task
+separately and subtracts the survival bonus from training rewards, as --reward-shift 1 does for Hopper and Walker2d.
 
     python algos/ars.py --env-id Swimmer-v5
 """
@@ -35,17 +35,17 @@ class Args(solorl.Args):
     total_timesteps: Count = 2_000_000
     """the budget, in steps summed over environments"""
     num_envs: Count = 32
-    """parallel environments; with fewer than twice the directions, episodes take turns"""
+    """parallel environments; if fewer than twice --num-directions, episodes wait for a free one"""
     num_directions: Repeats = 16
-    """directions tried in a generation, with an episode each way"""
+    """random directions in a generation, each evaluated by one episode in either sign"""
     top_directions: Count = 8
-    """how many directions, those with the best episodes, make up the step"""
+    """the number of best-scoring directions that the update uses"""
     noise_std: NonNegative = 0.05
     """the standard deviation of the weights' perturbations"""
     learning_rate: NonNegative = 0.05
-    """the size of each generation's step"""
+    """the step size of each generation's update"""
     reward_shift: float = 0.0
-    """taken off every reward before learning; metrics show raw returns"""
+    """subtracted from every reward before learning; metrics show raw returns"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
     hidden_size: Annotated[Whole, solorl.Limit(16_384)] = 0
@@ -73,7 +73,7 @@ def network(inputs: int, outputs: int, args: Args) -> nn.Sequential:
 
 
 class Policy(nn.Module):
-    """A deterministic actor, or `members` of them side by side. `stochastic` changes nothing."""
+    """A deterministic actor, or `members` of them stacked. `stochastic` has no effect."""
 
     def __init__(self, spaces: solorl.Spaces, args: Args, members: int = 1) -> None:
         super().__init__()
@@ -82,11 +82,11 @@ class Policy(nn.Module):
         self.actor = solorl.stacked([network(spaces.obs_size, self.distribution.size, args) for _ in range(members)])
 
     def forward(self, obs: Tensor) -> Tensor:
-        """The first member's logits, or its action in units where the bounds are -1 and 1."""
+        """The first member's logits, or its action rescaled to [-1, 1]."""
         return self.actor(self.normalizer(obs)[None])[0]
 
     def each_member(self, obs: Tensor, mask: Tensor | None = None) -> Tensor:
-        """From [member, observation] to each one's action."""
+        """Maps [member, observation] to [member, action]."""
         return self.distribution.draw(self.actor(self.normalizer(obs)[:, None])[:, 0], mask)
 
     def act(
@@ -98,7 +98,7 @@ class Policy(nn.Module):
 def search_step(returns: Tensor, directions: Tensor, top: int) -> Tensor:
     """sum_k (r_k+ - r_k-) direction_k / (top sigma_R) over the `top` best directions: the paper's algorithm 2.
 
-    `returns` is [2, direction], along and against. sigma_R is the deviation of those that are used.
+    `returns` is [2, direction], for the + and - perturbations. sigma_R is the standard deviation of the returns used.
     """
     best = returns.amax(0).topk(top).indices
     along, against = used = returns[:, best]

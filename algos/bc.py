@@ -1,11 +1,12 @@
-"""Behaviour cloning: the policy under which a dataset's actions are likeliest.
+"""Behaviour cloning: fit a policy to a dataset's actions by maximum likelihood.
 
-Pomerleau, 1988, "ALVINN: An Autonomous Land Vehicle in a Neural Network", in today's form of maximum likelihood. It
-ignores rewards, so it is as good as the data's average behaviour. The policy is PPO's, and --init-from takes it there.
+Pomerleau, 1988, "ALVINN: An Autonomous Land Vehicle in a Neural Network". It ignores rewards, so it matches the data's
+average behaviour. The policy has PPO's form, so PPO can fine-tune it with --init-from.
 
-Whole episodes are held out, since neighbouring steps are nearly alike. The Gaussian's deviation does not depend on the
-observation, and has a floor. Actions are in units where each dimension's bounds are -1 and 1. Observations are
-standardised, and clipped to +-10. Any images go through one encoder, whose features are scaled by 0.25.
+Departures from the paper: the loss is the negative log-likelihood. Validation holds out whole episodes, since
+consecutive steps are nearly alike. Continuous actions are rescaled to [-1, 1], and their standard deviation is
+state-independent and has a floor. Observations are standardised and clipped to +-10. Images go through an encoder
+(output scaled by 0.25).
 
     python algos/bc.py --dataset mine/cartpole-v0
 """
@@ -27,7 +28,7 @@ SCRIPT = solorl.Script(
     images=True,
     bfloat16=True,
 )
-HELD_OUT_FREQUENCY = 20  # updates for each batch of the held-out loss
+HELD_OUT_FREQUENCY = 20  # updates between measurements of the held-out loss
 
 
 @dataclass(kw_only=True)
@@ -43,11 +44,11 @@ class Args(solorl.OfflineArgs):
     anneal_lr: bool = True
     """lower the learning rate linearly to zero"""
     held_out_share: Fraction = 0.1
-    """the share of episodes that are not learned from, and give losses/held_out_loss"""
+    """the fraction of episodes held out for validation, logged as losses/held_out_loss"""
     min_log_std: float = -2.0
     """for continuous actions, a lower limit on the log of the policy's standard deviation"""
     norm_obs: bool = True
-    """standardise observations by the data's statistics"""
+    """standardise observations by the dataset's statistics"""
     hidden_size: Width = 256
     """the width of each hidden layer"""
     num_layers: Depth = 2
@@ -86,7 +87,7 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def keep_noise_above(self, min_log_std: float) -> None:
-        """On actions that had no noise, the likelihood would shrink the deviation for ever."""
+        """On deterministic data, maximum likelihood would drive the standard deviation to zero."""
         for log_std in self.distribution.parameters():
             log_std.clamp_(min=min_log_std)
 

@@ -1,14 +1,13 @@
 """Categorical DQN, which learns the distribution of each action's return, for Discrete actions.
 
-Bellemare et al., 2017, "A Distributional Perspective on Reinforcement Learning" (arXiv:1707.06887), with the n-step
-returns of Hessel et al., 2018 (arXiv:1710.02298), which --n-step 1 turns off.
+Bellemare et al., 2017, "A Distributional Perspective on Reinforcement Learning" (arXiv:1707.06887).
 
-Other departures: the network is a small MLP after any images' encoder, and rewards are normalised and not clipped. The
-support is 101 atoms from -100 to 100 in those units, where the paper has 51 from -10 to 10. The script warns when
-returns leave it. The target network's interval counts environment steps. Observations are standardised by the
-statistics of the replay batches and clipped to +-10, and the learning rate falls to zero; both have a flag. The other
-hyperparameters are retuned for small tasks, and Adam keeps its usual epsilon. The encoder's features are scaled
-by 0.25.
+Departures from the paper: it uses n-step returns (Hessel et al., 2018, arXiv:1710.02298), unless --n-step 1. Rewards
+are normalised, not clipped. The support is 101 atoms on [-100, 100] in normalised units (paper: 51 on [-10, 10]), with
+a warning if returns leave it. Observations are standardised by replay-batch statistics and clipped to +-10, and the
+learning rate is annealed; each has a flag. The network is a small MLP, after an encoder for images (output scaled by
+0.25). The target update interval counts environment steps. Adam has its default epsilon, and the other defaults are
+retuned for small tasks.
 
     python algos/c51.py --env-id CartPole-v1
 """
@@ -41,11 +40,11 @@ class Args(solorl.Args):
     buffer_size: Count = 100_000
     """transitions kept for replay"""
     dataset: str | None = None
-    """a Minari id or folder, whose steps go into replay before the first step"""
+    """a Minari dataset id or folder to prefill the replay buffer with"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
-    """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
+    """steps of random actions before the first update; for budgets under 50,000 the default falls linearly to 0"""
     train_frequency: Count = solorl.by_budget(16, under=100_000, towards=1)
-    """steps between rounds of updates; goes linearly to 1 for budgets under 100,000"""
+    """steps between rounds of updates; for budgets under 100,000 the default falls linearly to 1"""
     gradient_steps: Size = 1
     """updates after every --train-frequency steps"""
     batch_size: Size = 64
@@ -57,23 +56,23 @@ class Args(solorl.Args):
     gamma: Fraction = 0.99
     """the discount factor"""
     n_step: Repeats = 3
-    """rewards summed before the target bootstraps"""
+    """the n of n-step returns: rewards summed before the target bootstraps"""
     n_atoms: Width = 101
-    """the number of atoms, which are the values that a return can take"""
+    """the number of atoms in the support of the return distribution"""
     v_min: float = -100.0
-    """the lowest atom; a support of your own is in the environment's units, and turns --norm-reward off"""
+    """the lowest atom; changing the support turns --norm-reward off, so give it in the environment's units"""
     v_max: float = 100.0
     """the highest atom"""
     target_network_frequency: Count = solorl.by_budget(1_000, under=100_000, towards=1)
-    """steps between updates of the target network; goes linearly to 1 for budgets under 100,000"""
+    """steps between updates of the target network; for budgets under 100,000 the default falls linearly to 1"""
     tau: Rate = 1.0
-    """how far each update of the target network moves it towards the online one; 1 is a hard update"""
+    """the Polyak averaging rate of the target network; 1 is a hard update"""
     start_e: Fraction = 1.0
     """the initial epsilon, which is the probability of a random action"""
     end_e: Fraction = 0.05
     """the final epsilon"""
     exploration_fraction: Fraction = 0.2
-    """the share of the budget over which epsilon falls from --start-e to --end-e"""
+    """the fraction of the budget over which epsilon falls from --start-e to --end-e"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
     norm_reward: bool = True
@@ -100,12 +99,12 @@ def network(inputs: int, outputs: int, args: Args) -> nn.Sequential:
 
 
 def allowed(q_values: Tensor, mask: Tensor | None) -> Tensor:
-    """No maximum takes an action that `mask` forbids."""
+    """Sets the Q-values of masked actions to -inf, so that no max or argmax picks them."""
     return q_values if mask is None else q_values.masked_fill(~mask, -math.inf)
 
 
 class Policy(nn.Module):
-    """Takes the action with the highest mean return, so `stochastic` changes nothing."""
+    """Greedy in the mean return. `stochastic` has no effect."""
 
     atoms: Tensor
 
@@ -150,10 +149,10 @@ def first_obs(window: solorl.Transition) -> Tensor:
 
 
 def n_step_return(window: solorl.Transition, gamma: float) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Split r_0 + ... + gamma^(m-1) r_(m-1) + gamma^m V(s_m) into the rewards' sum, V's factor, s_m and its mask.
+    """For r_0 + ... + gamma^(m-1) r_(m-1) + gamma^m V(s_m), returns the reward sum, V's discount, s_m and its mask.
 
-    `window` holds [n, batch] consecutive transitions, and m is n or the steps to the first ending if that is sooner.
-    After a termination the factor is 0; after a time limit it is not.
+    `window` holds [n, batch] consecutive transitions. m is n, or fewer if the episode ends sooner.
+    The discount is 0 after a termination, but not after a truncation.
     """
     reward_sum, discount = window.reward[0], torch.where(window.terminated[0], 0.0, gamma)
     last = torch.zeros_like(window.terminated[0], dtype=torch.int64)  # m - 1
@@ -168,10 +167,10 @@ def n_step_return(window: solorl.Transition, gamma: float) -> tuple[Tensor, Tens
 
 
 def project(returns: Tensor, probs: Tensor, v_min: float, v_max: float) -> Tensor:
-    """Move `probs` from `returns` onto the atoms, both [batch, atom]: the paper's equation 7.
+    """Project `probs` at `returns` onto the atoms, both [batch, atom]: equation 7 of Bellemare et al., 2017.
 
-    A return shares its probability between the atom at or below it and the next. Taking its floor and its ceiling, as
-    the paper's algorithm 1 does, would give both a share of zero when it lands exactly on an atom.
+    Each return's probability is split between the atom at or below it and the next. Using floor and ceiling, as their
+    algorithm 1 does, would lose the probability of a return that lands exactly on an atom.
     """
     last = probs.shape[-1] - 1
     position = ((returns - v_min) * (last / (v_max - v_min))).clamp(0, last)
@@ -193,7 +192,7 @@ def c51_loss(policy: Policy, target: Policy, window: solorl.Transition, args: Ar
         next_value, next_action = allowed(next_probs @ policy.atoms, next_mask).max(-1)
         returns = reward_sum[:, None] + discount[:, None] * policy.atoms
         target_probs = project(returns, pick(next_probs, next_action), args.v_min, args.v_max)
-        clipped = (reward_sum + discount * next_value - target_probs @ policy.atoms).abs()  # nothing else moves a mean
+        clipped = (reward_sum + discount * next_value - target_probs @ policy.atoms).abs()  # only clipping moves it
     log_probs = pick(policy(first_obs(window)), window.action[0]).log_softmax(-1)
     loss = -(target_probs * log_probs).sum(-1).mean()
     q_value = (log_probs.detach().exp() @ policy.atoms).mean()
@@ -220,7 +219,7 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update(window: solorl.Transition) -> dict[str, Tensor]:
-            policy.normalizer.update(first_obs(window))  # the scale follows what is learned from
+            policy.normalizer.update(first_obs(window))  # statistics follow the training batches
             window.reward = policy.reward_normalizer(window)
             loss, metrics = c51_loss(policy, target, window, args)
             solorl.minimize(loss, optimizer)
@@ -241,11 +240,11 @@ def train(args: Args) -> solorl.Result:
             for n in run.new_updates(args.learning_starts, args.train_frequency):
                 for _ in range(args.gradient_steps):
                     run.log(update(replay.sample_windows(args.batch_size, args.n_step)))
-                # The round that completes each --target-network-frequency steps.
+                # True once in every --target-network-frequency steps.
                 if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
                     polyak_average(target_weights, weights, args.tau)
                     target.normalizer.load_state_dict(policy.normalizer.state_dict())
-            # Seldom, as it makes a GPU wait, and not at first, when the outermost atoms still hold probability.
+            # Checked rarely, as it forces a GPU sync, and not early, when the outermost atoms still hold probability.
             is_due = run.progress == 1 or (run.progress > 0.2 and run.new_updates(0, 1000))
             if is_due and recently_clipped > 1e-3 * (args.v_max - args.v_min):
                 run.warn(OUTSIDE_SUPPORT)

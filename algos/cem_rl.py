@@ -1,13 +1,13 @@
-"""CEM-RL: a Gaussian population of actors, half of which take TD3's gradient steps before they are scored.
+"""CEM-RL: a Gaussian population of actors, half of which take TD3 gradient steps before they are evaluated.
 
 Pourchot and Sigaud, 2019, "CEM-RL: Combining evolutionary and gradient-based methods for policy search"
-(arXiv:1810.01222), in its CEM-TD3 form. The model is the population's mean.
+(arXiv:1810.01222), in its CEM-TD3 form. The saved policy is the population mean.
 
-Departures from the paper: the critics take all their steps first, and then the actors theirs, side by side on the same
-minibatches. Hidden layers are 256 wide, not 400 and 300. Observations are standardised and clipped to +-10, which
---no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. A short budget gets a shorter
-warm-up, faster target critics and less variance. Actions and noise are in units where each dimension's bounds are -1
-and 1. Any images go through one encoder, which the critics' loss alone trains, and whose features are scaled by 0.25.
+Departures from the paper: all critic updates come first, and then the actors train in parallel on the same minibatches.
+Hidden layers are 256 wide, not 400 and 300. Observations are standardised and clipped to +-10, and rewards are
+normalised; each has a flag. A short budget gets a shorter warm-up, a larger tau and a lower initial variance. Actions
+and noise are rescaled to [-1, 1]. An image encoder (output scaled by 0.25) is shared, is trained only by the critic
+loss and has no target copy.
 
     python algos/cem_rl.py --env-id Pendulum-v1
 """
@@ -36,21 +36,21 @@ class Args(solorl.Args):
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
     dataset: str | None = None
-    """a Minari id or folder, whose steps go into replay before the first step"""
+    """a Minari dataset id or folder to prefill the replay buffer with"""
     learning_starts: Whole = solorl.by_budget(10_000, under=100_000, towards=0)
-    """steps of plain CEM before the first gradient step; goes linearly to 0 for budgets under 100,000"""
+    """steps of plain CEM before the first gradient step; for budgets under 100,000 the default falls linearly to 0"""
     num_envs: Count = 10
-    """parallel environments; with fewer than the population, members take turns"""
+    """parallel environments; if fewer than the population, members wait for a free one"""
     population_size: Repeats = 10
-    """actors in a generation; the better half make the next"""
+    """actors in a generation; the distribution is refitted to the better half"""
     init_variance: NonNegative = solorl.by_budget(1e-3, under=1_000_000, towards=1e-4)
-    """each weight's initial variance, and initial extra variance; goes linearly to 1e-4 for budgets under 1,000,000"""
+    """the initial weight variance and extra variance; for budgets under 1,000,000 the default falls linearly to 1e-4"""
     final_variance: NonNegative = 1e-5
-    """the value that the extra variance decays towards"""
+    """the final value of the extra variance, which is added after each refit to prevent collapse"""
     variance_decay: Fraction = 0.95
     """each generation multiplies the extra variance's distance from --final-variance by this"""
     updates_per_step: Annotated[NonNegative, solorl.Limit(10_000)] = 1.0
-    """gradient steps for the critics and for each learner, per step of the generation before"""
+    """gradient steps for the critics and for each trained actor, per environment step of the last generation"""
     batch_size: Size = 100
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
@@ -58,11 +58,11 @@ class Args(solorl.Args):
     gamma: Fraction = 0.99
     """the discount factor"""
     tau: Rate = solorl.by_budget(0.005, under=100_000, towards=0.03)
-    """how far each update moves the target critics; goes linearly to 0.03 for budgets under 100,000"""
+    """the Polyak averaging rate of the target critics; for budgets under 100,000 the default rises linearly to 0.03"""
     policy_noise: NonNegative = 0.2
-    """the standard deviation of the noise that smooths the target's action"""
+    """the standard deviation of the target policy smoothing noise"""
     noise_clip: NonNegative = 0.5
-    """the limit on the size of --policy-noise's draws"""
+    """clip the target policy noise to plus or minus this"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
     norm_reward: bool = True
@@ -87,7 +87,7 @@ def network(inputs: int, outputs: int, args: Args, activation: type[nn.Module]) 
 
 
 class Policy(nn.Module):
-    """A deterministic actor, or `members` of them side by side. `stochastic` changes nothing."""
+    """A deterministic actor, or `members` of them stacked. `stochastic` has no effect."""
 
     def __init__(self, spaces: solorl.Spaces, args: Args, members: int = 1) -> None:
         super().__init__()
@@ -105,7 +105,7 @@ class Policy(nn.Module):
         return self.all_members(self.features(obs))[0]
 
     def all_members(self, features: Tensor) -> Tensor:
-        """[member, batch, action], from features that they share or from [member, batch, feature]."""
+        """Returns [member, batch, action], from shared features or from per-member [member, batch, feature] ones."""
         return self.actor(features).tanh()
 
     def act(
@@ -115,7 +115,7 @@ class Policy(nn.Module):
 
 
 class Critic(nn.Module):
-    """Two Q-networks side by side. They take the policy's features, and the first `count` give a row each."""
+    """Two stacked Q-networks on the policy's features. Returns [count, batch], from the first `count` of them."""
 
     def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
@@ -126,7 +126,7 @@ class Critic(nn.Module):
 
 
 def smoothed(action: Tensor, args: Args) -> Tensor:
-    """Target policy smoothing, from TD3, kept within the bounds."""
+    """Target policy smoothing (TD3's equation 14), clipped to the action bounds."""
     noise = (args.policy_noise * torch.randn_like(action)).clamp(-args.noise_clip, args.noise_clip)
     return (action + noise).clamp(-1, 1)
 
@@ -134,7 +134,7 @@ def smoothed(action: Tensor, args: Args) -> Tensor:
 def critic_loss(
     target_policy: Policy, critic: Critic, target: Critic, batch: solorl.Transition, args: Args
 ) -> tuple[Tensor, Tensor]:
-    """The squared error to r + gamma min Q'(s', a'), with a' the target actor's smoothed action, and the Q-values."""
+    """Returns the MSE against r + gamma min Q'(s', a'), and the Q-values. a' is the smoothed target action."""
     with torch.no_grad():
         next_features = target_policy.features(batch.next_obs)
         next_action = smoothed(target_policy.all_members(next_features)[0], args)
@@ -145,7 +145,7 @@ def critic_loss(
 
 
 def actor_loss(learners: Policy, critic: Critic, obs: Tensor) -> Tensor:
-    """Each learner climbs the first critic. Their losses are summed, so each gets the gradient it would get alone."""
+    """Each learner maximises the first critic. The losses are summed, so each gets the gradient it would get alone."""
     with torch.no_grad():
         features = learners.features(obs)
     actions = learners.all_members(features)
@@ -154,7 +154,7 @@ def actor_loss(learners: Policy, critic: Critic, obs: Tensor) -> Tensor:
 
 
 def refit(weights: Tensor, returns: Tensor, old_mean: Tensor, extra_variance: Tensor) -> tuple[Tensor, Tensor]:
-    """The paper's equations 1 and 3: the weighted mean of the better half, and its spread around the old mean."""
+    """The paper's equations 1 and 3: the elite half's weighted mean, and its variance around the old mean."""
     elites = weights[returns.topk(len(weights) // 2).indices]
     share = 1 / torch.arange(1, len(elites) + 1, device=weights.device)
     share = share[None] / share.sum()
@@ -210,14 +210,14 @@ def train(args: Args) -> solorl.Result:
             weights = mean + variance.sqrt() * torch.randn(args.population_size, mean.shape[1], device=run.device)
 
             updates = int(updates_due)
-            updates_due.zero_()  # a run that stops among them must not take them twice
+            updates_due.zero_()  # so that a run interrupted during the updates does not repeat them
             for learner, turn in zip(weights[:half], torch.arange(updates).tensor_split(half), strict=True):
                 solorl.set_member_weights(target_policy.actor, learner[None])
                 for _ in range(len(turn)):
                     run.log(update_critic(replay.sample(args.batch_size)))
                     run.stop_if_asked()
             solorl.set_member_weights(learners.actor, weights[:half])
-            actor_optimizer.load_state_dict(unused_optimizer)  # these are new actors
+            actor_optimizer.load_state_dict(unused_optimizer)  # reset Adam for the new actors
             for _ in range(updates):
                 run.log(update_learners(replay.sample(args.batch_size).obs))
                 run.stop_if_asked()

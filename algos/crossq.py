@@ -1,17 +1,13 @@
 """CrossQ: SAC with batch normalisation in place of target networks, for bounded Box actions.
 
 Bhatt et al., 2024, "CrossQ: Batch Normalization in Deep Reinforcement Learning for Greater Sample Efficiency and
-Simplicity" (arXiv:1902.05605), with the layer of Ioffe, 2017, "Batch Renormalization" (arXiv:1702.03275).
+Simplicity" (arXiv:1902.05605), with Ioffe, 2017, "Batch Renormalization" (arXiv:1702.03275).
 
-The default sizes are chosen for wall-clock time on a laptop: the critics are 256 wide where the paper's are 2048, the
-actor 128 where it is 256, and a batch is 128 where it is 256. To restore the paper's, which want a GPU, pass
---critic-hidden-size 2048 --hidden-size 256 --batch-size 256.
-
-Other departures: observations are first standardised by the statistics of the replay batches and clipped at 10
-deviations, which --no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. The layers' running
-statistics start as plain averages. The temperature is learned through its log, by the actor's Adam, and so with its
-momentum of 0.5 rather than the usual 0.9. Actions and their densities are in units where each dimension's bounds are -1
-and 1. Any images go through one encoder, which the critics' loss alone trains, and whose features are scaled by 0.25.
+Departures from the paper: the networks and the batch are sized for a laptop; the paper's, for a GPU, are
+--critic-hidden-size 2048 --hidden-size 256 --batch-size 256. Observations are standardised by replay-batch statistics
+and clipped to +-10, and rewards are normalised; each has a flag. The layers' running statistics start as plain
+averages. The log-temperature is learned by the actor's Adam, so its beta1 is 0.5, not 0.9. Actions and their densities
+are rescaled to [-1, 1]. An image encoder (output scaled by 0.25) is shared, and is trained only by the critic loss.
 
     python algos/crossq.py --env-id HalfCheetah-v5
 """
@@ -27,9 +23,9 @@ from solorl import Count, Depth, Fraction, NonNegative, Size, Whole, Width
 
 SCRIPT = solorl.Script(globals(), family="sac", actions=["continuous"], needs_bounds=True, images=True, bfloat16=True)
 R_MAX, D_MAX = 3.0, 5.0  # the limits on batch renormalisation's corrections
-VARIANCE_FLOOR = 1e-3  # keeps a unit that seldom fires from being blown up
-ROUNDING = 1e-10  # a variance no larger is that of a constant
-LOG_STD_RANGE = (-20.0, 2.0)  # keeps the deviation from overflowing or reaching zero
+VARIANCE_FLOOR = 1e-3  # keeps a rarely active unit from being amplified
+ROUNDING = 1e-10  # a feature with at most this variance counts as constant
+LOG_STD_RANGE = (-20.0, 2.0)  # keeps the standard deviation from overflowing or reaching zero
 
 
 @dataclass(kw_only=True)
@@ -43,31 +39,31 @@ class Args(solorl.Args):
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
     dataset: str | None = None
-    """a Minari id or folder, whose steps go into replay before the first step"""
+    """a Minari dataset id or folder to prefill the replay buffer with"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
-    """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
+    """steps of random actions before the first update; for budgets under 50,000 the default falls linearly to 0"""
     train_frequency: Count = 1
     """steps between rounds of updates"""
     gradient_steps: Size = 1
     """critic updates after every --train-frequency steps"""
     policy_frequency: Count = 3
-    """critic updates for each update of the actor and the temperature"""
+    """critic updates for each update of the actor and the temperature; skipped actor updates are not made up later"""
     batch_size: Size = 128
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
     """Adam's learning rate"""
     adam_beta1: Fraction = 0.5
-    """Adam's momentum"""
+    """Adam's beta1 (momentum)"""
     gamma: Fraction = 0.99
     """the discount factor"""
     alpha: NonNegative = 1.0
-    """the initial temperature, which weighs entropy against reward"""
+    """the initial entropy temperature"""
     autotune: bool = True
     """adjust the temperature to hold the entropy at -1 for each action dimension"""
     norm_momentum: Fraction = 0.99
-    """the share of the running statistics that each batch leaves in place"""
+    """the decay rate of batch renormalisation's running statistics"""
     renorm_starts: Count = 100_000
-    """batches that a layer normalises plainly, before it corrects them towards its running statistics"""
+    """batches of plain batch normalisation before a layer switches to batch renormalisation"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
     norm_reward: bool = True
@@ -119,8 +115,8 @@ class BatchRenorm(nn.Module):
             share = self.count.add_(1).reciprocal().clamp(min=1 - self.momentum)
             self.mean.lerp_(mean, share)
             self.std.lerp_(std, share)
-            # A constant feature's gradient is only rounding. Adam would follow it at full speed, and the running
-            # statistics, which lag, would then act with another policy than the one that is trained.
+            # A constant feature's gradient is only rounding error, which Adam would amplify to full-size steps. The
+            # running statistics would lag behind, so the acting policy would differ from the trained one.
             r *= variance > ROUNDING
         return torch.addcmul(self.bias + self.weight * d, centred, self.weight * r / std)
 
@@ -139,13 +135,13 @@ class Policy(nn.Module):
             inputs = width
         self.actor.append(nn.Linear(width, 2 * spaces.action_size))
         self.to_bounds = solorl.ActionScaler(spaces, require_bounds=True)
-        self.eval()  # it acts on running statistics
+        self.eval()  # act with running statistics
 
     def features(self, obs: Tensor) -> Tensor:
         return self.encoder(self.normalizer(obs))
 
     def forward(self, obs: Tensor) -> Tensor:
-        """The Gaussian's means, then the logs of its deviations."""
+        """The Gaussian's means, followed by its log standard deviations."""
         return self.actor(self.features(obs))
 
     def act(
@@ -160,7 +156,7 @@ class Policy(nn.Module):
 
 
 class Critic(nn.Module):
-    """Two Q-networks side by side, which return [2, batch]."""
+    """Two stacked Q-networks on the policy's features. Returns [2, batch]."""
 
     def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
@@ -186,28 +182,28 @@ class Temperature(nn.Module):
         return self.start * self.log_factor.detach().exp()
 
     def loss(self, entropy: Tensor, target_entropy: float) -> Tensor:
-        """Too little entropy raises the temperature."""
+        """SAC's equation 18, in log alpha: entropy below the target raises the temperature."""
         return self.log_factor * (entropy.detach() - target_entropy)
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
-    """a = tanh(u) for u ~ N(mean, std), and log p(a) = log p(u) - sum log(1 - tanh(u)^2)."""
+    """a = tanh(u) for u ~ N(mean, std), and log p(a) = log p(u) - sum log(1 - tanh(u)^2): SAC's appendix C."""
     log_std = log_std.clamp(*LOG_STD_RANGE)
     noise = torch.randn_like(mean)
     u = torch.addcmul(mean, log_std.exp(), noise)
     log_density = -0.5 * (noise * noise + math.log(2 * math.pi)) - log_std
-    log_slope = math.log(4) + 2 * u - 4 * nn.functional.softplus(u, beta=2)  # a form that does not round to log 0
+    log_slope = math.log(4) + 2 * u - 4 * nn.functional.softplus(u, beta=2)  # a stable form of log(1 - tanh^2)
     return u.tanh(), (log_density - log_slope).sum(-1)
 
 
 def critic_loss(
     policy: Policy, critic: Critic, batch: solorl.Transition, alpha: Tensor, gamma: float
 ) -> tuple[Tensor, Tensor]:
-    """The squared error to r + gamma (min Q(s', a') - alpha log p(a')), and the Q-values.
+    """Returns the MSE against r + gamma (min Q(s', a') - alpha log p(a')), and the Q-values.
 
-    Current and next pairs go through as one batch. Normalised apart, each would be on a scale of its own.
+    (s, a) and (s', a') go through the critic as one batch, so that they share its normalisation statistics.
     """
-    next_features = policy.features(batch.next_obs)  # with a gradient, which reaches it through the batch's statistics
+    next_features = policy.features(batch.next_obs)  # not detached: gradients arrive through the batch statistics
     with torch.no_grad():
         next_action, next_log_prob = policy.sample(next_features)
     both = critic(torch.cat([policy.features(batch.obs), next_features]), torch.cat([batch.action, next_action]))
@@ -218,7 +214,7 @@ def critic_loss(
 
 
 def actor_loss(policy: Policy, critic: Critic, obs: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean of alpha log p(a) - min Q(s, a) over fresh actions, and the policy's entropy."""
+    """Returns the mean of alpha log p(a) - min Q(s, a) over sampled actions (SAC's equation 9), and the entropy."""
     with torch.no_grad():
         features = policy.features(obs)
     action, log_prob = policy.sample(features)
@@ -243,7 +239,7 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update_critic(batch: solorl.Transition) -> dict[str, Tensor]:
-            policy.normalizer.update(batch.obs)  # the scale follows what is learned from
+            policy.normalizer.update(batch.obs)  # statistics follow the training batches
             batch.reward = reward_normalizer(batch)
             loss, q_values = critic_loss(policy, critic, batch, temperature(), args.gamma)
             solorl.minimize(loss, critic_optimizer)
@@ -254,7 +250,7 @@ def train(args: Args) -> solorl.Result:
             alpha = temperature()
             loss, entropy = actor_loss(policy, critic, obs, alpha)
             alpha_loss = temperature.loss(entropy, target_entropy=-envs.spaces.action_size) if args.autotune else 0
-            solorl.minimize(loss + alpha_loss, actor_optimizer)  # they share no weights, so this is a step on each
+            solorl.minimize(loss + alpha_loss, actor_optimizer)  # the two losses share no parameters
             return {"losses/actor_loss": loss, "losses/entropy": entropy, "losses/alpha": alpha}
 
         obs = envs.reset()
@@ -272,7 +268,7 @@ def train(args: Args) -> solorl.Result:
                 batch = replay.sample(args.batch_size)
                 run.log(update_critic(batch))
                 if n % args.policy_frequency == 0:
-                    # Only the network that takes the step sees batch statistics.
+                    # Only the network being updated uses batch statistics.
                     policy.train()
                     critic.eval()
                     run.log(update_actor(batch.obs))

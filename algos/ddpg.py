@@ -2,15 +2,13 @@
 
 Lillicrap et al., 2016, "Continuous control with deep reinforcement learning" (arXiv:1509.02971).
 
-Departures from the paper follow the retuned DDPG of Fujimoto et al., 2018 (arXiv:1802.09477): a warm-up of random
-actions, uncorrelated Gaussian noise, no weight decay, torch's own initial weights, and that paper's step size, batch
-size and tau. Beyond those, the critic sees the action at its first layer only, and both hidden layers are 256 wide, not
-400 and 300. In place of batch normalisation, observations are standardised by the statistics of the replay batches and
-clipped to +-10, which --no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. The critic has
-layer normalisation and the learning rate falls to zero; both have a flag. A short budget gets a shorter warm-up and
-faster target networks. Actions and noise are in units where each dimension's bounds are -1 and 1, so that flags suit
-any bounds. Any images go through one encoder, which the critic's loss alone trains, and whose features are scaled
-by 0.25.
+Departures from the paper, as in the DDPG of Fujimoto et al., 2018 (arXiv:1802.09477): a random-action warm-up,
+uncorrelated Gaussian noise, no weight decay, torch's default initialisation, and their learning rate, batch size and
+tau. In addition, the action enters the critic at its first layer only, and hidden layers are 256 wide, not 400 and 300.
+Observations are standardised by replay-batch statistics and clipped to +-10, in place of batch normalisation. That has
+a flag, as do reward normalisation, layer normalisation in the critic and learning-rate annealing. A short budget gets a
+shorter warm-up and a larger tau. Actions and noise are rescaled to [-1, 1]. An image encoder (output scaled by 0.25) is
+shared, is trained only by the critic loss and has no target copy.
 
     python algos/ddpg.py --env-id HalfCheetah-v5
 """
@@ -40,9 +38,9 @@ class Args(solorl.Args):
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
     dataset: str | None = None
-    """a Minari id or folder, whose steps go into replay before the first step"""
+    """a Minari dataset id or folder to prefill the replay buffer with"""
     learning_starts: Whole = solorl.by_budget(10_000, under=100_000, towards=0)
-    """steps of random play before the first update; goes linearly to 0 for budgets under 100,000"""
+    """steps of random actions before the first update; for budgets under 100,000 the default falls linearly to 0"""
     train_frequency: Count = 1
     """steps between rounds of updates"""
     gradient_steps: Size = 1
@@ -58,7 +56,7 @@ class Args(solorl.Args):
     gamma: Fraction = 0.99
     """the discount factor"""
     tau: Rate = solorl.by_budget(0.005, under=100_000, towards=0.03)
-    """how far each update moves the target networks; goes linearly to 0.03 for budgets under 100,000"""
+    """the Polyak averaging rate of the target networks; for budgets under 100,000 the default rises linearly to 0.03"""
     exploration_noise: NonNegative = 0.1
     """the standard deviation of the exploration noise, where the action bounds are -1 and 1"""
     norm_obs: bool = True
@@ -66,7 +64,7 @@ class Args(solorl.Args):
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
     layer_norm: bool = True
-    """normalise the critic's hidden layers, which bounds the value of actions that it has not seen"""
+    """use layer normalisation in each critic, which bounds the Q-values of unseen actions"""
     image_features: Width = 256
     """the features that the encoder makes of each image"""
     hidden_size: Width = 256
@@ -129,7 +127,7 @@ class Critic(nn.Module):
 def critic_loss(
     target_policy: Policy, critic: Critic, target: Critic, batch: solorl.Transition, args: Args
 ) -> tuple[Tensor, Tensor]:
-    """The squared error to r + gamma Q'(s', a'), with a' the target actor's action, and the Q-values."""
+    """Returns the MSE against r + gamma Q'(s', a'), and the Q-values. a' is the target actor's action."""
     with torch.no_grad():
         next_features = target_policy.features(batch.next_obs)
         next_value = target(next_features, target_policy.choose(next_features))
@@ -157,7 +155,7 @@ def train(args: Args) -> solorl.Result:
         policy = Policy(envs.spaces, args).to(run.device)
         critic = Critic(policy.encoder.size + envs.spaces.action_size, args).to(run.device)
         target_policy, target = copy.deepcopy(policy), copy.deepcopy(critic)
-        target_policy.normalizer, target_policy.encoder = policy.normalizer, policy.encoder  # one for all networks
+        target_policy.normalizer, target_policy.encoder = policy.normalizer, policy.encoder  # shared, not copied
         weights = [*policy.actor.parameters(), *critic.parameters()]
         target_weights = [*target_policy.actor.parameters(), *target.parameters()]
         actor_optimizer = solorl.Adam(policy.actor, lr=args.learning_rate)
@@ -172,7 +170,7 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update_critic(batch: solorl.Transition) -> dict[str, Tensor]:
-            policy.normalizer.update(batch.obs)  # the scale follows what is learned from
+            policy.normalizer.update(batch.obs)  # statistics follow the training batches
             batch.reward = reward_normalizer(batch)
             loss, q_values = critic_loss(target_policy, critic, target, batch, args)
             solorl.minimize(loss, critic_optimizer)

@@ -1,18 +1,16 @@
 """Deep Q-learning, for Discrete actions.
 
-Mnih et al., 2015, "Human-level control through deep reinforcement learning" (Nature 518), with three additions that are
-on by default: double Q-learning (van Hasselt et al., 2016, arXiv:1509.06461), n-step returns (as in Hessel et al.,
-2018, arXiv:1710.02298) and, repeated random actions (ez-greedy; Dabney et al., 2021, arXiv:2006.01782), where epsilon
-is here the share of steps that are random and not the chance of starting a repeat. --no-double-q --n-step 1
---max-hold 1 gives the paper's target and exploration.
+Mnih et al., 2015, "Human-level control through deep reinforcement learning" (Nature 518), with double Q-learning (van
+Hasselt et al., 2016, arXiv:1509.06461), n-step returns (Hessel et al., 2018, arXiv:1710.02298) and repeated random
+actions (ez-greedy; Dabney et al., 2021, arXiv:2006.01782). --no-double-q --n-step 1 --max-hold 1 turns these off.
 
-Other departures: the network is a small MLP after any images' encoder, trained by Adam and not RMSProp, rewards are
-normalised and not clipped, and the target network's interval counts environment steps rather than updates. Observations
-are standardised by the statistics of the replay batches and clipped to +-10, the gradient's length is capped and the
-learning rate falls to zero; each of these has a flag. The defaults are retuned for small tasks; the paper's are
+Departures from the papers: epsilon is the fraction of steps that are random, not the probability of starting a repeat.
+The network is a small MLP, after an encoder for images (output scaled by 0.25). Adam replaces RMSProp. Observations are
+standardised by replay-batch statistics and clipped to +-10, rewards are normalised instead of clipped, the gradient
+norm is clipped and the learning rate is annealed; each has a flag. The target update interval counts environment steps,
+not updates. Evaluation is greedy (paper: epsilon 0.05). The defaults are retuned for small tasks; the paper's are
 --num-envs 1 --buffer-size 1e6 --learning-starts 5e4 --train-frequency 4 --batch-size 32 --target-network-frequency 4e4
---end-e 0.1, reached after a million steps. Evaluation is greedy, where the paper's has an epsilon of 0.05. The
-encoder's features are scaled by 0.25.
+--end-e 0.1, reached after a million steps.
 
     python algos/dqn.py --env-id CartPole-v1
 """
@@ -45,11 +43,11 @@ class Args(solorl.Args):
     buffer_size: Count = 100_000
     """transitions kept for replay"""
     dataset: str | None = None
-    """a Minari id or folder, whose steps go into replay before the first step"""
+    """a Minari dataset id or folder to prefill the replay buffer with"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
-    """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
+    """steps of random actions before the first update; for budgets under 50,000 the default falls linearly to 0"""
     train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
-    """steps between rounds of updates; goes linearly to 1 for budgets under 100,000"""
+    """steps between rounds of updates; for budgets under 100,000 the default falls linearly to 1"""
     gradient_steps: Size = 1
     """updates after every --train-frequency steps"""
     batch_size: Size = 128
@@ -61,19 +59,19 @@ class Args(solorl.Args):
     gamma: Fraction = 0.99
     """the discount factor"""
     n_step: Repeats = 3
-    """rewards summed before the target bootstraps"""
+    """the n of n-step returns: rewards summed before the target bootstraps"""
     double_q: bool = True
-    """let the online network choose the action that the target network values"""
+    """double Q-learning: the online network picks the next action, and the target network evaluates it"""
     target_network_frequency: Count = solorl.by_budget(1_000, under=100_000, towards=1)
-    """steps between updates of the target network; goes linearly to 1 for budgets under 100,000"""
+    """steps between updates of the target network; for budgets under 100,000 the default falls linearly to 1"""
     tau: Rate = 1.0
-    """how far each update of the target network moves it towards the online one; 1 is a hard update"""
+    """the Polyak averaging rate of the target network; 1 is a hard update"""
     start_e: Fraction = 1.0
-    """the initial epsilon, which is the share of actions that are random"""
+    """the initial epsilon, which is the fraction of actions that are random"""
     end_e: Fraction = 0.05
     """the final epsilon"""
     exploration_fraction: Fraction = 0.2
-    """the share of the budget over which epsilon falls from --start-e to --end-e"""
+    """the fraction of the budget over which epsilon falls from --start-e to --end-e"""
     max_hold: Size = 100
     """the most steps that a random action is repeated for; 1 is plain epsilon-greedy"""
     max_grad_norm: NonNegative = 10.0
@@ -101,12 +99,12 @@ def network(inputs: int, outputs: int, args: Args) -> nn.Sequential:
 
 
 def allowed(q_values: Tensor, mask: Tensor | None) -> Tensor:
-    """No maximum takes an action that `mask` forbids."""
+    """Sets the Q-values of masked actions to -inf, so that no max or argmax picks them."""
     return q_values if mask is None else q_values.masked_fill(~mask, -math.inf)
 
 
 class Policy(nn.Module):
-    """Takes the action with the highest Q-value. It has no distribution, so `stochastic` changes nothing."""
+    """Greedy in the Q-values. `stochastic` has no effect."""
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
@@ -134,16 +132,16 @@ def exploration_rate(progress: float, args: Args) -> float:
 
 
 class Explorer:
-    """Epsilon-greedy, but each random action is held for n steps, with chances in proportion to 1 / n^2."""
+    """ez-greedy: each random action is repeated for n steps, with probability proportional to 1 / n^2."""
 
     def __init__(self, num_actions: int, max_hold: int) -> None:
         self.num_actions, self.lengths = num_actions, range(1, max_hold + 1)
         self.chances = [*accumulate(1 / n**2 for n in self.lengths)]
         self.mean_length = sum(1 / n for n in self.lengths) / self.chances[-1]
-        self.holds: dict[int, tuple[int, int]] = {}  # for an environment, its action and the steps that are left
+        self.holds: dict[int, tuple[int, int]] = {}  # environment index -> (action, steps left)
 
     def __call__(self, action: Tensor, mask: Tensor | None, epsilon: float) -> Tensor:
-        start_chance = epsilon / (epsilon + self.mean_length * (1 - epsilon))  # so that epsilon of all steps are held
+        start_chance = epsilon / (epsilon + self.mean_length * (1 - epsilon))  # makes epsilon of all steps random
         for i in range(len(action)):
             held, left = self.holds.pop(i, (0, 0))
             if not left or (mask is not None and not mask[i, held]):
@@ -160,10 +158,10 @@ def first_obs(window: solorl.Transition) -> Tensor:
 
 
 def n_step_return(window: solorl.Transition, gamma: float) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Split r_0 + ... + gamma^(m-1) r_(m-1) + gamma^m V(s_m) into the rewards' sum, V's factor, s_m and its mask.
+    """For r_0 + ... + gamma^(m-1) r_(m-1) + gamma^m V(s_m), returns the reward sum, V's discount, s_m and its mask.
 
-    `window` holds [n, batch] consecutive transitions, and m is n or the steps to the first ending if that is sooner.
-    After a termination the factor is 0; after a time limit it is not.
+    `window` holds [n, batch] consecutive transitions. m is n, or fewer if the episode ends sooner.
+    The discount is 0 after a termination, but not after a truncation.
     """
     reward_sum, discount = window.reward[0], torch.where(window.terminated[0], 0.0, gamma)
     last = torch.zeros_like(window.terminated[0], dtype=torch.int64)  # m - 1
@@ -178,7 +176,7 @@ def n_step_return(window: solorl.Transition, gamma: float) -> tuple[Tensor, Tens
 
 
 def dqn_loss(policy: Policy, target: Policy, window: solorl.Transition, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The Huber loss between Q(s, a) and its target, which is the paper's clipping of the error to [-1, 1]."""
+    """The Huber loss between Q(s, a) and its target, equivalent to the paper's clipping of the TD error to [-1, 1]."""
     with torch.no_grad():
         reward_sum, discount, next_obs, next_mask = n_step_return(window, args.gamma)
         next_q_values = target(next_obs)
@@ -209,7 +207,7 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update(window: solorl.Transition) -> dict[str, Tensor]:
-            policy.normalizer.update(first_obs(window))  # the scale follows what is learned from
+            policy.normalizer.update(first_obs(window))  # statistics follow the training batches
             window.reward = policy.reward_normalizer(window)
             loss, metrics = dqn_loss(policy, target, window, args)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
@@ -229,7 +227,7 @@ def train(args: Args) -> solorl.Result:
             for n in run.new_updates(args.learning_starts, args.train_frequency):
                 for _ in range(args.gradient_steps):
                     run.log(update(replay.sample_windows(args.batch_size, args.n_step)))
-                # The round that completes each --target-network-frequency steps.
+                # True once in every --target-network-frequency steps.
                 if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
                     polyak_average(target_weights, weights, args.tau)
                     target.normalizer.load_state_dict(policy.normalizer.state_dict())

@@ -3,12 +3,12 @@
 Mnih et al., 2015, "Human-level control through deep reinforcement learning" (Nature 518), with its network, optimiser
 and hyperparameters.
 
-Departures from the paper: the budget is 10 million steps rather than 50, and exploration falls over a tenth of it,
-which is the paper's million, counted from step 0. The target network's interval counts environment steps, where the
-paper's table says updates. Rewards are normalised, and are clipped first only in Atari games; --no-norm-reward only
-clips them. The convolutions start as in He et al., 2015, and a short budget shortens the warm-up and the target
-interval, and raises the learning rate. Each life starts with FIRE, unless --no-press-fire. Evaluation is greedy; the
-paper's is `evals.dqn_eval --epsilon 0.05 --eval-episodes 30 --max-episode-steps 4500`.
+Departures from the paper: the budget is 10 million steps, not 50 million. Epsilon decays over its first tenth (the
+paper's million steps), warm-up included. The target update interval counts environment steps, where the paper's table
+says updates. Rewards are normalised, after clipping in Atari games only; --no-norm-reward clips them in any task.
+Convolutions use He initialisation. A short budget gets a shorter warm-up and target interval, and a higher learning
+rate. Each life starts with FIRE, unless --no-press-fire. Evaluation is greedy; the paper's is `evals.dqn_eval
+--epsilon 0.05 --eval-episodes 30 --max-episode-steps 4500`.
 
     python algos/dqn_atari.py --env-id BreakoutNoFrameskip-v4
 """
@@ -37,9 +37,9 @@ class Args(solorl.PixelArgs):
     buffer_size: Count = 1_000_000
     """transitions kept for replay, at 7 kB each for Atari"""
     dataset: str | None = None
-    """a Minari id or folder, whose steps go into replay before the first step"""
+    """a Minari dataset id or folder to prefill the replay buffer with"""
     learning_starts: Whole = solorl.by_budget(50_000, under=500_000, towards=0)
-    """steps of random play before the first update; goes linearly to 0 for budgets under 500,000"""
+    """steps of random actions before the first update; for budgets under 500,000 the default falls linearly to 0"""
     train_frequency: Count = 4
     """steps between rounds of updates"""
     gradient_steps: Size = 1
@@ -49,19 +49,19 @@ class Args(solorl.PixelArgs):
     optimizer: Literal["rmsprop", "adam"] = "rmsprop"
     """the paper's RMSProp, or Adam, which is commonly run with --learning-rate 1e-4"""
     learning_rate: NonNegative = solorl.by_budget(2.5e-4, under=1_000_000, towards=1e-3)
-    """the optimiser's learning rate; goes linearly to 1e-3 for budgets under 1,000,000"""
+    """the optimiser's learning rate; for budgets under 1,000,000 the default rises linearly to 1e-3"""
     gamma: Fraction = 0.99
     """the discount factor"""
     target_network_frequency: Count = solorl.by_budget(10_000, under=1_000_000, towards=1)
-    """steps between updates of the target network; goes linearly to 1 for budgets under 1,000,000"""
+    """steps between updates of the target network; for budgets under 1,000,000 the default falls linearly to 1"""
     tau: Rate = 1.0
-    """how far each update of the target network moves it towards the online one; 1 is a hard update"""
+    """the Polyak averaging rate of the target network; 1 is a hard update"""
     start_e: Fraction = 1.0
     """the initial epsilon, which is the probability of a random action"""
     end_e: Fraction = 0.1
     """the final epsilon"""
     exploration_fraction: Fraction = 0.1
-    """the share of the budget over which epsilon falls from --start-e to --end-e"""
+    """the fraction of the budget over which epsilon falls from --start-e to --end-e"""
     max_grad_norm: NonNegative = 0.0
     """clip the norm of the gradient to this; 0 turns clipping off"""
     norm_reward: bool = True
@@ -73,7 +73,7 @@ class Args(solorl.PixelArgs):
 
 
 def convolutions(spaces: solorl.Spaces) -> tuple[nn.Sequential, int]:
-    """The three layers of Mnih et al., 2015, and how many features they give."""
+    """Returns the three convolutions of Mnih et al., 2015, and their output size."""
     layers = nn.Sequential(
         nn.Conv2d(spaces.obs_shape[0], 32, 8, stride=4),
         nn.ReLU(),
@@ -91,17 +91,17 @@ def convolutions(spaces: solorl.Spaces) -> tuple[nn.Sequential, int]:
 
 
 def brightness(frames: Tensor) -> Tensor:
-    """From uint8 to between 0 and 1, laid out as convolutions run fastest."""
+    """Scales uint8 frames to [0, 1], in the channels-last layout that convolutions run fastest on."""
     return frames.contiguous(memory_format=torch.channels_last).float().div_(255)
 
 
 def allowed(q_values: Tensor, mask: Tensor | None) -> Tensor:
-    """No maximum takes an action that `mask` forbids."""
+    """Sets the Q-values of masked actions to -inf, so that no max or argmax picks them."""
     return q_values if mask is None else q_values.masked_fill(~mask, -math.inf)
 
 
 class Policy(nn.Module):
-    """Takes the action with the highest Q-value. It has no distribution, so `stochastic` changes nothing."""
+    """Greedy in the Q-values. `stochastic` has no effect."""
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
@@ -132,7 +132,7 @@ def exploration_rate(progress: float, args: Args) -> float:
 def epsilon_greedy(policy: Policy, obs: Tensor, mask: Tensor | None, epsilon: float, num_actions: int) -> Tensor:
     action = torch.randint(num_actions, (len(obs), 1), device=obs.device) if mask is None else solorl.any_allowed(mask)
     greedy = [i for i in range(len(obs)) if random.random() >= epsilon]
-    if greedy:  # the network is slow, so it sees only these
+    if greedy:  # skip the forward pass for random actions
         action[greedy] = policy.act(obs[greedy], mask=None if mask is None else mask[greedy])[0]
     return action
 
@@ -140,7 +140,7 @@ def epsilon_greedy(policy: Policy, obs: Tensor, mask: Tensor | None, epsilon: fl
 def dqn_loss(
     policy: Policy, target: Policy, batch: solorl.Transition, gamma: float
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The Huber loss between Q(s, a) and r + gamma max Q'(s', a'), which is the paper's clipping of the error."""
+    """The Huber loss between Q(s, a) and r + gamma max Q'(s', a'), equivalent to the paper's TD-error clipping."""
     with torch.no_grad():
         q_target = batch.reward + gamma * allowed(target(batch.next_obs), batch.next_mask).amax(-1) * ~batch.terminated
     q_value = policy(batch.obs).gather(-1, batch.action).squeeze(-1)
@@ -157,7 +157,7 @@ def polyak_average(target_weights: list[nn.Parameter], weights: list[nn.Paramete
 def make_optimizer(policy: Policy, args: Args) -> torch.optim.Optimizer:
     if args.optimizer == "adam":
         return solorl.Adam(policy, lr=args.learning_rate)
-    eps = 0.01 / args.batch_size**2  # the paper's 0.01 is for a loss summed over the batch, and ours is its mean
+    eps = 0.01 / args.batch_size**2  # the paper's 0.01 is for a summed loss, and ours is a mean
     return solorl.RMSProp(policy, lr=args.learning_rate, decay=0.95, eps=eps)
 
 
@@ -190,7 +190,7 @@ def train(args: Args) -> solorl.Result:
             for n in run.new_updates(args.learning_starts, args.train_frequency):
                 for _ in range(args.gradient_steps):
                     run.log(update(replay.sample(args.batch_size)))
-                # The round that completes each --target-network-frequency steps.
+                # True once in every --target-network-frequency steps.
                 if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
                     polyak_average(target_weights, weights, args.tau)
             run.log({"charts/epsilon": epsilon})

@@ -1,13 +1,13 @@
-"""Deep Q-learning with hindsight experience replay, for goals and Discrete actions.
+"""Deep Q-learning with hindsight experience replay, for goal-conditioned tasks with Discrete actions.
 
 Andrychowicz et al., 2017, "Hindsight Experience Replay" (arXiv:1707.01495), on the DQN of Mnih et al., 2015 (Nature
 518). The environment follows gymnasium-robotics' goal interface.
 
-Departures: goals are changed as a batch is drawn, and not as an episode is stored, and targets are not clipped. Double
-Q-learning (van Hasselt et al., 2016, arXiv:1509.06461) is on, observations and rewards are normalised by the statistics
-of the replay batches, the gradient's length is capped and the learning rate falls to zero; each has a flag. Unlike
-dqn.py it has no n-step returns, whose later actions aimed at the real goal. The network sees the achieved goal too. The
-defaults are retuned for small tasks. Any images go through one encoder, whose features are scaled by 0.25.
+Departures from the paper: goals are relabelled when a batch is sampled, not when an episode is stored. Targets are not
+clipped, and the network also sees the achieved goal. Double Q-learning (van Hasselt et al., 2016, arXiv:1509.06461),
+observation and reward normalisation by replay-batch statistics, gradient clipping and learning-rate annealing are on;
+each has a flag. Unlike dqn.py it has no n-step returns, as the later actions pursued the original goal. Images go
+through an encoder (output scaled by 0.25). The defaults are retuned for small tasks.
 
     python algos/dqn_her.py --env-id solorl.tasks:BitFlip-v0 --total-timesteps 1e5
 """
@@ -34,7 +34,7 @@ class Args(solorl.Args):
     """DQN with hindsight replay."""
 
     env_id: str = "solorl.tasks:BitFlip-v0"
-    """a gymnasium id, module:Class or module:Name-v0 with goals"""
+    """a goal-conditioned environment: a gymnasium id, module:Class or module:Name-v0"""
     log_info: tuple[str, ...] = ("is_success",)
     """info entries to log and evaluate: KEY for its last step, or KEY:sum, :max, :min, :mean or :any of an episode"""
     num_envs: Count = 8
@@ -42,11 +42,11 @@ class Args(solorl.Args):
     buffer_size: Count = 100_000
     """transitions kept for replay"""
     dataset: str | None = None
-    """a Minari id or folder, whose steps go into replay before the first step"""
+    """a Minari dataset id or folder to prefill the replay buffer with"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
-    """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
+    """steps of random actions before the first update; for budgets under 50,000 the default falls linearly to 0"""
     train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
-    """steps between rounds of updates; goes linearly to 1 for budgets under 100,000"""
+    """steps between rounds of updates; for budgets under 100,000 the default falls linearly to 1"""
     gradient_steps: Size = 1
     """updates after every --train-frequency steps"""
     batch_size: Size = 128
@@ -56,21 +56,21 @@ class Args(solorl.Args):
     anneal_lr: bool = True
     """lower the learning rate linearly to zero"""
     hindsight_share: Fraction = 0.8
-    """the share of each batch whose goal is relabelled; 0.8 is the paper's four for each real goal"""
+    """the fraction of each batch whose goal is relabelled; 0.8 is the paper's k = 4"""
     gamma: Fraction = 0.95
     """the discount factor"""
     double_q: bool = True
-    """let the online network choose the action that the target network values"""
+    """double Q-learning: the online network picks the next action, and the target network evaluates it"""
     target_network_frequency: Count = solorl.by_budget(1_000, under=100_000, towards=1)
-    """steps between updates of the target network; goes linearly to 1 for budgets under 100,000"""
+    """steps between updates of the target network; for budgets under 100,000 the default falls linearly to 1"""
     tau: Rate = 1.0
-    """how far each update of the target network moves it towards the online one; 1 is a hard update"""
+    """the Polyak averaging rate of the target network; 1 is a hard update"""
     start_e: Fraction = 1.0
     """the initial epsilon, which is the probability of a random action"""
     end_e: Fraction = 0.05
     """the final epsilon"""
     exploration_fraction: Fraction = 0.2
-    """the share of the budget over which epsilon falls from --start-e to --end-e"""
+    """the fraction of the budget over which epsilon falls from --start-e to --end-e"""
     max_grad_norm: NonNegative = 10.0
     """clip the norm of the gradient to this; 0 turns clipping off"""
     norm_obs: bool = True
@@ -94,12 +94,12 @@ def network(inputs: int, outputs: int, args: Args) -> nn.Sequential:
 
 
 def allowed(q_values: Tensor, mask: Tensor | None) -> Tensor:
-    """No maximum takes an action that `mask` forbids."""
+    """Sets the Q-values of masked actions to -inf, so that no max or argmax picks them."""
     return q_values if mask is None else q_values.masked_fill(~mask, -math.inf)
 
 
 class Policy(nn.Module):
-    """Takes the action with the highest Q-value. It has no distribution, so `stochastic` changes nothing."""
+    """Greedy in the Q-values. `stochastic` has no effect."""
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
@@ -154,7 +154,7 @@ def polyak_average(target_weights: list[nn.Parameter], weights: list[nn.Paramete
 
 
 def hindsight_batch(replay: solorl.Replay, hindsight: solorl.Hindsight, args: Args) -> solorl.Transition:
-    """The paper's "future" strategy: a share aims at what this step or a later one of its episode achieved."""
+    """The paper's "future" strategy: relabel part of the batch with goals achieved at this or a later step."""
     index = torch.randint(len(replay), (args.batch_size,))
     ahead = (torch.rand(args.batch_size) * (hindsight.steps_left(index) + 1)).long()
     return hindsight.relabelled(index, ahead, chosen=torch.rand(args.batch_size) < args.hindsight_share)
@@ -174,7 +174,7 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update(batch: solorl.Transition) -> dict[str, Tensor]:
-            policy.normalizer.update(batch.obs)  # the scale follows what is learned from
+            policy.normalizer.update(batch.obs)  # statistics follow the training batches
             batch.reward = policy.reward_normalizer(batch)
             loss, metrics = dqn_loss(policy, target, batch, args)
             solorl.minimize(loss, optimizer, args.max_grad_norm)
@@ -193,7 +193,7 @@ def train(args: Args) -> solorl.Result:
             for n in run.new_updates(args.learning_starts, args.train_frequency):
                 for _ in range(args.gradient_steps):
                     run.log(update(hindsight_batch(replay, hindsight, args)))
-                # The round that completes each --target-network-frequency steps.
+                # True once in every --target-network-frequency steps.
                 if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
                     polyak_average(target_weights, weights, args.tau)
                     target.normalizer.load_state_dict(policy.normalizer.state_dict())

@@ -1,16 +1,17 @@
-"""FlashSAC: SAC with many environments and few updates, which a categorical critic makes count. For bounded actions.
+"""FlashSAC: SAC with many environments, few updates and categorical critics, for bounded Box actions.
 
 Kim et al., 2026, "FlashSAC: Fast and Stable Off-Policy Reinforcement Learning for High-Dimensional Robot Control"
-(arXiv:2604.04539). The defaults are sized for a laptop: small MLPs, trained by SOAP. The paper's, for a GPU, are
---num-blocks 2 --critic-hidden-size 256 --optimizer adam --learning-rate 3e-4 --batch-size 2048 --num-envs 1024
---train-frequency 512 --tau 0.01 --n-atoms 101 --soft-target --alpha 0.01 --target-std 0.15 --no-anneal-std
---gamma-warmup 0 --learning-starts 10000.
+(arXiv:2604.04539).
 
-Departures that remain with those flags: only the blocks' matrices are kept at unit length, and the learning rate falls
-linearly, and further. Rewards are centred as well as scaled, and the atoms are spaced unevenly. Observations are
-standardised and clipped to +-10, in place of a first batch normalisation. Noise is held for less where the state moves
-fast. Actions are in units where the bounds are -1 and 1. Each is chosen before a round of updates, and taken during it.
-Any images go through one encoder, which the critics' loss alone trains, and whose features are scaled by 0.25.
+Departures from the paper: only the residual blocks' weights are normalised to unit length. The learning rate decays
+linearly, and to a lower value. Rewards are centred as well as scaled, and the atoms are unevenly spaced. Observations
+are standardised and clipped to +-10, in place of an input batch normalisation. Noise is resampled sooner when the state
+changes fast. Actions are rescaled to [-1, 1], and the environments step during the updates, so each action is one round
+of updates old. An image encoder (output scaled by 0.25) is shared, is trained only by the critic loss and has no target
+copy. The defaults suit a laptop: small MLPs, the SOAP optimiser, no entropy in the critic target, an annealed entropy
+target and a discount warm-up. The paper's, for a GPU, are --num-blocks 2 --critic-hidden-size 256 --optimizer adam
+--learning-rate 3e-4 --batch-size 2048 --num-envs 1024 --train-frequency 512 --tau 0.01 --n-atoms 101 --soft-target
+--alpha 0.01 --target-std 0.15 --no-anneal-std --gamma-warmup 0 --learning-starts 10000.
 
     python algos/flash_sac.py --env-id Walker2d-v5
 """
@@ -39,9 +40,9 @@ SCRIPT = solorl.Script(
     first_choice=True,
     sample_efficient=True,
 )
-LOG_STD_RANGE = (-20.0, 2.0)  # keeps the deviation from overflowing or reaching zero
-LARGEST_REWARD = {True: 3, False: 1000}  # with normalisation and without
-FAR = 0.5  # a sum of squared changes in standardised features
+LOG_STD_RANGE = (-20.0, 2.0)  # keeps the standard deviation from overflowing or reaching zero
+LARGEST_REWARD = {True: 3, False: 1000}  # keyed by --norm-reward
+FAR = 0.5  # resample the noise once the features' mean squared changes add up to this
 
 
 @dataclass(kw_only=True)
@@ -53,19 +54,19 @@ class Args(solorl.Args):
     total_timesteps: Count = 1_000_000
     """the budget, in steps summed over environments"""
     num_envs: Count = solorl.by_budget(8, under=80_000, towards=1)
-    """parallel environments; goes linearly to 1 for budgets under 80,000"""
+    """parallel environments; for budgets under 80,000 the default falls linearly to 1"""
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
     dataset: str | None = None
-    """a Minari id or folder, whose steps go into replay before the first step"""
+    """a Minari dataset id or folder to prefill the replay buffer with"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
-    """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
+    """steps of random actions before the first update; for budgets under 50,000 the default falls linearly to 0"""
     train_frequency: Count = solorl.by_budget(8, under=80_000, towards=1)
-    """steps between rounds of updates; goes linearly to 1 for budgets under 80,000"""
+    """steps between rounds of updates; for budgets under 80,000 the default falls linearly to 1"""
     gradient_steps: Size = 1
     """critic updates after every --train-frequency steps"""
     policy_frequency: Count = 2
-    """critic updates for each update of the actor and the temperature"""
+    """critic updates for each update of the actor and the temperature; skipped actor updates are not made up later"""
     batch_size: Size = 256
     """transitions in each update"""
     optimizer: Literal["soap", "adam"] = "soap"
@@ -73,29 +74,29 @@ class Args(solorl.Args):
     learning_rate: NonNegative = 3e-3
     """the optimiser's learning rate"""
     anneal_lr: bool = True
-    """lower the learning rate linearly to a twentieth"""
+    """lower the learning rate linearly to 5% of its initial value"""
     gamma: Fraction = 0.99
     """the discount factor"""
     gamma_warmup: Whole = 100_000
     """if episodes terminate, gamma rises from 0.9 over these steps, or over 3/4 of the budget if that is less"""
     n_step: Repeats = 1
-    """rewards summed before the target bootstraps"""
+    """the n of n-step returns: rewards summed before the target bootstraps"""
     n_atoms: Width = 64
-    """the returns that a critic gives probabilities to"""
+    """the number of atoms in the support of the return distribution"""
     soft_target: bool = False
-    """count the next action's entropy in the critics' target, where it would reward or punish survival"""
+    """include the entropy term in the critic target, as SAC does; it acts as a survival bonus or penalty"""
     tau: Rate = 0.1
-    """how far each update moves the target critics towards the online ones"""
+    """the Polyak averaging rate of the target critics"""
     alpha: NonNegative = solorl.by_budget(0.3, under=80_000, towards=0.01)
-    """the initial temperature, the weight of entropy; goes linearly to 0.01 for budgets under 80,000"""
+    """the initial entropy temperature; for budgets under 80,000 the default falls linearly to 0.01"""
     autotune: bool = True
     """adjust the temperature to hold the entropy at that of a Gaussian of --target-std"""
     target_std: NonNegative = 0.25
     """the entropy target is that of a Gaussian with this standard deviation, where action bounds are -1 and 1"""
     anneal_std: bool = True
-    """lower --target-std linearly to a twentieth"""
+    """lower --target-std linearly to 5% of its initial value"""
     max_hold: Size = 16
-    """the most steps that a random action or a draw of noise is held for; 1 draws at every step"""
+    """the most steps that a warm-up action or a noise sample is repeated for; 1 resamples at every step"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
     norm_reward: bool = True
@@ -107,9 +108,9 @@ class Args(solorl.Args):
     num_layers: Depth = 2
     """hidden layers in each network"""
     norm_first_layer: bool = False
-    """normalise the first hidden layer as the others are, which hides the size of an observation"""
+    """use layer normalisation in the first hidden layer too, which hides an observation's magnitude"""
     num_blocks: Annotated[Whole, solorl.Limit(64)] = 0
-    """the paper's residual blocks with batch normalisation, so many in place of --num-layers"""
+    """the number of the paper's batch-normalised residual blocks; if above 0, they replace --num-layers"""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -133,7 +134,7 @@ class Block(nn.Module):
 
 @torch.no_grad()
 def renormalize_blocks(layers: nn.Sequential) -> None:
-    """Each unit's weights get a length of 1. Under batch normalisation, longer ones would only learn more slowly."""
+    """Rescales each unit's weights to norm 1. With batch normalisation, larger ones would only learn more slowly."""
     for layer in layers.modules():
         if isinstance(layer, nn.Linear) and layer.bias is None:
             layer.weight.div_(layer.weight.norm(dim=-1, keepdim=True))
@@ -162,13 +163,13 @@ class Policy(nn.Module):
         self.to_bounds = solorl.ActionScaler(spaces, require_bounds=True)
         with torch.no_grad():
             self.actor[-1].get_parameter("weight").mul_(0.1)  # the first actions depend little on the observation
-        self.eval()  # any batch normalisation acts on running statistics
+        self.eval()  # act with any batch normalisation's running statistics
 
     def features(self, obs: Tensor) -> Tensor:
         return self.encoder(self.normalizer(obs))
 
     def forward(self, obs: Tensor) -> Tensor:
-        """The Gaussian's means, then the logs of its deviations."""
+        """The Gaussian's means, followed by its log standard deviations."""
         return self.actor(self.features(obs))
 
     def act(
@@ -184,20 +185,20 @@ class Policy(nn.Module):
 
 
 class Critic(nn.Module):
-    """Two networks side by side, which give the log-probabilities of the atoms as [2, batch, atom]."""
+    """Two stacked categorical critics. Returns the atoms' log-probabilities as [2, batch, atom]."""
 
     atoms: Tensor
 
     def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
         largest = LARGEST_REWARD[args.norm_reward] / max(1 - args.gamma, 1e-4)
-        # Spaced by sinh, few atoms tell small returns apart and still reach the largest.
+        # With sinh spacing, few atoms resolve small returns and still cover the largest.
         places = math.asinh(largest) * torch.linspace(-1, 1, args.n_atoms)
         self.atoms = nn.Buffer(places.sinh())
         self.layers = solorl.stacked([network(inputs, args.n_atoms, args.critic_hidden_size, args) for _ in range(2)])
-        with torch.no_grad():  # at first, every return is expected to be near 0
+        with torch.no_grad():  # start with the distribution concentrated near 0
             self.layers[-1].get_parameter("weight").zero_()
-            self.layers[-1].get_parameter("bias").copy_(-0.5 * places.square().clamp(max=40))  # none is ruled out
+            self.layers[-1].get_parameter("bias").copy_(-0.5 * places.square().clamp(max=40))  # all stay possible
         self.layers.append(nn.LogSoftmax(-1))
 
     def forward(self, features: Tensor, action: Tensor) -> Tensor:
@@ -206,9 +207,9 @@ class Critic(nn.Module):
 
 @dataclass
 class HeldNoise:
-    """Gaussian noise, of which each draw lasts for a Zipf(2) number of steps up to `max_hold`, or for all of them.
+    """Gaussian noise, repeated for a Zipf(2) number of steps up to `max_hold`, or for exactly that many if `in_full`.
 
-    It ends sooner where the state moves fast: a slow system needs a sustained push, which throws a quick one over.
+    It is resampled sooner if the state changes fast: a slow system needs sustained noise, which topples a fast one.
     """
 
     noise: Tensor
@@ -236,37 +237,38 @@ class Temperature(nn.Module):
         return self.start * self.log_factor.detach().exp()
 
     def loss(self, entropy: Tensor, target_entropy: Tensor) -> Tensor:
-        """Too little entropy raises the temperature."""
+        """SAC's equation 18, in log alpha: entropy below the target raises the temperature."""
         return self.log_factor * (entropy.detach() - target_entropy)
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor | None = None) -> tuple[Tensor, Tensor]:
-    """a = tanh(u) for u ~ N(mean, std), and log p(a) = log p(u) - sum log(1 - tanh(u)^2)."""
+    """a = tanh(u) for u ~ N(mean, std), and log p(a) = log p(u) - sum log(1 - tanh(u)^2): SAC's appendix C."""
     log_std = log_std.clamp(*LOG_STD_RANGE)
     noise = torch.randn_like(mean) if noise is None else noise
     u = torch.addcmul(mean, log_std.exp(), noise)
     log_density = -0.5 * (noise * noise + math.log(2 * math.pi)) - log_std
-    log_slope = math.log(4) + 2 * u - 4 * nn.functional.softplus(u, beta=2)  # a form that does not round to log 0
+    log_slope = math.log(4) + 2 * u - 4 * nn.functional.softplus(u, beta=2)  # a stable form of log(1 - tanh^2)
     return u.tanh(), (log_density - log_slope).sum(-1)
 
 
 def discount(step: int, progress: float, args: Args) -> float:
-    """The horizon 1 / (1 - gamma) grows geometrically from 10 steps.
+    """Gamma during its warm-up: the horizon 1 / (1 - gamma) grows geometrically from 10 steps.
 
-    A long one teaches a clumsy policy to terminate, and so escape its costs. Where none can, a short one only misleads.
+    Early on, a long horizon teaches a poor policy to terminate to avoid negative rewards. In a task with no
+    terminations a short one only adds bias, so `train` uses this only after the first termination.
     """
     left = max(0, 1 - max(step / args.gamma_warmup, progress / 0.75)) if args.gamma_warmup else 0
     return min(args.gamma, 1 - (1 - args.gamma) ** (1 - left) / 10**left)
 
 
 def n_step_return(window: solorl.Transition, gamma: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:
-    """Split r_0 + ... + gamma^(m-1) r_(m-1) + gamma^m V(s_m) into the rewards' sum, V's factor and s_m.
+    """For r_0 + ... + gamma^(m-1) r_(m-1) + gamma^m V(s_m), returns the reward sum, V's discount and s_m.
 
-    `window` holds [n, batch] consecutive transitions, and m is n or the steps to the first ending if that is sooner.
-    This is dqn.py's function with no masks to pick from, and no loop.
+    `window` holds [n, batch] consecutive transitions. m is n, or fewer if the episode ends sooner.
+    This is dqn.py's function, vectorised and without action masks.
     """
     ended = window.terminated | window.truncated
-    counts = ended.cumsum(0) == ended  # no ending came before
+    counts = ended.cumsum(0) == ended  # true up to and including the episode's last step
     discounts = gamma ** torch.arange(len(ended), device=ended.device)[:, None]
     last, rows = counts.sum(0) - 1, torch.arange(ended.shape[1], device=ended.device)
     factor = gamma ** (last + 1) * ~window.terminated[last, rows]
@@ -283,7 +285,7 @@ def mean_of(log_probs: Tensor, atoms: Tensor) -> Tensor:
 
 
 def project(returns: Tensor, probs: Tensor, atoms: Tensor) -> Tensor:
-    """Share each of the [batch, atom] returns' probability between the atoms on either side, so as to keep its mean."""
+    """Split the probability of each of the [batch, atom] returns between its neighbouring atoms, keeping the mean."""
     below = torch.bucketize(returns, atoms[1:-1])
     upper_share = probs * ((returns - atoms[below]) / atoms.diff()[below]).clamp(0, 1)
     return torch.zeros_like(probs).scatter_add(-1, below, probs - upper_share).scatter_add(-1, below + 1, upper_share)
@@ -292,14 +294,17 @@ def project(returns: Tensor, probs: Tensor, atoms: Tensor) -> Tensor:
 def critic_loss(
     policy: Policy, critic: Critic, target: Critic, window: solorl.Transition, gamma: Tensor, alpha: Tensor, args: Args
 ) -> tuple[Tensor, Tensor]:
-    """The cross-entropy to the n rewards plus gamma^n Z'(s', a'), of the target with the lower mean. And the means."""
+    """Returns the cross-entropy against the n-step target, and the Q-values.
+
+    The target is the n rewards plus gamma^n Z'(s', a'), from the target critic with the lower mean.
+    """
     with torch.no_grad():
         reward_sum, factor, next_obs = n_step_return(window, gamma)
         next_features = policy.features(next_obs)
         next_action, next_log_prob = policy.sample(next_features)
     size = len(factor)
     inputs, next_inputs = [policy.features(first_obs(window)), window.action[0]], [next_features, next_action]
-    if args.num_blocks:  # both networks see both pairs, so that they normalise alike, and each keeps its half
+    if args.num_blocks:  # critic and target both get (s, a) and (s', a'), so their batch statistics match
         inputs = next_inputs = [torch.cat(pair) for pair in zip(inputs, next_inputs, strict=True)]
     with torch.no_grad():
         first, second = target(*next_inputs)[:, -size:]
@@ -311,7 +316,7 @@ def critic_loss(
 
 
 def actor_loss(policy: Policy, critic: Critic, obs: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean of alpha log p(a) - min Q(s, a) over fresh actions, and the policy's entropy."""
+    """Returns the mean of alpha log p(a) - min Q(s, a) over sampled actions (SAC's equation 9), and the entropy."""
     with torch.no_grad():
         features = policy.features(obs)
     action, log_prob = policy.sample(features)
@@ -345,7 +350,7 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update_critic(window: solorl.Transition, gamma: Tensor) -> dict[str, Tensor]:
-            policy.normalizer.update(first_obs(window))  # the scale follows what is learned from
+            policy.normalizer.update(first_obs(window))  # statistics follow the training batches
             window.reward = reward_normalizer(window)
             loss, q_values = critic_loss(policy, critic, target, window, gamma, temperature(), args)
             solorl.minimize(loss, critic_optimizer)
@@ -356,14 +361,14 @@ def train(args: Args) -> solorl.Result:
         @run.compile
         def update_actor(obs: Tensor, target_std: Tensor) -> dict[str, Tensor]:
             alpha = temperature()
-            policy.train()  # any batch normalisation follows only the network that learns
+            policy.train()  # only the network being updated uses batch statistics
             critic.eval()
             loss, entropy = actor_loss(policy, critic, obs, alpha)
             policy.eval()
             critic.train()
             target_entropy = envs.spaces.action_size * (math.sqrt(2 * math.pi * math.e) * target_std).log()
             alpha_loss = temperature.loss(entropy, target_entropy) if args.autotune else 0
-            solorl.minimize(loss + alpha_loss, actor_optimizer)  # they share no weights, so this is a step on each
+            solorl.minimize(loss + alpha_loss, actor_optimizer)  # the two losses share no parameters
             renormalize_blocks(policy.actor)
             return {"losses/actor_loss": loss, "losses/entropy": entropy, "losses/alpha": alpha}
 
@@ -374,7 +379,7 @@ def train(args: Args) -> solorl.Result:
                 if is_random := run.step < args.learning_starts:
                     policy.normalizer.update(obs)
                 noise = held_noise(features := policy.features(obs), args.max_hold, in_full=is_random)
-                # erf makes the same noise uniform.
+                # During the warm-up, erf maps the Gaussian noise to uniform actions.
                 action = torch.erf(noise / math.sqrt(2)) if is_random else policy.sample(features, noise)[0]
                 envs.send(policy.to_bounds(action))  # the environments step during the updates
 

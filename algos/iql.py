@@ -1,14 +1,14 @@
-"""Implicit Q-learning, which improves on a dataset without valuing any action that is not in it.
+"""Implicit Q-learning, which improves on a dataset without evaluating any action outside it.
 
-Kostrikov et al., 2021, "Offline Reinforcement Learning with Implicit Q-Learning" (arXiv:2110.06169): a value fits an
-upper expectile of the Q-values of the data's actions, and the policy clones those actions, weighted by their advantage.
+Kostrikov et al., 2021, "Offline Reinforcement Learning with Implicit Q-Learning" (arXiv:2110.06169): V fits an upper
+expectile of the dataset actions' Q-values, and the policy clones those actions, weighted by advantage.
 
-Departures from the paper: it takes any kind of action, and the critics see discrete parts one-hot. The Gaussian's mean
-is clipped to the bounds and not squashed, and its deviation has a floor. All networks step together, so each sees the
-others from before that step. Observations are standardised, and clipped to +-10. Rewards are normalised in one way on
-every task. The paper scales them by the range of returns for locomotion; on its mazes it subtracts 1 from them, and has
---expectile 0.9 --beta 10. Any images go through one encoder, which the critics' loss alone trains. The paper makes a
-million updates. The encoder's features are scaled by 0.25.
+Departures from the paper: any action space works, and the critics see discrete actions one-hot. The Gaussian's mean is
+clipped, not squashed, and its standard deviation has a floor. All losses are computed before any network is updated.
+Observations are standardised and clipped to +-10. Rewards are normalised the same way on every task; the paper divides
+by the range of returns for locomotion, and on mazes subtracts 1 and uses --expectile 0.9 --beta 10. An image encoder
+(output scaled by 0.25) is shared, is trained only by the critic loss and has no target copy. The paper trains for a
+million updates.
 
     python algos/iql.py --dataset mine/hopper-v0
 """
@@ -43,21 +43,21 @@ class Args(solorl.OfflineArgs):
     learning_rate: NonNegative = 3e-4
     """Adam's learning rate"""
     anneal_lr: bool = True
-    """lower the actor's learning rate to zero along a cosine"""
+    """lower the actor's learning rate to zero on a cosine schedule"""
     gamma: Fraction = 0.99
     """the discount factor"""
     tau: Rate = 0.005
-    """how far each update moves the target critics towards the online ones"""
+    """the Polyak averaging rate of the target critics"""
     expectile: Fraction = 0.7
-    """the expectile that the value network fits: 0.5 values the data's behaviour, and near 1 its best actions"""
+    """the expectile that V fits: 0.5 gives the behaviour policy's value, and near 1 that of its best actions"""
     beta: NonNegative = 3.0
-    """how strongly the policy prefers actions with an advantage; 0 is cloning"""
+    """the inverse temperature of the advantage weights; 0 is behaviour cloning"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
     min_log_std: float = -2.0
     """for continuous actions, a lower limit on the log of the policy's standard deviation"""
     norm_obs: bool = True
-    """standardise observations by the data's statistics"""
+    """standardise observations by the dataset's statistics"""
     hidden_size: Width = 256
     """the width of each hidden layer"""
     num_layers: Depth = 2
@@ -96,7 +96,7 @@ class Policy(nn.Module):
 
     @torch.no_grad()
     def keep_noise_above(self, min_log_std: float) -> None:
-        """On actions that had no noise, the likelihood would shrink the deviation for ever."""
+        """On deterministic data, maximum likelihood would drive the standard deviation to zero."""
         for log_std in self.distribution.parameters():
             log_std.clamp_(min=min_log_std)
 
@@ -107,7 +107,7 @@ class Policy(nn.Module):
 
 
 class Critic(nn.Module):
-    """Two Q-networks side by side. They take the policy's features, and give a row each."""
+    """Two stacked Q-networks on the policy's features. Returns [2, batch]."""
 
     def __init__(self, features: int, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
@@ -122,7 +122,7 @@ class Critic(nn.Module):
 
 
 def expectile_loss(error: Tensor, expectile: float) -> Tensor:
-    """The paper's equation 5: errors above 0 weigh `expectile`, and those below the rest."""
+    """The paper's equation 5: positive errors have weight `expectile`, and negative ones 1 - `expectile`."""
     return (torch.where(error < 0, 1 - expectile, expectile) * error.square()).mean()
 
 

@@ -1,16 +1,15 @@
-"""Multi-agent PPO, for PettingZoo environments: each agent acts on its own observation, and the critic sees all.
+"""Multi-agent PPO, for PettingZoo environments: each agent acts on its own observation, with a centralised critic.
 
 Yu et al., 2022, "The Surprising Effectiveness of PPO in Cooperative Multi-Agent Games" (arXiv:2103.01955), with its
 shared parameters, value normalisation and agent-specific global state. Each agent learns from its own reward.
 
-Departures from the paper: the networks have no memory or layer normalisation, and ReLU in place of tanh. Inputs and
-rewards are normalised by running statistics, and the value loss is a plain squared error, with no clipping. Actor and
-critic share one Adam, one clipped gradient and the encoder of an agent's images. A time limit bootstraps. An agent's
-steps end when it terminates, where the paper goes on learning a value for it. One that sits out is still valued, from a
-blank observation if it gets none. The defaults are retuned for speed; the paper's for simple_spread are
---hidden-size 64 --num-envs 128 --num-steps 25 --num-minibatches 1 --update-epochs 10 --learning-rate 7e-4
---no-anneal-lr --gae-lambda 0.95 --vf-coef 1 --max-grad-norm 10 --no-norm-reward. The encoder's features are scaled
-by 0.25.
+Departures from the paper: the networks use ReLU, not tanh, and have no recurrence or layer normalisation. Inputs and
+rewards are normalised by running statistics, and the value loss is an unclipped squared error. Actor and critic share
+one Adam, one gradient clip and the encoder of an agent's images (output scaled by 0.25). Values bootstrap at a
+truncation. A terminated agent is dropped, where the paper keeps learning its value. An agent that skips a step still
+has a value, from a blank observation if it gets none. The defaults are retuned for speed; the paper's for simple_spread
+are --hidden-size 64 --num-envs 128 --num-steps 25 --num-minibatches 1 --update-epochs 10 --learning-rate 7e-4
+--no-anneal-lr --gae-lambda 0.95 --vf-coef 1 --max-grad-norm 10 --no-norm-reward.
 
     python algos/mappo.py --env-id mpe2.simple_spread_v4
 """
@@ -71,7 +70,7 @@ class Args(solorl.TeamArgs):
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
     norm_value: bool = True
-    """let the critic learn returns that are standardised by running statistics"""
+    """standardise the critic's targets by running statistics"""
     centralised_critic: bool = True
     """let the critic see the global state; without it this is independent PPO"""
     hidden_size: Width = 128
@@ -109,7 +108,7 @@ class Group(nn.Module):
         self.actor = network(self.input_size, self.distribution.size, args, output_gain=0.01)
 
     def own(self, padded: Tensor, size: int) -> Tensor:
-        """This group's part of [..., agent, entry]."""
+        """Selects this group's agents from [..., agent, entry], and removes the padding."""
         return padded.index_select(-2, self.rows)[..., :size]
 
     def inputs(self, obs: Tensor) -> Tensor:
@@ -139,7 +138,7 @@ class Policy(nn.Module):
         return self.by_agent([group(obs, None)[0] for group in self.groups])
 
     def draw(self, obs: Tensor, mask: Tensor | None, stochastic: bool) -> tuple[Tensor, Tensor]:
-        """The actions as drawn, and within their bounds."""
+        """Returns the raw actions, and the same actions mapped to their bounds."""
         drawn = [group.distribution.draw(*group.forward(obs, mask), stochastic) for group in self.groups]
         bounded = [group.distribution.to_bounds(own) for group, own in zip(self.groups, drawn, strict=True)]
         return self.by_agent(drawn), self.by_agent(bounded)
@@ -158,7 +157,7 @@ class Policy(nn.Module):
 
 
 class Critic(nn.Module):
-    """Each agent's value, in the units of `returns`, from what its actor sees and the global state."""
+    """Each agent's value, standardised by `returns`, from its actor's input and the global state."""
 
     def __init__(self, policy: Policy, state: solorl.Spaces, args: Args) -> None:
         super().__init__()
@@ -186,11 +185,11 @@ class Batch:
     state: Tensor
     present: Tensor
     in_play: Tensor
-    """Present, or sitting the step out. Such an agent still has a value, and may still be paid."""
+    """Acting, or skipping this step. An agent that skips still has a value, and may still be rewarded."""
 
 
 def collect(policy: Policy, envs: solorl.TeamEnvs, obs: Tensor, num_steps: int) -> tuple[solorl.TeamTransition, Tensor]:
-    """A rollout of [num_steps, num_envs, agent] transitions, and the observation to go on from."""
+    """Returns a rollout of [num_steps, num_envs, agent] transitions, and the next observation."""
     transitions = []
     with torch.inference_mode():
         for _ in range(num_steps):
@@ -204,7 +203,7 @@ def collect(policy: Policy, envs: solorl.TeamEnvs, obs: Tensor, num_steps: int) 
 def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, gamma: float, lam: float) -> Tensor:
     """A_t = delta_t + gamma lam A_{t+1}, where delta_t = r_t + gamma V(s_{t+1}) - V(s_t).
 
-    All are [time, env, agent]. Only a termination drops V(s_{t+1}). Any ending of the agent's stops the sum.
+    All are [time, env, agent]. Only a termination drops V(s_{t+1}). Termination or truncation stops the agent's sum.
     """
     delta = rollout.reward + gamma * next_value * ~rollout.terminated - value
     decay = gamma * lam * ~(rollout.terminated | rollout.truncated)
@@ -220,7 +219,7 @@ def make_batch(policy: Policy, critic: Critic, rollout: solorl.TeamTransition, a
     in_play = present if rollout.waiting is None else present | rollout.waiting
     played = replace(rollout, reward=rollout.reward[in_play], terminated=rollout.terminated[in_play])
     rollout = replace(rollout, reward=rollout.reward.masked_scatter(in_play, critic.reward_normalizer(played)))
-    scale = returns.std if returns.count or not args.norm_value else 0  # at first, the rewards' units are unknown
+    scale = returns.std if returns.count or not args.norm_value else 0  # the return scale is unknown at first
     value = returns.mean + scale * critic(policy, rollout.obs, rollout.state)
     next_value = returns.mean + scale * critic(policy, rollout.next_obs, rollout.next_state)
     advantage = advantages(rollout, value, next_value, args.gamma, args.gae_lambda).where(in_play, 0)
@@ -234,7 +233,7 @@ def make_batch(policy: Policy, critic: Critic, rollout: solorl.TeamTransition, a
 
 
 def ppo_loss(policy: Policy, critic: Critic, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """PPO's loss, as a mean over the agents that acted, and what to log of it."""
+    """Returns PPO's loss, averaged over the agents that acted, and its metrics."""
     weight = batch.present / batch.present.sum()
     log_prob, entropies = policy.log_prob_and_entropy(batch.obs, batch.action, batch.mask)
     log_ratio = torch.where(batch.present, log_prob - batch.log_prob, 0.0)
@@ -282,7 +281,7 @@ def train(args: Args) -> solorl.Result:
                 if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
                     break
 
-            # Only now, so that the update saw each observation just as the acting policy did.
+            # Updated last, so that training normalises observations exactly as the rollout did.
             critic.states.update(rollout.state)
             for group in policy.groups:
                 own = solorl.agents_obs(rollout.obs, group.spaces, group.rows)

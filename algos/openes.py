@@ -3,10 +3,9 @@
 Salimans et al., 2017, "Evolution Strategies as a Scalable Alternative to Reinforcement Learning" (arXiv:1703.03864),
 with its mirrored sampling, centred ranks, Adam and weight decay.
 
-Departures from the paper: the population is far smaller, and the noise and the step larger to suit that. Observations
-are standardised by running statistics and clipped to +-10. The last layer starts at zero, and equal returns
-share a rank. Actions get no noise and are not binned, a discrete one is the largest output, and episodes are not cut
-short.
+Departures from the paper: the population is far smaller, with larger noise and learning rate to suit. Observations are
+standardised by running statistics and clipped to +-10. The last layer starts at zero, and tied returns share a rank.
+Actions get no noise or binning, a discrete action is the argmax of the outputs, and episodes are not cut short.
 
     python algos/openes.py --env-id CartPole-v1
 """
@@ -35,7 +34,7 @@ class Args(solorl.Args):
     total_timesteps: Count = 2_000_000
     """the budget, in steps summed over environments"""
     num_envs: Count = 64
-    """parallel environments; with fewer than the population, members take turns"""
+    """parallel environments; if fewer than the population, members wait for a free one"""
     population_size: Repeats = 64
     """episodes in a generation, in mirrored pairs"""
     noise_std: NonNegative = 0.05
@@ -43,7 +42,7 @@ class Args(solorl.Args):
     learning_rate: NonNegative = 0.02
     """Adam's learning rate"""
     weight_decay: NonNegative = 0.005
-    """the pull of the weights towards zero, as a term of the gradient"""
+    """the L2 coefficient, added to the gradient"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
     hidden_size: Width = 64
@@ -69,7 +68,7 @@ def network(inputs: int, outputs: int, args: Args) -> nn.Sequential:
 
 
 class Policy(nn.Module):
-    """A deterministic actor, or `members` of them side by side. `stochastic` changes nothing."""
+    """A deterministic actor, or `members` of them stacked. `stochastic` has no effect."""
 
     def __init__(self, spaces: solorl.Spaces, args: Args, members: int = 1) -> None:
         super().__init__()
@@ -78,11 +77,11 @@ class Policy(nn.Module):
         self.actor = solorl.stacked([network(spaces.obs_size, self.distribution.size, args) for _ in range(members)])
 
     def forward(self, obs: Tensor) -> Tensor:
-        """The first member's logits, or its action in units where the bounds are -1 and 1."""
+        """The first member's logits, or its action rescaled to [-1, 1]."""
         return self.actor(self.normalizer(obs)[None])[0]
 
     def each_member(self, obs: Tensor, mask: Tensor | None = None) -> Tensor:
-        """From [member, observation] to each one's action."""
+        """Maps [member, observation] to [member, action]."""
         return self.distribution.draw(self.actor(self.normalizer(obs)[:, None])[:, 0], mask)
 
     def act(
@@ -92,12 +91,12 @@ class Policy(nn.Module):
 
 
 def centred_ranks(returns: Tensor) -> Tensor:
-    """From -0.5 for the lowest to 0.5 for the highest. Equal returns share a rank, or order would pass for merit."""
+    """From -0.5 for the lowest to 0.5 for the highest. Ties share a rank, so that their order adds no gradient."""
     return (returns[:, None] - returns).sign().sum(1) / (2 * (len(returns) - 1))
 
 
 def search_gradient(returns: Tensor, noise: Tensor) -> Tensor:
-    """sum_i F_i noise_i / n, with ranks for F: the paper's algorithm 1, less a constant that Adam would cancel."""
+    """sum_i F_i noise_i / n, with ranks for F: the paper's algorithm 1. Adam makes its 1 / sigma unnecessary."""
     return centred_ranks(returns) @ noise / len(noise)
 
 

@@ -1,14 +1,15 @@
-"""Population-based training of PPO: members learn side by side, and losers take over the winners' state.
+"""Population-based training of PPO: members train in parallel, and worse ones copy the state of better ones.
 
-Jaderberg et al., 2017, "Population Based Training of Neural Networks" (arXiv:1711.09846), is --strategy truncation.
---strategy cso moves hyperparameters as the competitive swarm of Cheng and Jin, 2015, does, without its pull to the
-mean. Each member is the PPO of Schulman et al., 2017, with no schedule but the one that the exchanges make.
+Jaderberg et al., 2017, "Population Based Training of Neural Networks" (arXiv:1711.09846), is --strategy truncation. The
+default, --strategy cso, moves hyperparameters by the competitive swarm optimiser of Cheng and Jin, 2015. Each member
+runs PPO (Schulman et al., 2017).
 
-Departures from the papers: all members are ranked at once, by their training episodes, and a perturbation's factor is
-drawn from a range. A round starts new episodes, so that each return is of one line of weights. Each member standardises
-its observations and advantages, normalises its rewards and clips its gradient, and has small networks that start
-orthogonal. Scaled observations are clipped to +-10, Adam's epsilon is 1e-5, and a Gaussian lives in units where the
-action bounds are -1 and 1. A short budget, of which each member has only a share, gets more epochs.
+Departures from the papers: all members are ranked at once, by training return. Each round starts new episodes, so none
+spans an exchange. The perturbation factor is sampled from a range, and the swarm has no pull towards the mean.
+Hyperparameters change only in exchanges, with no annealing. Each member standardises its observations (clipped to +-10)
+and advantages, and clips its gradient. Rewards are normalised by statistics of the whole population. The networks are
+small, with orthogonal initialisation, Adam's epsilon is 1e-5, and continuous actions are rescaled to [-1, 1]. A short
+budget gets more epochs, as each member has only a share of it.
 
     python algos/pbt_ppo.py --strategy cso --env-id Walker2d-v3 --env-backend envpool
 """
@@ -30,7 +31,7 @@ SCRIPT = solorl.Script(
     masks=True,
 )
 
-# Where a hyperparameter lives: the log of its value, or for these two the g in 1 - exp(-g).
+# The search space is log(value), or -log(1 - value) for the two HORIZONS.
 NAMES = ("learning_rate", "clip_coef", "ent_coef", "vf_coef", "gamma", "gae_lambda")
 HORIZONS = NAMES[-2:]
 
@@ -44,15 +45,15 @@ class Args(solorl.Args):
     population_size: Repeats = 8
     """the number of agents in the population"""
     num_envs: Count = 64
-    """environments over all members, rounded up so that each has as many"""
+    """parallel environments over all members, rounded up to a multiple of --population-size"""
     strategy: Literal["cso", "truncation", "none"] = "cso"
-    """how members exchange: in random pairs, from the best fifth to the worst, or not at all"""
+    """who copies whom: in cso the loser of each random pair, in truncation the worst 20% from the best 20%"""
     round_rollouts: Count = 4
-    """rollouts in a round, and more until every environment has finished an episode"""
+    """rollouts between exchanges; a round is extended until every environment has finished an episode"""
     warmup_rounds: Whole = 2
-    """rounds that end with no exchange"""
+    """initial rounds with no exchange"""
     perturbation: NonNegative = 2.0
-    """truncation: a copied hyperparameter, or 1 - gamma and 1 - lambda, is multiplied or divided by up to this"""
+    """truncation: the largest factor by which a copied hyperparameter (or 1 - gamma, 1 - lambda) is perturbed"""
     learning_rate_range: tuple[float, float] = (3e-5, 3e-3)
     """the range of the learning rate"""
     clip_coef_range: tuple[float, float] = (0.05, 0.4)
@@ -70,7 +71,7 @@ class Args(solorl.Args):
     num_minibatches: Count = 4
     """minibatches that each member's rollout is split into"""
     update_epochs: Repeats = solorl.by_budget(4, under=4_000_000, towards=12)
-    """passes over each rollout; goes linearly to 12 for budgets under 4,000,000"""
+    """passes over each rollout; for budgets under 4,000,000 the default rises linearly to 12"""
     max_grad_norm: NonNegative = 0.5
     """clip the norm of each member's gradient, of actor and critic together, to this; 0 turns clipping off"""
     target_kl: NonNegative | None = None
@@ -121,7 +122,7 @@ class Networks(nn.Sequential):
 
 
 class Policy(nn.Module):
-    """One member, as the model holds it, or the whole population."""
+    """One member, as in the saved model, or the whole population."""
 
     def __init__(self, spaces: solorl.Spaces, args: Args, members: int = 1) -> None:
         super().__init__()
@@ -146,7 +147,7 @@ class Policy(nn.Module):
 
 
 class Swarm(nn.Module):
-    """The members' hyperparameters, as [hyperparameter, member]. An exchange gives whose state each goes on from."""
+    """The hyperparameters, as [hyperparameter, member]. `compete` and `truncate` return whom each member copies."""
 
     def __init__(self, args: Args) -> None:
         super().__init__()
@@ -169,7 +170,7 @@ class Swarm(nn.Module):
         return torch.arange(len(returns)).index_put((loser,), winner)
 
     def truncate(self, returns: Tensor, perturbation: float) -> Tensor:
-        fifth, shuffled = max(1, round(len(returns) / 5)), torch.randperm(len(returns))  # so that ties fall at random
+        fifth, shuffled = max(1, round(len(returns) / 5)), torch.randperm(len(returns))  # breaks ties at random
         ranking = shuffled[returns[shuffled].argsort(descending=True)]
         loser, winner = ranking[fifth:][-fifth:], ranking[torch.randint(fifth, (min(fifth, len(returns) - 1),))]
         log_factor = math.log(perturbation) * (2 * torch.rand(len(NAMES), len(loser)) - 1)
@@ -188,7 +189,7 @@ class Batch:
 
 
 def collect(population: Policy, envs: solorl.Envs, obs: Tensor, args: Args) -> tuple[solorl.Transition, Tensor]:
-    """A rollout of [num_steps, env, member] transitions, and the observation to go on from."""
+    """Returns a rollout of [num_steps, env, member] transitions, and the next observation."""
     transitions, by_member = [], (-1, args.population_size)
     with torch.inference_mode():
         for _ in range(args.num_steps):
@@ -204,7 +205,7 @@ def collect(population: Policy, envs: solorl.Envs, obs: Tensor, args: Args) -> t
 def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, gamma: Tensor, lam: Tensor) -> Tensor:
     """A_t = delta_t + gamma lam A_{t+1}, where delta_t = r_t + gamma V(s_{t+1}) - V(s_t). Shapes: [time, env, member].
 
-    Only a termination drops V(s_{t+1}). Any ending stops the sum, since the next row is another episode.
+    Only a termination drops V(s_{t+1}). Termination or truncation stops the sum, as a new episode follows.
     """
     delta = rollout.reward + gamma * next_value * ~rollout.terminated - value
     decay = gamma * lam * ~(rollout.terminated | rollout.truncated)
@@ -229,7 +230,7 @@ def make_batch(population: Policy, critic: Networks, rollout: solorl.Transition,
 def population_loss(
     population: Policy, critic: Networks, batch: Batch, hyper: dict[str, Tensor]
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The sum of the members' PPO losses, so that each gets the gradient it would get alone, and each one's terms."""
+    """Returns the sum of the members' PPO losses, which keeps their gradients independent, and per-member metrics."""
     x = population.normalizer(batch.obs)
     log_prob, entropy = population.distribution.log_prob_and_entropy(population.actor(x), batch.action, batch.mask)
     log_ratio = log_prob - batch.log_prob
@@ -273,7 +274,7 @@ def train(args: Args) -> solorl.Result:
                     kl, metrics = update(minibatch)
                     run.log(metrics)
                 if args.target_kl is not None:
-                    rates *= kl <= args.target_kl  # a member whose rate is 0 rests
+                    rates *= kl <= args.target_kl  # a learning rate of 0 skips that member's updates
                     if not rates.any():
                         break
             population.normalizer.update(rollout.obs)
@@ -289,7 +290,7 @@ def train(args: Args) -> solorl.Result:
                 for tensor in state:
                     tensor.detach().copy_(tensor.detach()[source])
                 rollouts_in_round.zero_()
-            if not (rollouts_in_round and lineage):  # the model is the member that was last seen to be best
+            if not (rollouts_in_round and lineage):  # the saved policy is the latest round's best member
                 for own, all_members in zip(policy.member_state(), population.member_state(), strict=True):
                     own.detach().copy_(all_members.detach()[lineage.best])
             if not rollouts_in_round:

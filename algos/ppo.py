@@ -1,15 +1,14 @@
-"""Proximal Policy Optimization for any actions, with defaults for discrete ones.
+"""Proximal Policy Optimization for any action space, with defaults for discrete actions.
 
-Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.06347), with the advantages of
-Schulman et al., 2016, "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (arXiv:1506.02438).
+Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.06347), with GAE from Schulman et al.,
+2016, "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (arXiv:1506.02438).
 
-Departures from the paper: observations are standardised and clipped to +-10, rewards are normalised, advantages are
-standardised, the gradient is clipped and the discount factor may start low, with a larger entropy bonus; each has a
-flag. Actor and critic are separate MLPs that start orthogonal, on one encoder for any images. Adam's epsilon is 1e-5,
-and only the learning rate is annealed, not the clip range. The parts of an action are drawn independently. The defaults
-are retuned for small tasks; the paper's for discrete actions are --num-envs 8 --num-steps 128 --update-epochs 3
---learning-rate 2.5e-4 --gamma 0.99 --gamma-warmup 0 --gae-lambda 0.95 --clip-coef 0.1 --vf-coef 1. The encoder's
-features are scaled by 0.25.
+Departures from the paper: observations are standardised and clipped to +-10, rewards and advantages are normalised, the
+gradient norm is clipped, and gamma warms up, with a larger entropy bonus meanwhile; each has a flag. Actor and critic
+are separate MLPs with orthogonal initialisation. An image encoder (output scaled by 0.25) is shared. Adam's epsilon is
+1e-5, and the clip range is not annealed. Action components are sampled independently, and continuous ones are rescaled
+to [-1, 1]. The defaults are retuned for small tasks; the paper's for discrete actions are --num-envs 8 --num-steps 128
+--update-epochs 3 --learning-rate 2.5e-4 --gamma 0.99 --gamma-warmup 0 --gae-lambda 0.95 --clip-coef 0.1 --vf-coef 1.
 
     python algos/ppo.py --env-id CartPole-v1
 """
@@ -37,7 +36,7 @@ SCRIPT = solorl.Script(
 
 @dataclass(kw_only=True)
 class Args(solorl.Args):
-    """PPO for any actions. For continuous ones, ppo_continuous.py has better defaults."""
+    """PPO for any action space. For continuous actions, ppo_continuous.py has better defaults."""
 
     num_envs: Count = 16
     """parallel environments"""
@@ -136,11 +135,11 @@ class Batch:
 
 
 def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> tuple[solorl.Transition, Tensor]:
-    """A rollout of [num_steps, num_envs] transitions, and the observation to go on from."""
+    """Returns a rollout of [num_steps, num_envs] transitions, and the next observation."""
     transitions = []
     with torch.inference_mode():
         for _ in range(num_steps):
-            action = policy.distribution.draw(policy(obs), envs.mask, stochastic=True)  # stored as drawn
+            action = policy.distribution.draw(policy(obs), envs.mask, stochastic=True)  # stored unclipped
             step = envs.step(policy.distribution.to_bounds(action))
             transitions.append(step.transition(obs, action))
             obs = step.obs
@@ -148,9 +147,9 @@ def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> t
 
 
 def discount(step: int, progress: float, args: Args) -> float:
-    """The horizon 1 / (1 - gamma) grows geometrically from 10 steps.
+    """Gamma during its warm-up: the horizon 1 / (1 - gamma) grows geometrically from 10 steps.
 
-    A long one teaches a clumsy policy to terminate, and so escape its costs, and drowns an action's effect in noise.
+    Early on, a long horizon teaches a poor policy to terminate to avoid negative rewards, and makes advantages noisy.
     """
     left = max(0, 1 - max(step / args.gamma_warmup, progress / 0.75)) if args.gamma_warmup else 0
     return min(args.gamma, 1 - (1 - args.gamma) ** (1 - left) / 10**left)
@@ -171,7 +170,7 @@ def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, ga
 
 @torch.no_grad()
 def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, gamma: float, args: Args) -> Batch:
-    """Nothing has changed since the rollout, so its values and probabilities can be computed in one go."""
+    """The networks are unchanged since the rollout, so values and log-probabilities are computed in one batch."""
     features = policy.features(rollout.obs)
     value, next_value = critic(features).squeeze(-1), critic(policy.features(rollout.next_obs)).squeeze(-1)
     advantage = advantages(rollout, value, next_value, gamma, args.gae_lambda)
@@ -185,7 +184,7 @@ def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, ga
 def ppo_loss(
     policy: Policy, critic: nn.Module, batch: Batch, args: Args, ent_scale: Tensor | float = 1.0
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The negative of the paper's equation 9, and what to log of it."""
+    """Returns the loss (the negative of PPO's equation 9) and its metrics."""
     features = policy.features(batch.obs)
     log_prob, entropy = policy.log_prob_and_entropy(features, batch.action, batch.mask)
     log_ratio = log_prob - batch.log_prob
@@ -226,7 +225,7 @@ def train(args: Args) -> solorl.Result:
             gamma = reward_normalizer.gamma = discount(run.step, run.progress, args)
             rollout.reward = reward_normalizer(rollout)
             batch = make_batch(policy, critic, rollout, gamma, args)
-            # A short horizon makes light of terminating, so the policy must not settle yet where that is a risk.
+            # A low gamma understates the cost of terminating, so keep exploring while terminations are common.
             ent_scale = 1 + 200 * (2 * rollout.terminated.float().mean()).clamp(max=args.gamma - gamma)
 
             for _ in range(args.update_epochs):
@@ -236,7 +235,7 @@ def train(args: Args) -> solorl.Result:
                 if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
                     break
 
-            # Only now, so that the update saw each observation just as the acting policy did.
+            # Updated last, so that training normalises observations exactly as the rollout did.
             policy.normalizer.update(rollout.obs)
     return run.result
 

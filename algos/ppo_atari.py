@@ -1,17 +1,15 @@
 """Proximal Policy Optimization from pixels, for Atari games and other images with Discrete actions.
 
 Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.06347), with the hyperparameters of its
-table 5 and the advantages of Schulman et al., 2016 (arXiv:1506.02438).
+table 5 and GAE (Schulman et al., 2016, arXiv:1506.02438). Under torchrun, the processes split the environments and each
+minibatch, so the hyperparameters keep their meaning.
 
-Departures from the paper: actor and critic share the larger network of Mnih et al., 2015, which starts orthogonal, and
-Adam's epsilon is 1e-5. Rewards are normalised, and are clipped first only in Atari games; --no-norm-reward only clips
-them. A short budget gets shorter rollouts, a shorter horizon and larger steps. Advantages are standardised, the
-gradient is clipped and each life starts with FIRE; each of these has a flag.
-
-The learning rate and the clip range fall over the paper's 10 million steps even if the budget is smaller, so a run of a
-million steps is the start of a long one.
-
-Under torchrun, the processes share out the environments and each minibatch, so the hyperparameters mean the same.
+Departures from the paper: actor and critic share the larger network of Mnih et al., 2015, with orthogonal
+initialisation, and Adam's epsilon is 1e-5. Rewards are normalised, after clipping in Atari games only; --no-norm-reward
+clips them in any task. Advantages are standardised, the gradient norm is clipped and each life starts with FIRE; each
+has a flag. A short budget gets shorter rollouts, a lower gamma, a higher learning rate and a wider clip range. The
+learning rate and clip range are still annealed over the paper's 10 million steps, so a million-step run is the start of
+a full one.
 
     python algos/ppo_atari.py --env-id BreakoutNoFrameskip-v4
 """
@@ -44,21 +42,21 @@ class Args(solorl.PixelArgs):
     num_envs: Count = 8
     """parallel environments, over all processes"""
     num_steps: Size = solorl.by_budget(128, under=500_000, towards=8)
-    """steps from each environment in a rollout; goes linearly to 8 for budgets under 500,000"""
+    """steps from each environment in a rollout; for budgets under 500,000 the default falls linearly to 8"""
     num_minibatches: Count = 4
     """minibatches that a rollout is split into"""
     update_epochs: Repeats = 3
     """passes over each rollout"""
     learning_rate: NonNegative = solorl.by_budget(2.5e-4, under=500_000, towards=7e-4)
-    """Adam's learning rate; goes linearly to 7e-4 for budgets under 500,000"""
+    """Adam's learning rate; for budgets under 500,000 the default rises linearly to 7e-4"""
     anneal_lr: bool = True
     """lower the learning rate linearly to zero"""
     gamma: Fraction = solorl.by_budget(0.99, under=500_000, towards=0.965)
-    """the discount factor; goes linearly to 0.965 for budgets under 500,000"""
+    """the discount factor; for budgets under 500,000 the default falls linearly to 0.965"""
     gae_lambda: Fraction = 0.95
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     clip_coef: NonNegative = solorl.by_budget(0.1, under=500_000, towards=0.2)
-    """the clip range of the probability ratio around 1; goes linearly to 0.2 for budgets under 500,000"""
+    """the clip range of the probability ratio; for budgets under 500,000 the default rises linearly to 0.2"""
     anneal_clip: bool = True
     """lower --clip-coef linearly to zero"""
     anneal_steps: Count = 10_000_000
@@ -82,7 +80,7 @@ class Args(solorl.PixelArgs):
 
 
 def convolutions(spaces: solorl.Spaces) -> tuple[nn.Sequential, int]:
-    """The three layers of Mnih et al., 2015, and how many features they give."""
+    """Returns the three convolutions of Mnih et al., 2015, and their output size."""
     layers = nn.Sequential(
         nn.Conv2d(spaces.obs_shape[0], 32, 8, stride=4),
         nn.ReLU(),
@@ -96,7 +94,7 @@ def convolutions(spaces: solorl.Spaces) -> tuple[nn.Sequential, int]:
 
 
 def brightness(frames: Tensor) -> Tensor:
-    """From uint8 to between 0 and 1, laid out as convolutions run fastest."""
+    """Scales uint8 frames to [0, 1], in the channels-last layout that convolutions run fastest on."""
     return frames.contiguous(memory_format=torch.channels_last).float().div_(255)
 
 
@@ -162,7 +160,7 @@ def collect(
 
 @torch.no_grad()
 def next_values(policy: Policy, rollout: solorl.Transition, value: Tensor) -> Tensor:
-    """V(s_{t+1}) is the next row's value, except at a time limit and in the last row. Only those need the network."""
+    """V(s_{t+1}). It reuses the next step's value, so only truncations and the last step need a forward pass."""
     unknown = rollout.truncated.clone()
     unknown[-1] = True
     return value.roll(-1, 0).masked_scatter(unknown, policy.logits_and_value(rollout.next_obs[unknown])[1])
@@ -182,14 +180,14 @@ def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, ga
 
 
 def standardise(advantage: Tensor, run: solorl.Run) -> Tensor:
-    """By the mean and the deviation over all processes."""
+    """Uses the mean and standard deviation over all processes."""
     (mean,) = run.average([advantage.mean()])
     (variance,) = run.average([(advantage - mean).square().mean()])
     return (advantage - mean) / (variance.sqrt() + 1e-30)
 
 
 def ppo_loss(policy: Policy, batch: Batch, clip_coef: Tensor, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The negative of the paper's equation 9, and what to log of it."""
+    """Returns the loss (the negative of PPO's equation 9) and its metrics."""
     logits, value = policy.logits_and_value(batch.obs)
     log_prob, entropies = policy.distribution.log_prob_and_entropy(logits, batch.action, batch.mask)
     log_ratio, entropy = log_prob - batch.log_prob, entropies.mean()
@@ -226,7 +224,7 @@ def train(args: Args) -> solorl.Result:
             left = 1 - run.progress * min(1, args.total_timesteps / args.anneal_steps)
             if args.anneal_lr:
                 solorl.scale_lr(optimizer, left)
-            # A tensor, as a compiled update would be compiled again for each new number.
+            # A tensor, since each new float would recompile the update.
             clip_coef = torch.tensor(args.clip_coef * (left if args.anneal_clip else 1), device=run.device)
             rollout, log_prob, value, obs = collect(policy, envs, obs, args.num_steps)
             rollout.reward = reward_normalizer(rollout, run.average)

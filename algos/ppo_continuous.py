@@ -1,16 +1,15 @@
 """Proximal Policy Optimization with a Gaussian policy, for Box actions.
 
-Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.06347), with the advantages of
-Schulman et al., 2016, "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (arXiv:1506.02438).
+Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.06347), with GAE from Schulman et al.,
+2016, "High-Dimensional Continuous Control Using Generalized Advantage Estimation" (arXiv:1506.02438).
 
-Departures from the paper: observations are standardised and clipped to +-10, rewards are normalised, advantages are
-standardised, the gradient is clipped, the discount factor may start low and the learning rate falls to zero; each has a
-flag. Weights start orthogonal, Adam's epsilon is 1e-5, and the Gaussian lives in units where the action bounds are -1
-and 1. Actor and critic share one encoder for any images. With --noise-correlation, the early exploration noise is
-doubled and correlated in time, which biases the gradient meanwhile (Hollenstein et al., 2024, arXiv:2312.11091, use a
-milder correlation throughout). The defaults are retuned for speed and score; the paper's MuJoCo hyperparameters are
---num-envs 1 --num-steps 2048 --num-minibatches 32 --update-epochs 10 --learning-rate 3e-4 --no-anneal-lr --gamma 0.99
---gamma-warmup 0 --gae-lambda 0.95 --activation tanh. The encoder's features are scaled by 0.25.
+Departures from the paper: observations are standardised and clipped to +-10, rewards and advantages are normalised, the
+gradient norm is clipped, gamma warms up and the learning rate is annealed; each has a flag. Initialisation is
+orthogonal, Adam's epsilon is 1e-5, and actions are rescaled to [-1, 1]. An image encoder (output scaled by 0.25) is
+shared. --noise-correlation doubles the early exploration noise and correlates it in time, which biases those updates
+(Hollenstein et al., 2024, arXiv:2312.11091, use a milder correlation throughout). The defaults are retuned for speed
+and score; the paper's for MuJoCo are --num-envs 1 --num-steps 2048 --num-minibatches 32 --update-epochs 10
+--learning-rate 3e-4 --no-anneal-lr --gamma 0.99 --gamma-warmup 0 --gae-lambda 0.95 --activation tanh.
 
     python algos/ppo_continuous.py --env-id Hopper-v5
 """
@@ -81,7 +80,7 @@ class Args(solorl.Args):
     init_log_std: float = -0.5
     """the initial log of the policy's standard deviation"""
     noise_correlation: Fraction = 0.0
-    """for rewards that are hard to find, double the early noise and give it this correlation in time, such as 0.97"""
+    """for sparse rewards, double the early exploration noise and give it this autocorrelation, such as 0.97"""
     exploration_steps: Count = 30_000
     """--noise-correlation applies until this step"""
 
@@ -100,7 +99,7 @@ def network(inputs: int, outputs: int, args: Args, output_gain: float) -> nn.Seq
 
 
 class Policy(nn.Module):
-    """A Gaussian whose mean depends on the observation and whose deviation does not."""
+    """A Gaussian with a state-independent standard deviation."""
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
@@ -118,7 +117,7 @@ class Policy(nn.Module):
         return self.actor(self.features(obs))
 
     def noise(self, *shape: int) -> Tensor:
-        """What to add to [*shape] means to get draws from the Gaussian."""
+        """Noise that turns [*shape] means into samples from the Gaussian."""
         return self.log_std.exp() * torch.randn(*shape, len(self.log_std), device=self.log_std.device)
 
     def log_prob_and_entropy(self, features: Tensor, action: Tensor) -> tuple[Tensor, Tensor]:
@@ -143,17 +142,17 @@ class Batch:
 
 
 def correlate(noise: Tensor, rho: float) -> None:
-    """x_t = rho x_{t-1} + sqrt(1 - rho^2) noise_t along the first axis, so that each x_t keeps the same Gaussian."""
+    """x_t = rho x_{t-1} + sqrt(1 - rho^2) noise_t along the first axis, in place. The variance is unchanged."""
     for t in range(1, len(noise)):
         noise[t] = rho * noise[t - 1] + math.sqrt(1 - rho**2) * noise[t]
 
 
 def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, noises: Tensor) -> tuple[solorl.Transition, Tensor]:
-    """A rollout with a transition for each of the [num_steps, num_envs] noises, and the observation to go on from."""
+    """Returns a rollout that explores with the [num_steps, num_envs] `noises`, and the next observation."""
     transitions = []
     with torch.inference_mode():
         for noise in noises:
-            action = policy(obs) + noise  # stored unclipped, as that is what the Gaussian drew
+            action = policy(obs) + noise  # stored unclipped, to match its log-probability
             step = envs.step(policy.to_bounds(action))
             transitions.append(step.transition(obs, action))
             obs = step.obs
@@ -161,10 +160,10 @@ def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, noises: Tensor) -> t
 
 
 def discount(step: int, progress: float, terminated: Tensor, longest_episode: int, args: Args) -> float:
-    """A long horizon 1 / (1 - gamma) teaches a clumsy policy to terminate, and drowns an action's effect in noise.
+    """Gamma during its warm-up: the horizon 1 / (1 - gamma) grows geometrically from 10 steps.
 
-    So it grows geometrically from 10 steps. A short one makes a slow task short-sighted, so it is at least a tenth of
-    the longest episode, or half the steps between a rollout's terminations if that is less.
+    Early on, a long horizon teaches a poor policy to terminate, and makes advantages noisy. A short one is myopic on
+    slow tasks, so its floor is a tenth of the longest episode, or half the mean steps between terminations if less.
     """
     left = max(0, 1 - max(step / args.gamma_warmup, progress / 0.75)) if args.gamma_warmup else 0
     rising = 1 - (1 - args.gamma) ** (1 - left) / 10**left
@@ -187,7 +186,7 @@ def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, ga
 
 @torch.no_grad()
 def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, gamma: float, args: Args) -> Batch:
-    """Nothing has changed since the rollout, so its values and probabilities can be computed in one go."""
+    """The networks are unchanged since the rollout, so values and log-probabilities are computed in one batch."""
     features = policy.features(rollout.obs)
     value, next_value = critic(features).squeeze(-1), critic(policy.features(rollout.next_obs)).squeeze(-1)
     advantage = advantages(rollout, value, next_value, gamma, args.gae_lambda)
@@ -199,7 +198,7 @@ def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, ga
 
 
 def ppo_loss(policy: Policy, critic: nn.Module, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The negative of the paper's equation 9, and what to log of it."""
+    """Returns the loss (the negative of PPO's equation 9) and its metrics."""
     features = policy.features(batch.obs)
     log_prob, entropy = policy.log_prob_and_entropy(features, batch.action)
     log_ratio = log_prob - batch.log_prob
@@ -239,7 +238,7 @@ def train(args: Args) -> solorl.Result:
             noises = policy.noise(args.num_steps, envs.num_envs).detach()
             if args.noise_correlation and run.step < args.exploration_steps:
                 correlate(noises, args.noise_correlation)
-                noises *= 2  # so that a reward is found before the policy learns to cancel the noise
+                noises *= 2  # to find a reward before the policy learns to cancel the noise
             rollout, obs = collect(policy, envs, obs, noises)
             gamma = discount(run.step, run.progress, rollout.terminated, envs.longest_episode, args)
             reward_normalizer.gamma = gamma
@@ -253,7 +252,7 @@ def train(args: Args) -> solorl.Result:
                 if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
                     break
 
-            # Only now, so that the update saw each observation just as the acting policy did.
+            # Updated last, so that training normalises observations exactly as the rollout did.
             policy.normalizer.update(rollout.obs)
     return run.result
 

@@ -1,15 +1,15 @@
-"""PPO with the intrinsic curiosity module, for rewards that are hard to find.
+"""PPO with the intrinsic curiosity module, for sparse rewards.
 
 Pathak et al., 2017, "Curiosity-driven Exploration by Self-supervised Prediction" (arXiv:1705.05363): the bonus is a
-forward model's error, in features that an inverse model learns by telling the action from two observations.
+forward model's prediction error, in features learned by an inverse dynamics model.
 
-Departures from the paper: the learner is PPO and not A3C, and has no memory. The bonus is standardised over each
-rollout, so that it neither rewards staying alive nor fades as the model learns, and its weight falls to zero instead.
-As in Burda et al., 2019 (arXiv:1808.04355), the forward loss does not train the features, which it would shrink. So the
-two losses share no weights, and need no beta. The features are normalised, so that their growth is no surprise, and the
-forward model predicts their change. The networks are small MLPs after any images' encoder. The module standardises its
-observations whatever --norm-obs says, and sees continuous actions as drawn, before they are clipped. The rest are those
-of ppo.py, but the policy takes one-hot observations as they are. The encoder's features are scaled by 0.25.
+Departures from the paper: feed-forward PPO replaces recurrent A3C. The bonus is standardised per rollout, so it neither
+rewards survival nor fades as the model learns; its weight is annealed to zero instead. As in Burda et al., 2019
+(arXiv:1808.04355), the forward loss does not train the features, which it would shrink, so the two losses need no beta.
+The features are layer-normalised, so that their growth earns no bonus, and the forward model predicts their change. The
+networks are small MLPs, after an encoder for images (output scaled by 0.25). The module always standardises its
+observations, and sees continuous actions before clipping. The other departures are ppo.py's, except that gamma has no
+warm-up and the policy does not standardise one-hot observations.
 
     python algos/ppo_icm.py --env-id benchmarks.sparse_tasks:Lock-v0
 """
@@ -48,11 +48,11 @@ class Args(solorl.Args):
     learning_rate: NonNegative = 1e-3
     """Adam's learning rate"""
     anneal_lr: bool = True
-    """lower the learning rate of actor and critic linearly to zero; the curiosity module's stays constant"""
+    """lower the learning rate of actor and critic linearly to zero; that of the curiosity model stays constant"""
     gamma: Fraction = 0.99
     """the discount factor"""
     int_coef: NonNegative = 0.1
-    """the initial weight of the standardised bonus, which is added to the reward; it is 0 by 60% of the budget"""
+    """the initial weight of the standardised curiosity bonus in the reward; it falls to 0 at 60% of the budget"""
     gae_lambda: Fraction = 0.95
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     clip_coef: NonNegative = 0.2
@@ -125,12 +125,12 @@ class Curiosity(nn.Module):
         self.normalizer, encoder, size = solorl.ObsNormalizer(spaces), solorl.Encoder(spaces), args.hidden_size
         layers = network(encoder.size, size, args, output_gain=1.0)
         self.embed = nn.Sequential(encoder, layers, nn.LayerNorm(size, elementwise_affine=False))
-        self.distribution = solorl.ActionDistribution(spaces).requires_grad_(False)  # continuous: a squared error
+        self.distribution = solorl.ActionDistribution(spaces).requires_grad_(False)  # a fixed std gives an MSE
         self.inverse_model = network(2 * size, self.distribution.size, args, output_gain=1.0)
         self.forward_model = network(size + self.distribution.size, size, args, output_gain=1.0)
 
     def forward(self, obs: Tensor, action: Tensor, next_obs: Tensor) -> tuple[Tensor, Tensor]:
-        """The forward model's error, which is the bonus (the paper's equations 5 and 6), and the inverse model's."""
+        """Returns the forward model's error, which is the bonus (equations 5 and 6), and the inverse model's loss."""
         features, next_features = self.embed(self.normalizer(obs)), self.embed(self.normalizer(next_obs))
         guess = self.inverse_model(torch.cat([features, next_features], -1))
         log_prob, _ = self.distribution.log_prob_and_entropy(guess, action)
@@ -154,11 +154,11 @@ class Batch:
 
 
 def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> tuple[solorl.Transition, Tensor]:
-    """A rollout of [num_steps, num_envs] transitions, and the observation to go on from."""
+    """Returns a rollout of [num_steps, num_envs] transitions, and the next observation."""
     transitions = []
     with torch.inference_mode():
         for _ in range(num_steps):
-            action = policy.distribution.draw(policy(obs), envs.mask, stochastic=True)  # stored as drawn
+            action = policy.distribution.draw(policy(obs), envs.mask, stochastic=True)  # stored unclipped
             step = envs.step(policy.distribution.to_bounds(action))
             transitions.append(step.transition(obs, action))
             obs = step.obs
@@ -180,7 +180,7 @@ def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, ga
 
 @torch.no_grad()
 def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, args: Args) -> Batch:
-    """Nothing has changed since the rollout, so its values and probabilities can be computed in one go."""
+    """The networks are unchanged since the rollout, so values and log-probabilities are computed in one batch."""
     features = policy.features(rollout.obs)
     value, next_value = critic(features).squeeze(-1), critic(policy.features(rollout.next_obs)).squeeze(-1)
     advantage = advantages(rollout, value, next_value, args.gamma, args.gae_lambda)
@@ -192,7 +192,7 @@ def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, ar
 
 
 def ppo_loss(policy: Policy, critic: nn.Module, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The negative of PPO's equation 9, and what to log of it."""
+    """Returns the loss (the negative of PPO's equation 9) and its metrics."""
     features = policy.features(batch.obs)
     log_prob, entropy = policy.log_prob_and_entropy(features, batch.action, batch.mask)
     log_ratio = log_prob - batch.log_prob
@@ -236,7 +236,7 @@ def train(args: Args) -> solorl.Result:
                 solorl.scale_lr(optimizer, 1 - run.progress)
             rollout, obs = collect(policy, envs, obs, args.num_steps)
             curiosity.normalizer.update(rollout.next_obs)
-            with torch.no_grad():  # next_obs is where the action led, and never a reset's start
+            with torch.no_grad():  # next_obs is the true successor, never a reset observation
                 bonus, _ = curiosity(rollout.obs, rollout.action, rollout.next_obs)
             run.log({"charts/intrinsic_reward": bonus.mean()})
             bonus = (bonus - bonus.mean()) / (bonus.std(correction=0) + 1e-30)
@@ -247,7 +247,7 @@ def train(args: Args) -> solorl.Result:
                 for minibatch in solorl.minibatches(batch, args.num_minibatches):
                     run.log(update(minibatch))
 
-            # Only now, so that the update saw each observation just as the acting policy did.
+            # Updated last, so that training normalises observations exactly as the rollout did.
             policy.normalizer.update(rollout.obs)
     return run.result
 

@@ -1,17 +1,16 @@
-"""Proximal Policy Optimization with memory, for tasks where the latest observation is not enough.
+"""Proximal Policy Optimization with an LSTM, for partially observable tasks.
 
-Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.06347), with the LSTM of Hochreiter and
-Schmidhuber, 1997. Actor and critic each have their own. Gradients flow back to the start of the episode, the rollout or
-the minibatch, whichever is nearest, and each such segment starts from the state that it had while acting.
+Schulman et al., 2017, "Proximal Policy Optimization Algorithms" (arXiv:1707.06347), with an LSTM (Hochreiter and
+Schmidhuber, 1997) each for actor and critic. Backpropagation through time stops at the start of an episode, rollout or
+minibatch, and each such segment starts from the LSTM state stored while acting. Segments vary in shape, so --compile
+has no effect.
 
-Departures from the paper: observations are standardised and clipped to +-10, rewards are normalised, advantages are
-standardised, the gradient is clipped and the learning rate falls to zero; each has a flag. The layers after the LSTM
-start orthogonal, Adam's epsilon is 1e-5, and minibatches are whole segments rather than shuffled steps. The parts of an
-action are drawn independently, and a Gaussian lives in units where the action bounds are -1 and 1. Both LSTMs share one
-encoder for any images. The clip range is not annealed. The paper has no recurrent experiments, and the defaults are
-tuned for small tasks. The encoder's features are scaled by 0.25.
-
-The segments change shape from one update to the next, so there is nothing for --compile to do.
+Departures from the paper: observations are standardised and clipped to +-10, rewards and advantages are normalised, the
+gradient norm is clipped and the learning rate is annealed; each has a flag. The clip range is not annealed. The layers
+after the LSTM have orthogonal initialisation, and Adam's epsilon is 1e-5. Minibatches are contiguous segments, not
+shuffled steps. Action components are sampled independently, and continuous ones are rescaled to [-1, 1]. An image
+encoder (output scaled by 0.25) is shared. The paper has no recurrent experiments, and the defaults are tuned for small
+tasks.
 
     python algos/ppo_lstm.py --env-id CartPole-v1
 """
@@ -45,7 +44,7 @@ class Args(solorl.Args):
     num_envs: Count = 16
     """parallel environments"""
     num_steps: Size = 64
-    """steps from each environment in a rollout, and so the furthest that a gradient reaches back"""
+    """steps from each environment in a rollout, which also limits backpropagation through time"""
     num_minibatches: Count = 4
     """minibatches that a rollout is split into"""
     update_epochs: Repeats = 5
@@ -113,7 +112,7 @@ class Recurrent(nn.Module):
         return self.head(hidden), next_state
 
     def over_segments(self, x: Tensor, state: Tensor, first: Tensor) -> Tensor:
-        """The rows are segments laid end to end. `first` marks each one's start, where it takes its `state`."""
+        """`x` is concatenated segments. `first` marks the start of each, where the LSTM takes its stored `state`."""
         return self.head(self.lstm.over_segments(x, state, first))
 
 
@@ -148,7 +147,7 @@ class Batch:
     value_target: Tensor
     mask: Tensor | None
     states: Tensor
-    """The actor's and the critic's before each step, as [..., 2, state]."""
+    """The actor's and the critic's LSTM states before each step, as [..., 2, state]."""
     first: Tensor
 
 
@@ -156,12 +155,12 @@ class Batch:
 def collect(
     policy: Policy, critic: Recurrent, envs: solorl.Envs, obs: Tensor, states: Tensor, num_steps: int
 ) -> tuple[solorl.Transition, Tensor, Tensor, Tensor]:
-    """A rollout of [num_steps, num_envs] transitions and their states, and the observation and states to go on from."""
+    """Returns a [num_steps, num_envs] rollout, its LSTM states, and the next observation and LSTM states."""
     transitions, history = [], []
     for _ in range(num_steps):
         x = policy.features(obs)
         (outputs, actor_state), (_, critic_state) = policy.actor(x, states[:, 0]), critic(x, states[:, 1])
-        action = policy.distribution.draw(outputs, envs.mask, stochastic=True)  # stored as drawn, and so unclipped
+        action = policy.distribution.draw(outputs, envs.mask, stochastic=True)  # stored unclipped
         step = envs.step(policy.distribution.to_bounds(action))
         transitions.append(step.transition(obs, action))
         history.append(states)
@@ -185,7 +184,7 @@ def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, ga
 
 @torch.no_grad()
 def make_batch(policy: Policy, critic: Recurrent, rollout: solorl.Transition, states: Tensor, args: Args) -> Batch:
-    """With its state known, every step can be redone at once. A last observation is valued with its own memory."""
+    """Recomputes all steps at once from their stored states. A final observation is valued with its episode's state."""
     shape, (actor_state, critic_state) = rollout.reward.shape, states.flatten(0, 1).unbind(1)
     x, next_x = (policy.features(obs).flatten(0, 1) for obs in (rollout.obs, rollout.next_obs))
     value, critic_state = critic(x, critic_state)
@@ -202,7 +201,7 @@ def make_batch(policy: Policy, critic: Recurrent, rollout: solorl.Transition, st
 
 
 def minibatches(batch: Batch, count: int) -> Iterator[Batch]:
-    """Lay the environments' steps end to end, in a random order of environments, and cut that into `count`."""
+    """Concatenate the environments' trajectories in random order, and split the result into `count` minibatches."""
     if count > batch.first.numel():
         raise solorl.UserError("--num-minibatches must be at most --num-envs times --num-steps.")
     order = torch.randperm(batch.first.shape[1], device=batch.first.device)
@@ -214,7 +213,7 @@ def minibatches(batch: Batch, count: int) -> Iterator[Batch]:
 
 
 def ppo_loss(policy: Policy, critic: Recurrent, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The negative of the paper's equation 9, and what to log of it."""
+    """Returns the loss (the negative of PPO's equation 9) and its metrics."""
     x = policy.features(batch.obs)
     outputs = policy.actor.over_segments(x, batch.states[:, 0], batch.first)
     value = critic.over_segments(x, batch.states[:, 1], batch.first).squeeze(-1)
@@ -259,7 +258,7 @@ def train(args: Args) -> solorl.Result:
                 if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
                     break
 
-            # Only now, so that the update saw each observation just as the acting policy did.
+            # Updated last, so that training normalises observations exactly as the rollout did.
             policy.normalizer.update(rollout.obs)
     return run.result
 

@@ -1,14 +1,14 @@
-"""PPO with random network distillation, for rewards that are hard to find.
+"""PPO with random network distillation, for sparse rewards.
 
-Burda et al., 2019, "Exploration by Random Network Distillation" (arXiv:1810.12894): the bonus is a predictor's error
-on a fixed random network's output. It has a value head of its own, and its return goes on past an episode's end.
+Burda et al., 2019, "Exploration by Random Network Distillation" (arXiv:1810.12894): the bonus is a predictor's error on
+the output of a fixed random network. It has its own value head, and its return is non-episodic.
 
-Departures from the paper: the networks are small MLPs after any images' encoder, and the predictor has the target's
-design and sees every sample. Its observations are standardised and clipped to +-10, not 5, images are standardised by
-channel and not by pixel, and the statistics start with the first rollout. Rewards are normalised and not clipped. The
-rest are those of ppo.py, but the policy takes one-hot observations as they are. The defaults are retuned for small
-tasks; the paper has --num-envs 128 --num-steps 128 --update-epochs 4 --learning-rate 1e-4 --predictor-lr 1e-4
---clip-coef 0.1 --ent-coef 0.001 --gamma 0.999. The encoder's features are scaled by 0.25.
+Departures from the paper: the networks are small MLPs, after an encoder for images (output scaled by 0.25). The
+predictor has the target's architecture and trains on every sample. Its inputs are standardised (images per channel, not
+per pixel) and clipped to +-10, not 5, with statistics that start at the first rollout. Rewards are normalised, not
+clipped. The other departures are ppo.py's, except that gamma has no warm-up and the policy does not standardise one-hot
+observations. The defaults are retuned for small tasks; the paper's are --num-envs 128 --num-steps 128 --update-epochs 4
+--learning-rate 1e-4 --predictor-lr 1e-4 --clip-coef 0.1 --ent-coef 0.001 --gamma 0.999.
 
     python algos/ppo_rnd.py --env-id benchmarks.sparse_tasks:Lock-v0
 """
@@ -47,9 +47,9 @@ class Args(solorl.Args):
     learning_rate: NonNegative = 1e-3
     """the learning rate of actor and critic"""
     anneal_lr: bool = True
-    """lower the learning rate linearly to zero"""
+    """lower the learning rate of actor and critic linearly to zero; that of the curiosity model stays constant"""
     predictor_lr: NonNegative = 1e-3
-    """the predictor's learning rate; if it is low, the agent lingers in places that it already knows"""
+    """the predictor's learning rate; if it is too low, familiar states keep earning a bonus"""
     gamma: Fraction = 0.99
     """the discount factor"""
     int_gamma: Fraction = 0.99
@@ -125,11 +125,11 @@ class Policy(nn.Module):
 
 
 class Novelty(nn.Module):
-    """The predictor's squared error, which is the bonus and its loss too."""
+    """The predictor's squared error, which is both the bonus and the predictor's loss."""
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
-        self.normalizer = solorl.ObsNormalizer(spaces)  # a random network needs it, whatever --norm-obs says
+        self.normalizer = solorl.ObsNormalizer(spaces)  # always on, as the random target needs standardised inputs
         encoders = solorl.Encoder(spaces), solorl.Encoder(spaces)
         self.predictor, self.target = (nn.Sequential(e, network(e.size, args.hidden_size, args, 1.0)) for e in encoders)
         self.target.requires_grad_(False)
@@ -151,11 +151,11 @@ class Batch:
 
 
 def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> tuple[solorl.Transition, Tensor]:
-    """A rollout of [num_steps, num_envs] transitions, and the observation to go on from."""
+    """Returns a rollout of [num_steps, num_envs] transitions, and the next observation."""
     transitions = []
     with torch.inference_mode():
         for _ in range(num_steps):
-            action = policy.distribution.draw(policy(obs), envs.mask, stochastic=True)  # stored as drawn
+            action = policy.distribution.draw(policy(obs), envs.mask, stochastic=True)  # stored unclipped
             step = envs.step(policy.distribution.to_bounds(action))
             transitions.append(step.transition(obs, action))
             obs = step.obs
@@ -177,7 +177,7 @@ def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, ga
 
 @torch.no_grad()
 def endless_bonuses(novelty: Novelty, rollout: solorl.Transition) -> solorl.Transition:
-    """The rollout with no endings, paid for the novelty of where each action led. That is never a reset's start."""
+    """The rollout as one endless episode, rewarded by the novelty of `next_obs`, which is never a reset observation."""
     never = torch.zeros_like(rollout.terminated)
     return replace(rollout, reward=novelty(rollout.next_obs), terminated=never, truncated=never)
 
@@ -186,10 +186,10 @@ def endless_bonuses(novelty: Novelty, rollout: solorl.Transition) -> solorl.Tran
 def make_batch(
     policy: Policy, critic: nn.Module, rollout: solorl.Transition, bonuses: solorl.Transition, obs: Tensor, args: Args
 ) -> Batch:
-    """The critic's heads value the reward and the bonus. `obs` is the observation that follows the rollout."""
+    """The critic has an extrinsic and an intrinsic head. `obs` is the observation that follows the rollout."""
     features = policy.features(rollout.obs)
     values, reached_values = critic(features), critic(policy.features(rollout.next_obs))
-    following_values = torch.cat([values[1:], critic(policy.features(obs))[None]])  # after an ending, the new start's
+    following_values = torch.cat([values[1:], critic(policy.features(obs))[None]])  # continues across resets
     extrinsic = advantages(rollout, values[..., 0], reached_values[..., 0], args.gamma, args.gae_lambda)
     intrinsic = advantages(bonuses, values[..., 1], following_values[..., 1], args.int_gamma, args.gae_lambda)
     value_target = values + torch.stack([extrinsic, intrinsic], -1)
@@ -255,7 +255,7 @@ def train(args: Args) -> solorl.Result:
                 for minibatch in solorl.minibatches(batch, args.num_minibatches):
                     run.log(update(minibatch))
 
-            # Only now, so that the update saw each observation just as the acting policy did.
+            # Updated last, so that training normalises observations exactly as the rollout did.
             policy.normalizer.update(rollout.obs)
     return run.result
 

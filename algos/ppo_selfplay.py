@@ -1,14 +1,14 @@
-"""PPO that learns a turn-based PettingZoo game by playing itself and its earlier selves.
+"""PPO that learns a turn-based PettingZoo game by playing against itself and its earlier snapshots.
 
-Schulman et al., 2017 (arXiv:1707.06347), with opponents drawn from earlier versions of the policy as in Bansal et al.,
-2018, "Emergent Complexity via Multi-Agent Competition" (arXiv:1710.03748), and the current one for a share of the time
-as in Berner et al., 2019 (arXiv:1912.06680).
+Schulman et al., 2017 (arXiv:1707.06347), against past snapshots as in Bansal et al., 2018, "Emergent Complexity via
+Multi-Agent Competition" (arXiv:1710.03748), and part of the time against the current policy as in Berner et al., 2019
+(arXiv:1912.06680). One policy plays every seat, and learns from one seat per game, in rotation. A step is the learner's
+move plus the replies, so a reward that comes with a reply is credited to that move.
 
-One policy plays every seat, and learns from one seat in each game, in turn. A step is its move and the replies, so a
-reward that comes with a reply belongs to its last move. Departures: each rollout draws one opponent for all games, even
-those under way, and uniformly from the latest snapshots, the first being the starting policy. The entropy bonus is
-large and falls, and the discount is low. The rest are those of ppo.py. Any images go through one encoder, whose
-features are scaled by 0.25.
+Departures from the papers: each rollout picks one opponent for all games, including those in progress. Snapshots are
+sampled uniformly from the latest ones, starting with the initial policy. The entropy bonus is large and annealed, and
+gamma is low. An image encoder (output scaled by 0.25) is shared. The other departures are ppo.py's, without its gamma
+warm-up.
 
     python algos/ppo_selfplay.py --env-id tictactoe_v3
 """
@@ -37,7 +37,7 @@ class Args(solorl.GameArgs):
     total_timesteps: Count = 1_000_000
     """the budget, in moves of the learner summed over games"""
     self_share: Fraction = 0.5
-    """the share of rollouts against the current policy; the others meet a snapshot"""
+    """the fraction of rollouts played against the current policy; the rest are against a snapshot"""
     pool_size: Repeats = 20
     """snapshots of the policy kept as opponents; a new one replaces the oldest"""
     snapshot_frequency: Count = 50_000
@@ -55,15 +55,15 @@ class Args(solorl.GameArgs):
     anneal_lr: bool = True
     """lower the learning rate linearly to zero"""
     gamma: Fraction = 0.8
-    """the discount factor per move of the learner; raise it for games that usually take it over 10 moves"""
+    """the discount factor per move of the learner; raise it if the learner usually makes over 10 moves a game"""
     gae_lambda: Fraction = 0.8
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     clip_coef: NonNegative = 0.2
     """the clip range: how far from 1 a probability ratio may go and still improve the objective"""
     ent_coef: NonNegative = 0.2
-    """the weight of the entropy bonus at the start"""
+    """the initial weight of the entropy bonus"""
     anneal_entropy: bool = True
-    """lower --ent-coef linearly to a tenth of its first value"""
+    """lower --ent-coef linearly to a tenth of its initial value"""
     vf_coef: NonNegative = 0.5
     """the weight of the value loss"""
     max_grad_norm: NonNegative = 0.5
@@ -111,7 +111,7 @@ class Policy(nn.Module):
         return self.encoder(self.normalizer(obs))
 
     def forward(self, obs: Tensor) -> Tensor:
-        """The logits of all parts, side by side."""
+        """The concatenated logits of all parts of the action."""
         return self.actor(self.features(obs))
 
     def log_prob_and_entropy(self, features: Tensor, action: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -135,7 +135,7 @@ class Batch:
 
 
 def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> tuple[solorl.Transition, Tensor]:
-    """A rollout of [num_steps, num_envs] transitions, and the observation to go on from."""
+    """Returns a rollout of [num_steps, num_envs] transitions, and the next observation."""
     transitions = []
     with torch.inference_mode():
         for _ in range(num_steps):
@@ -161,7 +161,7 @@ def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, ga
 
 @torch.no_grad()
 def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, args: Args) -> Batch:
-    """Nothing has changed since the rollout, so its values and probabilities can be computed in one go."""
+    """The networks are unchanged since the rollout, so values and log-probabilities are computed in one batch."""
     features = policy.features(rollout.obs)
     value, next_value = critic(features).squeeze(-1), critic(policy.features(rollout.next_obs)).squeeze(-1)
     advantage = advantages(rollout, value, next_value, args.gamma, args.gae_lambda)
@@ -175,7 +175,7 @@ def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, ar
 def ppo_loss(
     policy: Policy, critic: nn.Module, batch: Batch, ent_coef: Tensor, args: Args
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The negative of the paper's equation 9, and what to log of it."""
+    """Returns the loss (the negative of PPO's equation 9) and its metrics."""
     features = policy.features(batch.obs)
     log_prob, entropy = policy.log_prob_and_entropy(features, batch.action, batch.mask)
     log_ratio = log_prob - batch.log_prob
@@ -213,7 +213,7 @@ def train(args: Args) -> solorl.Result:
         envs.opponent = lambda obs, mask: opponent.act(obs, mask=mask, stochastic=True)[0]
         obs = envs.reset()
         while run.unfinished():
-            snapshots = pool[: run.step // args.snapshot_frequency + 1]  # the later places are not filled yet
+            snapshots = pool[: run.step // args.snapshot_frequency + 1]  # later slots are not filled yet
             opponent = policy if random.random() < args.self_share else random.choice(list(snapshots))
             left = 1 - 0.9 * run.progress if args.anneal_entropy else 1.0
             ent_coef = torch.tensor(args.ent_coef * left, device=run.device)
@@ -230,7 +230,7 @@ def train(args: Args) -> solorl.Result:
                 if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
                     break
 
-            # Only now, so that the update saw each observation just as the acting policy did.
+            # Updated last, so that training normalises observations exactly as the rollout did.
             policy.normalizer.update(rollout.obs)
             for n in run.new_updates(0, args.snapshot_frequency):
                 pool[n % len(pool)].load_state_dict(policy.state_dict())

@@ -1,11 +1,11 @@
-"""Parallelised Q-Network: Q-learning with layer normalisation in place of replay and a target, for Discrete actions.
+"""Parallelised Q-Network: Q-learning with layer normalisation and no replay or target network, for Discrete actions.
 
 Gallici et al., 2025, "Simplifying Deep Temporal Difference Learning" (arXiv:2407.04811).
 
-Departures from the paper: the network is a small MLP after any images' encoder, trained by Adam and not RAdam, and
-running statistics standardise its input, clipped to +-10, where the paper has an optional batch normalisation. Rewards
-are normalised. The squared error has no factor of a half, and the hyperparameters are retuned for small tasks. The
-encoder's features are scaled by 0.25.
+Departures from the paper: the network is a small MLP, after an encoder for images (output scaled by 0.25). Adam
+replaces RAdam. Observations are standardised by running statistics and clipped to +-10, in place of an optional batch
+normalisation. Rewards are normalised. The squared error has no factor of 1/2, and the defaults are retuned for small
+tasks.
 
     python algos/pqn.py --env-id CartPole-v1
 """
@@ -31,7 +31,7 @@ class Args(solorl.Args):
     num_steps: Size = 32
     """steps from each environment in a rollout"""
     batch_size: Size = 128
-    """transitions in each update, roughly; the number of updates per step then does not depend on --num-envs"""
+    """the approximate minibatch size; with it fixed, updates per step do not depend on --num-envs"""
     num_minibatches: Count | None = None
     """minibatches that a rollout is split into, in place of --batch-size"""
     update_epochs: Repeats = 4
@@ -43,13 +43,13 @@ class Args(solorl.Args):
     gamma: Fraction = 0.99
     """the discount factor"""
     q_lambda: Fraction = 0.65
-    """how far returns look ahead: 0 is one step, 1 is the whole rollout"""
+    """the lambda of Q(lambda) returns: 0 is one step, 1 is the whole rollout"""
     start_e: Fraction = 1.0
     """the initial epsilon, which is the probability of a random action"""
     end_e: Fraction = 0.2
-    """the final epsilon; with no replay, a lower one lets the network forget what mistakes cost"""
+    """the final epsilon; with no replay, a lower one lets the network forget the values of bad actions"""
     exploration_fraction: Fraction = 0.05
-    """the share of the budget over which epsilon falls from --start-e to --end-e"""
+    """the fraction of the budget over which epsilon falls from --start-e to --end-e"""
     max_grad_norm: NonNegative = 10.0
     """clip the norm of the gradient to this; 0 turns clipping off"""
     norm_obs: bool = True
@@ -71,12 +71,12 @@ def network(inputs: int, outputs: int, args: Args) -> nn.Sequential:
 
 
 def allowed(q_values: Tensor, mask: Tensor | None) -> Tensor:
-    """No maximum takes an action that `mask` forbids."""
+    """Sets the Q-values of masked actions to -inf, so that no max or argmax picks them."""
     return q_values if mask is None else q_values.masked_fill(~mask, -math.inf)
 
 
 class Policy(nn.Module):
-    """Takes the action with the highest Q-value. It has no distribution, so `stochastic` changes nothing."""
+    """Greedy in the Q-values. `stochastic` has no effect."""
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
@@ -113,7 +113,7 @@ def exploration_rate(progress: float, args: Args) -> float:
 def collect(
     policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int, epsilon: float
 ) -> tuple[solorl.Transition, Tensor]:
-    """An epsilon-greedy rollout of [num_steps, num_envs] transitions, and the observation to go on from."""
+    """Returns an epsilon-greedy rollout of [num_steps, num_envs] transitions, and the next observation."""
     explore = torch.rand(num_steps, envs.num_envs, 1, device=envs.device) < epsilon
     random_action = torch.randint(envs.spaces.action_choices[0], explore.shape, device=envs.device)
     transitions = []
@@ -130,7 +130,7 @@ def collect(
 def lambda_returns(rollout: solorl.Transition, next_value: Tensor, gamma: float, lam: float) -> Tensor:
     """R_t = r_t + gamma (lam R_{t+1} + (1 - lam) V_t), where V_t = max Q(s_{t+1}, a). All are [time, env].
 
-    At a time limit or the rollout's end there is no R_{t+1}, and V_t takes its place. A termination drops both.
+    At a truncation or the rollout's end there is no R_{t+1}, and V_t takes its place. A termination drops both.
     """
     discount = gamma * ~rollout.terminated
     onward = gamma * lam * ~(rollout.terminated | rollout.truncated)

@@ -3,9 +3,9 @@
 Gallici et al., 2025, "Simplifying Deep Temporal Difference Learning" (arXiv:2407.04811), with its Atari network and
 hyperparameters. Layer normalisation takes the place of replay and a target network.
 
-Departures from the paper: the optimiser is Adam rather than RAdam, and the budget is 10 million steps rather than 50.
-Rewards are normalised, and are clipped first only in Atari games; --no-norm-reward only clips them. A short budget gets
-fewer environments and more exploration. The squared error has no factor of a half. Each life starts with FIRE, unless
+Departures from the paper: Adam replaces RAdam, and the budget is 10 million steps, not 50 million. Rewards are
+normalised, after clipping in Atari games only; --no-norm-reward clips them in any task. A short budget gets fewer
+environments and a higher final epsilon. The squared error has no factor of 1/2. Each life starts with FIRE, unless
 --no-press-fire.
 
     python algos/pqn_atari.py --env-id BreakoutNoFrameskip-v4
@@ -28,11 +28,11 @@ class Args(solorl.PixelArgs):
     """PQN from pixels."""
 
     num_envs: Count = solorl.by_budget(128, under=2_000_000, towards=1)
-    """parallel environments; goes linearly to 1 for budgets under 2,000,000"""
+    """parallel environments; for budgets under 2,000,000 the default falls linearly to 1"""
     num_steps: Size = 32
     """steps from each environment in a rollout"""
     batch_size: Size = 128
-    """transitions in each update, roughly; the number of updates per step then does not depend on --num-envs"""
+    """the approximate minibatch size; with it fixed, updates per step do not depend on --num-envs"""
     num_minibatches: Count | None = None
     """minibatches that a rollout is split into, in place of --batch-size"""
     update_epochs: Repeats = 2
@@ -44,13 +44,13 @@ class Args(solorl.PixelArgs):
     gamma: Fraction = 0.99
     """the discount factor"""
     q_lambda: Fraction = 0.65
-    """how far returns look ahead: 0 is one step, 1 is the whole rollout"""
+    """the lambda of Q(lambda) returns: 0 is one step, 1 is the whole rollout"""
     start_e: Fraction = 1.0
     """the initial epsilon, which is the probability of a random action"""
     end_e: Fraction = solorl.by_budget(0.001, under=2_000_000, towards=0.15)
-    """the final epsilon; goes linearly to 0.15 for budgets under 2,000,000"""
+    """the final epsilon; for budgets under 2,000,000 the default rises linearly to 0.15"""
     exploration_fraction: Fraction = 0.1
-    """the share of the budget over which epsilon falls from --start-e to --end-e"""
+    """the fraction of the budget over which epsilon falls from --start-e to --end-e"""
     max_grad_norm: NonNegative = 10.0
     """clip the norm of the gradient to this; 0 turns clipping off"""
     norm_reward: bool = True
@@ -62,14 +62,14 @@ class Args(solorl.PixelArgs):
 
 
 class ChannelNorm(nn.LayerNorm):
-    """Layer normalisation over the channels at each place in the image."""
+    """Layer normalisation over the channels of each pixel."""
 
     def forward(self, x: Tensor) -> Tensor:
         return super().forward(x.movedim(1, -1)).movedim(-1, 1)
 
 
 def convolutions(spaces: solorl.Spaces) -> tuple[nn.Sequential, int]:
-    """The three layers of Mnih et al., 2015, each normalised, and how many features they give."""
+    """Returns the three convolutions of Mnih et al., 2015, each with layer normalisation, and their output size."""
     layers = nn.Sequential(
         nn.Conv2d(spaces.obs_shape[0], 32, 8, stride=4),
         ChannelNorm(32),
@@ -86,17 +86,17 @@ def convolutions(spaces: solorl.Spaces) -> tuple[nn.Sequential, int]:
 
 
 def brightness(frames: Tensor) -> Tensor:
-    """From uint8 to between 0 and 1, laid out as convolutions run fastest."""
+    """Scales uint8 frames to [0, 1], in the channels-last layout that convolutions run fastest on."""
     return frames.contiguous(memory_format=torch.channels_last).float().div_(255)
 
 
 def allowed(q_values: Tensor, mask: Tensor | None) -> Tensor:
-    """No maximum takes an action that `mask` forbids."""
+    """Sets the Q-values of masked actions to -inf, so that no max or argmax picks them."""
     return q_values if mask is None else q_values.masked_fill(~mask, -math.inf)
 
 
 class Policy(nn.Module):
-    """Takes the action with the highest Q-value. It has no distribution, so `stochastic` changes nothing."""
+    """Greedy in the Q-values. `stochastic` has no effect."""
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
@@ -107,7 +107,7 @@ class Policy(nn.Module):
             features = args.hidden_size
         self.q_network = nn.Sequential(*layers, nn.Linear(features, spaces.action_choices[0]))
         for layer in layers:
-            # Behind a normalisation, the weights' size sets how far a step turns them.
+            # With layer normalisation, the initial weight scale sets the effective learning rate.
             if isinstance(layer, nn.Conv2d | nn.Linear) and layer.bias is not None:
                 nn.init.kaiming_normal_(layer.weight)
                 nn.init.zeros_(layer.bias)
@@ -156,7 +156,7 @@ def collect(
 
 @torch.no_grad()
 def next_values(policy: Policy, rollout: solorl.Transition, value: Tensor) -> Tensor:
-    """max Q(s_{t+1}, a) is the next row's, except at a time limit and in the last row. Only those need the network."""
+    """max Q(s_{t+1}, a). It reuses the next step's value, so only truncations and the last step need a forward pass."""
     unknown = rollout.truncated.clone()
     unknown[-1] = True
     mask = None if rollout.next_mask is None else rollout.next_mask[unknown]
@@ -166,7 +166,7 @@ def next_values(policy: Policy, rollout: solorl.Transition, value: Tensor) -> Te
 def lambda_returns(rollout: solorl.Transition, next_value: Tensor, gamma: float, lam: float) -> Tensor:
     """R_t = r_t + gamma (lam R_{t+1} + (1 - lam) V_t), where V_t = max Q(s_{t+1}, a). All are [time, env].
 
-    At a time limit or the rollout's end there is no R_{t+1}, and V_t takes its place. A termination drops both.
+    At a truncation or the rollout's end there is no R_{t+1}, and V_t takes its place. A termination drops both.
     """
     discount = gamma * ~rollout.terminated
     onward = gamma * lam * ~(rollout.terminated | rollout.truncated)

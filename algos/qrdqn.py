@@ -1,14 +1,13 @@
 """Quantile regression DQN, which learns the quantiles of each action's return, for Discrete actions.
 
-Dabney et al., 2018, "Distributional Reinforcement Learning with Quantile Regression" (arXiv:1710.10044), with the
-n-step returns of Hessel et al., 2018 (arXiv:1710.02298), which --n-step 1 turns off.
+Dabney et al., 2018, "Distributional Reinforcement Learning with Quantile Regression" (arXiv:1710.10044).
 
-Other departures: the network is a small MLP after any images' encoder, with 32 quantiles where the paper has 200, and
-rewards are normalised and not clipped, so --kappa is in those units, where returns spread over about 10. The Huber loss
-is divided by --kappa, which changes nothing at the paper's 1. The target network's interval counts environment steps.
-Observations are standardised by the statistics of the replay batches and clipped to +-10, and the learning rate falls
-to zero; both have a flag. The other hyperparameters are retuned for small tasks, and Adam keeps its usual epsilon. The
-encoder's features are scaled by 0.25.
+Departures from the paper: it uses n-step returns (Hessel et al., 2018, arXiv:1710.02298), unless --n-step 1, and 32
+quantiles, not 200. Rewards are normalised, not clipped. The Huber threshold is 10, not 1, to match the spread of
+normalised returns, and the loss is divided by it. Observations are standardised by replay-batch statistics and clipped
+to +-10, and the learning rate is annealed; each has a flag. The network is a small MLP, after an encoder for images
+(output scaled by 0.25). The target update interval counts environment steps. Adam has its default epsilon, and the
+other defaults are retuned for small tasks.
 
     python algos/qrdqn.py --env-id CartPole-v1
 """
@@ -37,11 +36,11 @@ class Args(solorl.Args):
     buffer_size: Count = 100_000
     """transitions kept for replay"""
     dataset: str | None = None
-    """a Minari id or folder, whose steps go into replay before the first step"""
+    """a Minari dataset id or folder to prefill the replay buffer with"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
-    """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
+    """steps of random actions before the first update; for budgets under 50,000 the default falls linearly to 0"""
     train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
-    """steps between rounds of updates; goes linearly to 1 for budgets under 100,000"""
+    """steps between rounds of updates; for budgets under 100,000 the default falls linearly to 1"""
     gradient_steps: Size = 1
     """updates after every --train-frequency steps"""
     batch_size: Size = 64
@@ -53,21 +52,21 @@ class Args(solorl.Args):
     gamma: Fraction = 0.99
     """the discount factor"""
     n_step: Repeats = 3
-    """rewards summed before the target bootstraps"""
+    """the n of n-step returns: rewards summed before the target bootstraps"""
     n_quantiles: Width = 32
-    """the number of quantiles learned of each return"""
+    """the number of quantiles in each return distribution"""
     kappa: NonNegative = 10.0
-    """the Huber loss's threshold; quantiles closer than this are pulled towards the mean, and 0 avoids that"""
+    """the Huber threshold; errors below it are squared, which biases quantiles towards the mean; 0 avoids that"""
     target_network_frequency: Count = solorl.by_budget(1_000, under=100_000, towards=1)
-    """steps between updates of the target network; goes linearly to 1 for budgets under 100,000"""
+    """steps between updates of the target network; for budgets under 100,000 the default falls linearly to 1"""
     tau: Rate = 1.0
-    """how far each update of the target network moves it towards the online one; 1 is a hard update"""
+    """the Polyak averaging rate of the target network; 1 is a hard update"""
     start_e: Fraction = 1.0
     """the initial epsilon, which is the probability of a random action"""
     end_e: Fraction = 0.05
     """the final epsilon"""
     exploration_fraction: Fraction = 0.2
-    """the share of the budget over which epsilon falls from --start-e to --end-e"""
+    """the fraction of the budget over which epsilon falls from --start-e to --end-e"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
     norm_reward: bool = True
@@ -87,12 +86,12 @@ def network(inputs: int, outputs: int, args: Args) -> nn.Sequential:
 
 
 def allowed(q_values: Tensor, mask: Tensor | None) -> Tensor:
-    """No maximum takes an action that `mask` forbids."""
+    """Sets the Q-values of masked actions to -inf, so that no max or argmax picks them."""
     return q_values if mask is None else q_values.masked_fill(~mask, -math.inf)
 
 
 class Policy(nn.Module):
-    """Takes the action with the highest mean return, so `stochastic` changes nothing."""
+    """Greedy in the mean return. `stochastic` has no effect."""
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
@@ -134,10 +133,10 @@ def first_obs(window: solorl.Transition) -> Tensor:
 
 
 def n_step_return(window: solorl.Transition, gamma: float) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Split r_0 + ... + gamma^(m-1) r_(m-1) + gamma^m V(s_m) into the rewards' sum, V's factor, s_m and its mask.
+    """For r_0 + ... + gamma^(m-1) r_(m-1) + gamma^m V(s_m), returns the reward sum, V's discount, s_m and its mask.
 
-    `window` holds [n, batch] consecutive transitions, and m is n or the steps to the first ending if that is sooner.
-    After a termination the factor is 0; after a time limit it is not.
+    `window` holds [n, batch] consecutive transitions. m is n, or fewer if the episode ends sooner.
+    The discount is 0 after a termination, but not after a truncation.
     """
     reward_sum, discount = window.reward[0], torch.where(window.terminated[0], 0.0, gamma)
     last = torch.zeros_like(window.terminated[0], dtype=torch.int64)  # m - 1
@@ -152,9 +151,9 @@ def n_step_return(window: solorl.Transition, gamma: float) -> tuple[Tensor, Tens
 
 
 def quantile_loss(quantiles: Tensor, samples: Tensor, kappa: float) -> Tensor:
-    """The mean of |tau - [u < 0]| Huber(u) / kappa, over each of [..., n] quantiles and each of [..., m] samples.
+    """The mean of |tau - [u < 0]| Huber(u) / kappa, over all pairs of [..., n] quantiles and [..., m] samples.
 
-    u is the sample less the quantile, and the n levels tau are the midpoints of equal slices of probability.
+    u is the sample minus the quantile, and the quantile levels are tau_i = (i + 0.5) / n.
     """
     count = quantiles.shape[-1]
     levels = (torch.arange(count, device=quantiles.device)[:, None] + 0.5) / count
@@ -201,7 +200,7 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update(window: solorl.Transition) -> dict[str, Tensor]:
-            policy.normalizer.update(first_obs(window))  # the scale follows what is learned from
+            policy.normalizer.update(first_obs(window))  # statistics follow the training batches
             window.reward = policy.reward_normalizer(window)
             loss, metrics = qrdqn_loss(policy, target, window, args)
             solorl.minimize(loss, optimizer)
@@ -220,7 +219,7 @@ def train(args: Args) -> solorl.Result:
             for n in run.new_updates(args.learning_starts, args.train_frequency):
                 for _ in range(args.gradient_steps):
                     run.log(update(replay.sample_windows(args.batch_size, args.n_step)))
-                # The round that completes each --target-network-frequency steps.
+                # True once in every --target-network-frequency steps.
                 if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
                     polyak_average(target_weights, weights, args.tau)
                     target.normalizer.load_state_dict(policy.normalizer.state_dict())

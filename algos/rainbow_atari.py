@@ -1,15 +1,15 @@
 """Rainbow from pixels, for Atari games and other images with Discrete actions.
 
 Hessel et al., 2018, "Rainbow: Combining Improvements in Deep Reinforcement Learning" (arXiv:1710.02298), with its
-hyperparameters and all six parts: double Q-learning, prioritised replay, dueling streams, n-step returns, a
-distribution of returns and noisy layers.
+hyperparameters and all six parts: double Q-learning, prioritised replay, dueling networks, n-step returns,
+distributional values and noisy layers.
 
-Departures from the paper: the budget is 10 million steps rather than 50, and evaluation turns the noise off. The
-gradient is clipped as in the dueling paper (Wang et al., 2016), and importance weights are scaled by their batch's
-largest. Rewards are normalised, and are clipped first only in Atari games; --no-norm-reward only clips them. The
-convolutions start as in He et al., 2015, and a short budget shortens the warm-up, the horizon and the target interval
-and raises the learning rate. The distribution of returns starts narrow. Warm-up play is uniformly random, and each life
-starts with FIRE, unless --no-press-fire.
+Departures from the paper: the budget is 10 million steps, not 50 million, and evaluation turns the noise off. The
+gradient norm is clipped as in Wang et al., 2016, and importance weights are divided by the batch maximum. Rewards are
+normalised, after clipping in Atari games only; --no-norm-reward clips them in any task. Convolutions use He
+initialisation, and the return distribution starts narrow. A short budget gets a shorter warm-up and target interval, a
+lower gamma and a higher learning rate. Warm-up actions are uniformly random. Each life starts with FIRE, unless
+--no-press-fire.
 
     python algos/rainbow_atari.py --env-id BreakoutNoFrameskip-v4
 """
@@ -37,9 +37,9 @@ class Args(solorl.PixelArgs):
     buffer_size: Count = 1_000_000
     """transitions kept for replay, at 7 kB each for Atari"""
     dataset: str | None = None
-    """a Minari id or folder, whose steps go into replay before the first step"""
+    """a Minari dataset id or folder to prefill the replay buffer with"""
     learning_starts: Whole = solorl.by_budget(20_000, under=200_000, towards=0)
-    """steps of random play before the first update; goes linearly to 0 for budgets under 200,000"""
+    """steps of random actions before the first update; for budgets under 200,000 the default falls linearly to 0"""
     train_frequency: Count = 4
     """steps between rounds of updates"""
     gradient_steps: Size = 1
@@ -47,27 +47,27 @@ class Args(solorl.PixelArgs):
     batch_size: Size = 32
     """transitions in each update"""
     learning_rate: NonNegative = solorl.by_budget(6.25e-5, under=1_000_000, towards=4e-4)
-    """Adam's learning rate; goes linearly to 4e-4 for budgets under 1,000,000"""
+    """Adam's learning rate; for budgets under 1,000,000 the default rises linearly to 4e-4"""
     gamma: Fraction = solorl.by_budget(0.99, under=500_000, towards=0.945)
-    """the discount factor; goes linearly to 0.945 for budgets under 500,000"""
+    """the discount factor; for budgets under 500,000 the default falls linearly to 0.945"""
     n_step: Repeats = 3
-    """rewards summed before the target bootstraps"""
+    """the n of n-step returns: rewards summed before the target bootstraps"""
     n_atoms: Width = 51
-    """the number of atoms, which are the values that a return can take"""
+    """the number of atoms in the support of the return distribution"""
     v_min: float = -10.0
-    """the lowest atom; a support of your own is in the environment's units, and turns --norm-reward off"""
+    """the lowest atom; changing the support turns --norm-reward off, and rewards are clipped unless --no-clip-reward"""
     v_max: float = 10.0
     """the highest atom"""
     prioritized_replay_alpha: Fraction = 0.5
-    """a transition's priority is its loss to this power; 0 draws uniformly"""
+    """a transition's priority is its loss to this power; 0 samples uniformly"""
     prioritized_replay_beta: Fraction = 0.4
-    """how far importance weights undo the priorities' bias at the start; it rises to 1 over the budget"""
+    """the initial exponent of the importance-sampling correction; it rises to 1 over the budget"""
     noisy_std: NonNegative = 0.5
-    """the initial size of the noisy layers' noise"""
+    """the initial noise scale of the noisy layers (sigma_0)"""
     target_network_frequency: Count = solorl.by_budget(8_000, under=800_000, towards=1)
-    """steps between updates of the target network; goes linearly to 1 for budgets under 800,000"""
+    """steps between updates of the target network; for budgets under 800,000 the default falls linearly to 1"""
     tau: Rate = 1.0
-    """how far each update of the target network moves it towards the online one; 1 is a hard update"""
+    """the Polyak averaging rate of the target network; 1 is a hard update"""
     max_grad_norm: NonNegative = 10.0
     """clip the norm of the gradient to this; 0 turns clipping off"""
     norm_reward: bool = True
@@ -86,7 +86,7 @@ class Args(solorl.PixelArgs):
 
 
 def convolutions(spaces: solorl.Spaces) -> tuple[nn.Sequential, int]:
-    """The three layers of Mnih et al., 2015, and how many features they give."""
+    """Returns the three convolutions of Mnih et al., 2015, and their output size."""
     layers = nn.Sequential(
         nn.Conv2d(spaces.obs_shape[0], 32, 8, stride=4),
         nn.ReLU(),
@@ -104,7 +104,7 @@ def convolutions(spaces: solorl.Spaces) -> tuple[nn.Sequential, int]:
 
 
 def brightness(frames: Tensor) -> Tensor:
-    """From uint8 to between 0 and 1, laid out as convolutions run fastest."""
+    """Scales uint8 frames to [0, 1], in the channels-last layout that convolutions run fastest on."""
     return frames.contiguous(memory_format=torch.channels_last).float().div_(255)
 
 
@@ -118,7 +118,7 @@ class NoisyLinear(nn.Module):
         self.bias_std = nn.Parameter(torch.full((outputs,), std / math.sqrt(inputs)))
 
     def forward(self, x: Tensor, noisy: bool) -> Tensor:
-        """Each call draws once for its whole batch. The noise on weight [j, i] is outgoing[j] incoming[i]."""
+        """One noise sample serves the whole batch. The noise on weight [j, i] is outgoing[j] * incoming[i]."""
         if not noisy:
             return self.mean(x)
         noise = torch.randn(sum(self.weight_std.shape), device=x.device)
@@ -143,12 +143,12 @@ class Stream(nn.Module):
 
 
 def allowed(q_values: Tensor, mask: Tensor | None) -> Tensor:
-    """No maximum takes an action that `mask` forbids."""
+    """Sets the Q-values of masked actions to -inf, so that no max or argmax picks them."""
     return q_values if mask is None else q_values.masked_fill(~mask, -math.inf)
 
 
 class Policy(nn.Module):
-    """Takes the action with the highest mean return, under noisy weights if `stochastic`."""
+    """Greedy in the mean return. `stochastic` turns the weight noise on."""
 
     def __init__(self, spaces: solorl.Spaces, args: Args) -> None:
         super().__init__()
@@ -157,7 +157,7 @@ class Policy(nn.Module):
         self.value = Stream(features, 1, args)
         self.advantage = Stream(features, spaces.action_choices[0], args)
         self.atoms = nn.Buffer(torch.linspace(args.v_min, args.v_max, args.n_atoms))
-        with torch.no_grad():  # a uniform start would narrow by only gamma^n at each update of the target network
+        with torch.no_grad():  # start narrow: a uniform distribution shrinks by only gamma^n per target update
             self.value.output.mean.bias.sub_(10 * torch.linspace(-1, 1, args.n_atoms).abs())
         self.to(memory_format=torch.channels_last)  # type: ignore[call-overload]
 
@@ -175,10 +175,10 @@ class Policy(nn.Module):
 
 
 def n_step_return(window: solorl.Transition, gamma: float) -> tuple[Tensor, Tensor, Tensor, Tensor | None]:
-    """Split r_0 + ... + gamma^(m-1) r_(m-1) + gamma^m V(s_m) into the rewards' sum, V's factor, s_m and its mask.
+    """For r_0 + ... + gamma^(m-1) r_(m-1) + gamma^m V(s_m), returns the reward sum, V's discount, s_m and its mask.
 
-    `window` holds [n, batch] consecutive transitions, and m is n or the steps to the first ending if that is sooner.
-    After a termination the factor is 0; after a time limit it is not.
+    `window` holds [n, batch] consecutive transitions. m is n, or fewer if the episode ends sooner.
+    The discount is 0 after a termination, but not after a truncation.
     """
     reward_sum, discount = window.reward[0], torch.where(window.terminated[0], 0.0, gamma)
     last = torch.zeros_like(window.terminated[0], dtype=torch.int64)  # m - 1
@@ -193,10 +193,10 @@ def n_step_return(window: solorl.Transition, gamma: float) -> tuple[Tensor, Tens
 
 
 def project(returns: Tensor, probs: Tensor, v_min: float, v_max: float) -> Tensor:
-    """Move `probs` from `returns` onto the atoms, both [batch, atom]: equation 7 of Bellemare et al., 2017.
+    """Project `probs` at `returns` onto the atoms, both [batch, atom]: equation 7 of Bellemare et al., 2017.
 
-    A return shares its probability between the atom at or below it and the next. Taking its floor and its ceiling, as
-    their algorithm 1 does, would give both a share of zero when it lands exactly on an atom.
+    Each return's probability is split between the atom at or below it and the next. Using floor and ceiling, as their
+    algorithm 1 does, would lose the probability of a return that lands exactly on an atom.
     """
     last = probs.shape[-1] - 1
     position = ((returns - v_min) * (last / (v_max - v_min))).clamp(0, last)
@@ -227,7 +227,7 @@ def divergences(policy: Policy, target: Policy, window: solorl.Transition, args:
 
 
 def importance_weights(chance: Tensor, beta: float) -> Tensor:
-    """(N P)^-beta over the largest of them, in which N cancels (Schaul et al., 2016, arXiv:1511.05952)."""
+    """(N P)^-beta divided by the batch maximum, so N cancels (Schaul et al., 2016, arXiv:1511.05952)."""
     return (chance.min() / chance) ** beta
 
 
@@ -283,7 +283,7 @@ def train(args: Args) -> solorl.Result:
                     priority, metrics = update(replay.windows_at(index, args.n_step), importance_weights(chance, beta))
                     run.log(metrics)
                     priorities.set(index, priority)
-                # The round that completes each --target-network-frequency steps.
+                # True once in every --target-network-frequency steps.
                 if n * args.train_frequency % args.target_network_frequency < args.train_frequency:
                     polyak_average(target_weights, weights, args.tau)
     return run.result

@@ -2,11 +2,10 @@
 
 Haarnoja et al., 2018, "Soft Actor-Critic Algorithms and Applications" (arXiv:1812.05905), with its hyperparameters.
 
-Departures from the paper: training starts with uniformly random actions, and the temperature is learned through its
-log. Observations are standardised by the statistics of the replay batches and clipped to +-10, which --no-norm-obs
-turns off. Rewards are normalised, which --no-norm-reward turns off. Actions and their densities are in units where each
-dimension's bounds are -1 and 1, so that the entropy target suits any bounds. Any images go through one encoder, which
-the critics' loss alone trains, and which has no target copy. The encoder's features are scaled by 0.25.
+Departures from the paper: training starts with uniformly random actions, and the temperature is learned in log space.
+Observations are standardised by replay-batch statistics and clipped to +-10, and rewards are normalised; each has a
+flag. Actions and their densities are rescaled to [-1, 1], so the entropy target suits any bounds. An image encoder
+(output scaled by 0.25) is shared, is trained only by the critic loss and has no target copy.
 
     python algos/sac.py --env-id HalfCheetah-v5
 """
@@ -24,7 +23,7 @@ from solorl import Count, Depth, Fraction, NonNegative, Rate, Size, Whole, Width
 SCRIPT = solorl.Script(
     globals(), family="sac", actions=["continuous"], needs_bounds=True, images=True, bfloat16=True, sb3="SAC"
 )
-LOG_STD_RANGE = (-20.0, 2.0)  # keeps the deviation from overflowing or reaching zero
+LOG_STD_RANGE = (-20.0, 2.0)  # keeps the standard deviation from overflowing or reaching zero
 
 
 @dataclass(kw_only=True)
@@ -38,15 +37,15 @@ class Args(solorl.Args):
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
     dataset: str | None = None
-    """a Minari id or folder, whose steps go into replay before the first step"""
+    """a Minari dataset id or folder to prefill the replay buffer with"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
-    """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
+    """steps of random actions before the first update; for budgets under 50,000 the default falls linearly to 0"""
     train_frequency: Count = 1
     """steps between rounds of updates"""
     gradient_steps: Size = 1
     """critic updates after every --train-frequency steps"""
     policy_frequency: Count = 1
-    """critic updates for each update of the actor and the temperature; the skipped ones are not made up"""
+    """critic updates for each update of the actor and the temperature; skipped actor updates are not made up later"""
     batch_size: Size = 256
     """transitions in each update"""
     learning_rate: NonNegative = 3e-4
@@ -58,9 +57,9 @@ class Args(solorl.Args):
     gamma: Fraction = 0.99
     """the discount factor"""
     tau: Rate = 0.005
-    """how far each update moves the target critics towards the online ones"""
+    """the Polyak averaging rate of the target critics"""
     alpha: NonNegative = 1.0
-    """the initial temperature, which weighs entropy against reward"""
+    """the initial entropy temperature"""
     autotune: bool = True
     """adjust the temperature to hold the entropy at -1 for each action dimension"""
     norm_obs: bool = True
@@ -102,7 +101,7 @@ class Policy(nn.Module):
         return self.encoder(self.normalizer(obs))
 
     def forward(self, obs: Tensor) -> Tensor:
-        """The Gaussian's means, then the logs of its deviations."""
+        """The Gaussian's means, followed by its log standard deviations."""
         return self.actor(self.features(obs))
 
     def act(
@@ -117,7 +116,7 @@ class Policy(nn.Module):
 
 
 class Critic(nn.Module):
-    """Two Q-networks side by side. They take the policy's features, and return [2, batch]."""
+    """Two stacked Q-networks on the policy's features. Returns [2, batch]."""
 
     def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
@@ -137,24 +136,24 @@ class Temperature(nn.Module):
         return self.start * self.log_factor.detach().exp()
 
     def loss(self, entropy: Tensor, target_entropy: float) -> Tensor:
-        """The paper's equation 18, with log alpha for alpha: too little entropy raises the temperature."""
+        """SAC's equation 18, in log alpha: entropy below the target raises the temperature."""
         return self.log_factor * (entropy.detach() - target_entropy)
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
-    """a = tanh(u) for u ~ N(mean, std), and log p(a) = log p(u) - sum log(1 - tanh(u)^2): the paper's appendix C."""
+    """a = tanh(u) for u ~ N(mean, std), and log p(a) = log p(u) - sum log(1 - tanh(u)^2): SAC's appendix C."""
     log_std = log_std.clamp(*LOG_STD_RANGE)
     noise = torch.randn_like(mean)
     u = torch.addcmul(mean, log_std.exp(), noise)
     log_density = -0.5 * (noise * noise + math.log(2 * math.pi)) - log_std
-    log_slope = math.log(4) + 2 * u - 4 * nn.functional.softplus(u, beta=2)  # a form that does not round to log 0
+    log_slope = math.log(4) + 2 * u - 4 * nn.functional.softplus(u, beta=2)  # a stable form of log(1 - tanh^2)
     return u.tanh(), (log_density - log_slope).sum(-1)
 
 
 def critic_loss(
     policy: Policy, critic: Critic, target: Critic, batch: solorl.Transition, alpha: Tensor, gamma: float
 ) -> tuple[Tensor, Tensor]:
-    """The squared error to r + gamma (min Q'(s', a') - alpha log p(a')), equation 5, and the Q-values."""
+    """Returns the MSE against r + gamma (min Q'(s', a') - alpha log p(a')) (SAC's equation 5), and the Q-values."""
     with torch.no_grad():
         next_features = policy.features(batch.next_obs)
         next_action, next_log_prob = policy.sample(next_features)
@@ -165,7 +164,7 @@ def critic_loss(
 
 
 def actor_loss(policy: Policy, critic: Critic, obs: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean of alpha log p(a) - min Q(s, a) over fresh actions, equation 9, and the policy's entropy."""
+    """Returns the mean of alpha log p(a) - min Q(s, a) over sampled actions (SAC's equation 9), and the entropy."""
     with torch.no_grad():
         features = policy.features(obs)
     action, log_prob = policy.sample(features)
@@ -199,7 +198,7 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update_critic(batch: solorl.Transition) -> dict[str, Tensor]:
-            policy.normalizer.update(batch.obs)  # the scale follows what is learned from
+            policy.normalizer.update(batch.obs)  # statistics follow the training batches
             batch.reward = reward_normalizer(batch)
             loss, q_values = critic_loss(policy, critic, target, batch, temperature(), args.gamma)
             solorl.minimize(loss, critic_optimizer)
@@ -211,7 +210,7 @@ def train(args: Args) -> solorl.Result:
             alpha = temperature()
             loss, entropy = actor_loss(policy, critic, obs, alpha)
             alpha_loss = temperature.loss(entropy, target_entropy=-envs.spaces.action_size) if args.autotune else 0
-            solorl.minimize(loss + alpha_loss, actor_optimizer)  # they share no weights, so this is a step on each
+            solorl.minimize(loss + alpha_loss, actor_optimizer)  # the two losses share no parameters
             return {"losses/actor_loss": loss, "losses/entropy": entropy, "losses/alpha": alpha}
 
         obs = envs.reset()

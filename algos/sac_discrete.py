@@ -3,15 +3,14 @@
 Christodoulou, 2019, "Soft Actor-Critic for Discrete Action Settings" (arXiv:1910.07207): SAC in which every
 expectation over actions is an exact sum.
 
-Departures from the paper: the entropy target is a share of the most that the allowed actions can have, and it falls
-during training, as in Xu et al., 2021 (arXiv:2112.02852) but linearly. The paper's --target-entropy-scale 0.98
---no-anneal-entropy keeps the policy all but uniform. The temperature is learned through its log, and while it is, the
-critics count only the entropy beyond the target. The target critics follow by Polyak averaging, and not by copies.
-Actor and critics step together, so the actor sees the values from before that step. Rewards are normalised and not
-clipped. Each draw of exploration noise is held for some steps, as in FlashSAC. Observations are standardised by the
-statistics of the replay batches and clipped to +-10, and the learning rate falls to zero; both have a flag. The
-networks are small MLPs on one encoder for any images, which the critics' loss alone trains and which has no target
-copy. The defaults are retuned for small tasks. The encoder's features are scaled by 0.25.
+Departures from the paper: the entropy target is a fraction of the allowed actions' maximum entropy, and is annealed as
+in Xu et al., 2021 (arXiv:2112.02852), but linearly. The paper's --target-entropy-scale 0.98 --no-anneal-entropy keeps
+the policy nearly uniform. The temperature is learned in log space, and with --autotune the critic target counts only
+entropy above the target. Target critics use Polyak averaging, not hard updates. Actor and critics are updated in one
+step, so the actor sees the Q-values from before it. Exploration noise is repeated for several steps, as in FlashSAC.
+Observations are standardised by replay-batch statistics and clipped to +-10, rewards are normalised instead of clipped,
+and the learning rate is annealed; each has a flag. The networks are small MLPs, with defaults retuned for small tasks.
+An image encoder (output scaled by 0.25) is shared, is trained only by the critic loss and has no target copy.
 
     python algos/sac_discrete.py --env-id CartPole-v1
 """
@@ -38,11 +37,11 @@ class Args(solorl.Args):
     buffer_size: Count = 200_000
     """transitions kept for replay"""
     dataset: str | None = None
-    """a Minari id or folder, whose steps go into replay before the first step"""
+    """a Minari dataset id or folder to prefill the replay buffer with"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
-    """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
+    """steps of random actions before the first update; for budgets under 50,000 the default falls linearly to 0"""
     train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
-    """steps between rounds of updates; goes linearly to 1 for budgets under 100,000"""
+    """steps between rounds of updates; for budgets under 100,000 the default falls linearly to 1"""
     gradient_steps: Size = 1
     """updates after every --train-frequency steps"""
     batch_size: Size = 128
@@ -54,17 +53,17 @@ class Args(solorl.Args):
     gamma: Fraction = 0.99
     """the discount factor"""
     tau: Rate = 0.02
-    """how far each update moves the target critics towards the online ones"""
+    """the Polyak averaging rate of the target critics"""
     alpha: NonNegative = 0.02
-    """the initial temperature, which weighs entropy against reward"""
+    """the initial entropy temperature"""
     autotune: bool = True
     """adjust the temperature to hold the entropy at its target"""
     target_entropy_scale: Fraction = 0.7
-    """the initial entropy target, as a share of the entropy of a uniform choice among the allowed actions"""
+    """the initial entropy target, as a fraction of the maximum entropy over the allowed actions"""
     anneal_entropy: bool = True
-    """lower the entropy target linearly to a tenth of its first value"""
+    """lower the entropy target linearly to a tenth of its initial value"""
     max_hold: Size = 16
-    """the most steps that one draw of exploration noise is held for; 1 draws afresh at every step"""
+    """the most steps that a sample of exploration noise is repeated for; 1 resamples at every step"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
     norm_reward: bool = True
@@ -119,7 +118,7 @@ class Policy(nn.Module):
 
 
 class Critic(nn.Module):
-    """Two Q-networks side by side. They take the policy's features, and return [2, batch, action]."""
+    """Two stacked Q-networks on the policy's features. Returns [2, batch, action]."""
 
     def __init__(self, inputs: int, actions: int, args: Args) -> None:
         super().__init__()
@@ -131,7 +130,7 @@ class Critic(nn.Module):
 
 @dataclass
 class HeldNoise:
-    """Gumbel noise, which makes the largest logit a draw from the policy. Each lasts for a Zipf(2) number of steps."""
+    """Gumbel noise for sampling by argmax of the logits. Each sample is repeated for a Zipf(2) number of steps."""
 
     noise: Tensor
     steps_left: int = 0
@@ -154,7 +153,7 @@ class Temperature(nn.Module):
         return self.start * self.log_factor.detach().exp()
 
     def loss(self, entropy: Tensor, target_entropy: Tensor) -> Tensor:
-        """The paper's equation 11, with log alpha for alpha: too little entropy raises the temperature."""
+        """The paper's equation 11, in log alpha: entropy below the target raises the temperature."""
         return self.log_factor * (entropy.detach() - target_entropy)
 
 
@@ -175,14 +174,14 @@ def sac_loss(
     entropy_scale: Tensor,
     args: Args,
 ) -> tuple[Tensor, dict[str, Tensor]]:
-    """The sum of the critics', the actor's and the temperature's losses, none of which moves another's weights."""
+    """The sum of the critic, actor and temperature losses. Each has gradients only for its own parameters."""
     alpha = temperature()
     choices = torch.full_like(batch.reward, policy.distribution.size) if batch.mask is None else batch.mask.sum(-1)
     target_entropy = entropy_scale * choices.log().mean()
     with torch.no_grad():
         next_features = policy.features(batch.next_obs)
         next_value, _ = soft_value(policy, next_features, batch.next_mask, target(next_features), alpha)
-        if args.autotune:  # or entropy would pay for staying alive, and outweigh a goal that ends the episode
+        if args.autotune:  # otherwise entropy acts as a survival bonus, which can outweigh a terminal reward
             next_value -= alpha * target_entropy
         q_target = batch.reward + args.gamma * next_value * ~batch.terminated
     features = policy.features(batch.obs)
@@ -225,7 +224,7 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update(batch: solorl.Transition, entropy_scale: Tensor) -> dict[str, Tensor]:
-            policy.normalizer.update(batch.obs)  # the scale follows what is learned from
+            policy.normalizer.update(batch.obs)  # statistics follow the training batches
             batch.reward = reward_normalizer(batch)
             loss, metrics = sac_loss(policy, critic, target, temperature, batch, entropy_scale, args)
             solorl.minimize(loss, optimizer)

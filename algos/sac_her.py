@@ -1,13 +1,13 @@
-"""SAC with hindsight experience replay, for goals and bounded Box actions.
+"""SAC with hindsight experience replay, for goal-conditioned tasks with bounded Box actions.
 
 Andrychowicz et al., 2017, "Hindsight Experience Replay" (arXiv:1707.01495), on the SAC of Haarnoja et al., 2018
-(arXiv:1812.05905), where the paper has DDPG. The environment follows gymnasium-robotics' goal interface.
+(arXiv:1812.05905). The environment follows gymnasium-robotics' goal interface.
 
-Other departures: goals are changed as a batch is drawn, and not as an episode is stored, and targets are not clipped.
-The networks see the achieved goal too. As in sac.py, training starts with uniformly random actions, observations and
-rewards are normalised unless --no-norm-obs and --no-norm-reward, and actions are in units where each dimension's bounds
-are -1 and 1. The defaults are retuned for few updates. Any images go through one encoder, which the critics' loss alone
-trains, and whose features are scaled by 0.25.
+Departures from the paper: SAC replaces DDPG. Goals are relabelled when a batch is sampled, not when an episode is
+stored. Targets are not clipped, and the networks also see the achieved goal. As in sac.py, training starts with
+uniformly random actions, the temperature is learned in log space, observations and rewards are normalised (each has a
+flag), and actions are rescaled to [-1, 1]. An image encoder (output scaled by 0.25) is shared, is trained only by the
+critic loss and has no target copy. The defaults are retuned for few updates.
 
     python algos/sac_her.py --env-id benchmarks.sparse_tasks:Dock-v0 --total-timesteps 3e4
 """
@@ -32,7 +32,7 @@ SCRIPT = solorl.Script(
     calls_envs=True,
     bfloat16=True,
 )
-LOG_STD_RANGE = (-20.0, 2.0)  # keeps the deviation from overflowing or reaching zero
+LOG_STD_RANGE = (-20.0, 2.0)  # keeps the standard deviation from overflowing or reaching zero
 
 
 @dataclass(kw_only=True)
@@ -40,7 +40,7 @@ class Args(solorl.Args):
     """SAC with hindsight replay."""
 
     env_id: str = "gymnasium_robotics:FetchReach-v4"
-    """a gymnasium id, module:Class, or module:Name-v0 to import the module that registers it"""
+    """a goal-conditioned environment: a gymnasium id, module:Class or module:Name-v0"""
     log_info: tuple[str, ...] = ("is_success",)
     """info entries to log and evaluate: KEY for its last step, or KEY:sum, :max, :min, :mean or :any of an episode"""
     num_envs: Count = 4
@@ -50,15 +50,15 @@ class Args(solorl.Args):
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
     dataset: str | None = None
-    """a Minari id or folder, whose steps go into replay before the first step"""
+    """a Minari dataset id or folder to prefill the replay buffer with"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
-    """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
+    """steps of random actions before the first update; for budgets under 50,000 the default falls linearly to 0"""
     train_frequency: Count = solorl.by_budget(8, under=100_000, towards=1)
-    """steps between rounds of updates; goes linearly to 1 for budgets under 100,000"""
+    """steps between rounds of updates; for budgets under 100,000 the default falls linearly to 1"""
     gradient_steps: Size = 1
     """critic updates after every --train-frequency steps"""
     policy_frequency: Count = 1
-    """critic updates for each update of the actor and the temperature; the skipped ones are not made up"""
+    """critic updates for each update of the actor and the temperature; skipped actor updates are not made up later"""
     batch_size: Size = 256
     """transitions in each update"""
     learning_rate: NonNegative = 1e-3
@@ -68,13 +68,13 @@ class Args(solorl.Args):
     q_lr: NonNegative | None = None
     """the critics' learning rate, if not --learning-rate"""
     hindsight_share: Fraction = 0.8
-    """the share of each batch whose goal is relabelled; 0.8 is the paper's four for each real goal"""
+    """the fraction of each batch whose goal is relabelled; 0.8 is the paper's k = 4"""
     gamma: Fraction = 0.95
     """the discount factor"""
     tau: Rate = 0.05
-    """how far each update moves the target critics towards the online ones"""
+    """the Polyak averaging rate of the target critics"""
     alpha: NonNegative = 0.1
-    """the initial temperature, which weighs entropy against reward"""
+    """the initial entropy temperature"""
     autotune: bool = True
     """adjust the temperature to hold the entropy at -1 for each action dimension"""
     norm_obs: bool = True
@@ -114,7 +114,7 @@ class Policy(nn.Module):
         return self.encoder(self.normalizer(obs))
 
     def forward(self, obs: Tensor) -> Tensor:
-        """The Gaussian's means, then the logs of its deviations."""
+        """The Gaussian's means, followed by its log standard deviations."""
         return self.actor(self.features(obs))
 
     def act(
@@ -129,7 +129,7 @@ class Policy(nn.Module):
 
 
 class Critic(nn.Module):
-    """Two Q-networks side by side. They take the policy's features, and return [2, batch]."""
+    """Two stacked Q-networks on the policy's features. Returns [2, batch]."""
 
     def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
@@ -149,7 +149,7 @@ class Temperature(nn.Module):
         return self.start * self.log_factor.detach().exp()
 
     def loss(self, entropy: Tensor, target_entropy: float) -> Tensor:
-        """SAC's equation 18, with log alpha for alpha: too little entropy raises the temperature."""
+        """SAC's equation 18, in log alpha: entropy below the target raises the temperature."""
         return self.log_factor * (entropy.detach() - target_entropy)
 
 
@@ -159,14 +159,14 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
     noise = torch.randn_like(mean)
     u = torch.addcmul(mean, log_std.exp(), noise)
     log_density = -0.5 * (noise * noise + math.log(2 * math.pi)) - log_std
-    log_slope = math.log(4) + 2 * u - 4 * nn.functional.softplus(u, beta=2)  # a form that does not round to log 0
+    log_slope = math.log(4) + 2 * u - 4 * nn.functional.softplus(u, beta=2)  # a stable form of log(1 - tanh^2)
     return u.tanh(), (log_density - log_slope).sum(-1)
 
 
 def critic_loss(
     policy: Policy, critic: Critic, target: Critic, batch: solorl.Transition, alpha: Tensor, gamma: float
 ) -> tuple[Tensor, Tensor]:
-    """The squared error to r + gamma (min Q'(s', a') - alpha log p(a')), equation 5, and the Q-values."""
+    """Returns the MSE against r + gamma (min Q'(s', a') - alpha log p(a')) (SAC's equation 5), and the Q-values."""
     with torch.no_grad():
         next_features = policy.features(batch.next_obs)
         next_action, next_log_prob = policy.sample(next_features)
@@ -177,7 +177,7 @@ def critic_loss(
 
 
 def actor_loss(policy: Policy, critic: Critic, obs: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean of alpha log p(a) - min Q(s, a) over fresh actions, equation 9, and the policy's entropy."""
+    """Returns the mean of alpha log p(a) - min Q(s, a) over sampled actions (SAC's equation 9), and the entropy."""
     with torch.no_grad():
         features = policy.features(obs)
     action, log_prob = policy.sample(features)
@@ -191,7 +191,7 @@ def polyak_average(target_weights: list[nn.Parameter], weights: list[nn.Paramete
 
 
 def hindsight_batch(replay: solorl.Replay, hindsight: solorl.Hindsight, args: Args) -> solorl.Transition:
-    """The paper's "future" strategy: a share aims at what this step or a later one of its episode achieved."""
+    """The paper's "future" strategy: relabel part of the batch with goals achieved at this or a later step."""
     index = torch.randint(len(replay), (args.batch_size,))
     ahead = (torch.rand(args.batch_size) * (hindsight.steps_left(index) + 1)).long()
     return hindsight.relabelled(index, ahead, chosen=torch.rand(args.batch_size) < args.hindsight_share)
@@ -219,7 +219,7 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update_critic(batch: solorl.Transition) -> dict[str, Tensor]:
-            policy.normalizer.update(batch.obs)  # the scale follows what is learned from
+            policy.normalizer.update(batch.obs)  # statistics follow the training batches
             batch.reward = reward_normalizer(batch)
             loss, q_values = critic_loss(policy, critic, target, batch, temperature(), args.gamma)
             solorl.minimize(loss, critic_optimizer)
@@ -231,7 +231,7 @@ def train(args: Args) -> solorl.Result:
             alpha = temperature()
             loss, entropy = actor_loss(policy, critic, obs, alpha)
             alpha_loss = temperature.loss(entropy, target_entropy=-envs.spaces.action_size) if args.autotune else 0
-            solorl.minimize(loss + alpha_loss, actor_optimizer)  # they share no weights, so this is a step on each
+            solorl.minimize(loss + alpha_loss, actor_optimizer)  # the two losses share no parameters
             return {"losses/actor_loss": loss, "losses/entropy": entropy, "losses/alpha": alpha}
 
         obs = envs.reset()

@@ -2,13 +2,11 @@
 
 Fujimoto et al., 2018, "Addressing Function Approximation Error in Actor-Critic Methods" (arXiv:1802.09477).
 
-Departures from the paper: both hidden layers are 256 wide, not 400 and 300, and every task gets the longer of its two
-warm-ups. A short budget gets a shorter one, and faster target networks. The critics see the action at their first layer
-only, and not at the second too. Observations are standardised by the statistics of the replay batches and clipped to
-+-10, which --no-norm-obs turns off. Rewards are normalised, which --no-norm-reward turns off. The critics have layer
-normalisation and the learning rate falls to zero; both have a flag. Actions and all noise are in units where each
-dimension's bounds are -1 and 1, so that the same flags suit any bounds. Any images go through one encoder, which the
-critics' loss alone trains, and which has no target copy. The encoder's features are scaled by 0.25.
+Departures from the paper: hidden layers are 256 wide, not 400 and 300, and the action enters the critics at the first
+layer only. Every task gets the longer of the paper's two warm-ups. A short budget gets a shorter one, and a larger tau.
+Observations are standardised by replay-batch statistics and clipped to +-10, rewards are normalised, the critics have
+layer normalisation and the learning rate is annealed; each has a flag. Actions and noise are rescaled to [-1, 1]. An
+image encoder (output scaled by 0.25) is shared, is trained only by the critic loss and has no target copy.
 
     python algos/td3.py --env-id HalfCheetah-v5
 """
@@ -38,9 +36,9 @@ class Args(solorl.Args):
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
     dataset: str | None = None
-    """a Minari id or folder, whose steps go into replay before the first step"""
+    """a Minari dataset id or folder to prefill the replay buffer with"""
     learning_starts: Whole = solorl.by_budget(10_000, under=100_000, towards=0)
-    """steps of random play before the first update; goes linearly to 0 for budgets under 100,000"""
+    """steps of random actions before the first update; for budgets under 100,000 the default falls linearly to 0"""
     train_frequency: Count = 1
     """steps between rounds of updates"""
     gradient_steps: Size = 1
@@ -56,19 +54,19 @@ class Args(solorl.Args):
     gamma: Fraction = 0.99
     """the discount factor"""
     tau: Rate = solorl.by_budget(0.005, under=100_000, towards=0.03)
-    """how far each update moves the target networks; goes linearly to 0.03 for budgets under 100,000"""
+    """the Polyak averaging rate of the target networks; for budgets under 100,000 the default rises linearly to 0.03"""
     exploration_noise: NonNegative = 0.1
     """the standard deviation of the exploration noise, where the action bounds are -1 and 1"""
     policy_noise: NonNegative = 0.2
-    """the standard deviation of the noise that smooths the target's action"""
+    """the standard deviation of the target policy smoothing noise"""
     noise_clip: NonNegative = 0.5
-    """the limit on the size of --policy-noise's draws"""
+    """clip the target policy noise to plus or minus this"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
     layer_norm: bool = True
-    """normalise the critics' hidden layers, which bounds the value of actions that they have not seen"""
+    """use layer normalisation in each critic, which bounds the Q-values of unseen actions"""
     image_features: Width = 256
     """the features that the encoder makes of each image"""
     hidden_size: Width = 256
@@ -118,7 +116,7 @@ class Policy(nn.Module):
 
 
 class Critic(nn.Module):
-    """Two Q-networks side by side. They take the policy's features, and the first `count` give a row each."""
+    """Two stacked Q-networks on the policy's features. Returns [count, batch], from the first `count` of them."""
 
     def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
@@ -129,7 +127,7 @@ class Critic(nn.Module):
 
 
 def smoothed(action: Tensor, args: Args) -> Tensor:
-    """Target policy smoothing, the paper's equation 14, kept within the bounds."""
+    """Target policy smoothing (TD3's equation 14), clipped to the action bounds."""
     noise = (args.policy_noise * torch.randn_like(action)).clamp(-args.noise_clip, args.noise_clip)
     return (action + noise).clamp(-1, 1)
 
@@ -137,7 +135,7 @@ def smoothed(action: Tensor, args: Args) -> Tensor:
 def critic_loss(
     target_policy: Policy, critic: Critic, target: Critic, batch: solorl.Transition, args: Args
 ) -> tuple[Tensor, Tensor]:
-    """The squared error to r + gamma min Q'(s', a'), with a' the target actor's smoothed action, and the Q-values."""
+    """Returns the MSE against r + gamma min Q'(s', a'), and the Q-values. a' is the smoothed target action."""
     with torch.no_grad():
         next_features = target_policy.features(batch.next_obs)
         next_action = smoothed(target_policy.choose(next_features), args)
@@ -148,7 +146,7 @@ def critic_loss(
 
 
 def actor_loss(policy: Policy, critic: Critic, obs: Tensor) -> Tensor:
-    """The deterministic policy gradient climbs the first critic."""
+    """Its gradient is the deterministic policy gradient through the first critic."""
     with torch.no_grad():
         features = policy.features(obs)
     return -critic(features, policy.choose(features), count=1).mean()
@@ -166,7 +164,7 @@ def train(args: Args) -> solorl.Result:
         policy = Policy(envs.spaces, args).to(run.device)
         critic = Critic(policy.encoder.size + envs.spaces.action_size, args).to(run.device)
         target_policy, target = copy.deepcopy(policy), copy.deepcopy(critic)
-        target_policy.normalizer, target_policy.encoder = policy.normalizer, policy.encoder  # one for all networks
+        target_policy.normalizer, target_policy.encoder = policy.normalizer, policy.encoder  # shared, not copied
         weights = [*policy.actor.parameters(), *critic.parameters()]
         target_weights = [*target_policy.actor.parameters(), *target.parameters()]
         actor_optimizer = solorl.Adam(policy.actor, lr=args.learning_rate)
@@ -181,7 +179,7 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update_critic(batch: solorl.Transition) -> dict[str, Tensor]:
-            policy.normalizer.update(batch.obs)  # the scale follows what is learned from
+            policy.normalizer.update(batch.obs)  # statistics follow the training batches
             batch.reward = reward_normalizer(batch)
             loss, q_values = critic_loss(target_policy, critic, target, batch, args)
             solorl.minimize(loss, critic_optimizer)

@@ -1,15 +1,14 @@
 """TD3 with behaviour cloning, which learns from a dataset with bounded Box actions.
 
-Fujimoto and Gu, 2021, "A Minimalist Approach to Offline Reinforcement Learning" (arXiv:2106.06860): TD3 whose actor is
-also drawn to the data's actions, which keeps it where the critics have seen something.
+Fujimoto and Gu, 2021, "A Minimalist Approach to Offline Reinforcement Learning" (arXiv:2106.06860): TD3 with a cloning
+term in the actor loss, which keeps the actor near actions that the critics were trained on.
 
-Departures from the paper: standardised observations are clipped to +-10, and their deviations get no 0.001 added.
-Rewards are normalised, which --no-norm-reward turns off. That centres the Q-values, so the horizon is added to their
-size. The distance to the data's action is a mean over its dimensions, weighted by that action's advantage over the
-actor's (--beta 0 turns this off), and the size of the Q-values is taken at the actor's own actions. Actions and noise
-are in units where each dimension's bounds are -1 and 1. Any images go through one encoder, which the critics' loss
-alone trains, and which has no target copy. The paper makes a million updates. The encoder's features are scaled
-by 0.25.
+Departures from the paper: standardised observations are clipped to +-10, with no 0.001 added to the standard deviation.
+Rewards are normalised, unless --no-norm-reward. The mean |Q| that scales the actor loss is taken at the actor's
+actions, and the effective horizon is added to it when normalisation has centred Q. The cloning loss is a mean over
+action dimensions, weighted by the dataset action's advantage over the actor's, unless --beta 0. Actions and noise are
+rescaled to [-1, 1]. An image encoder (output scaled by 0.25) is shared, is trained only by the critic loss and has no
+target copy. The paper trains for a million updates.
 
     python algos/td3_bc.py --dataset mine/hopper-v0
 """
@@ -24,7 +23,7 @@ import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Rate, Size, Width
 
 SCRIPT = solorl.Script(globals(), family="td3", actions=["continuous"], needs_bounds=True, images=True)
-LOG_WEIGHT_RANGE = (-3.0, 2.0)  # so that no few transitions decide an update
+LOG_WEIGHT_RANGE = (-3.0, 2.0)  # so that a few transitions cannot dominate an update
 
 
 @dataclass(kw_only=True)
@@ -40,17 +39,17 @@ class Args(solorl.OfflineArgs):
     gamma: Fraction = 0.99
     """the discount factor"""
     tau: Rate = 0.005
-    """how far the target networks move towards the online ones after each update of the actor"""
+    """the Polyak averaging rate of the target networks, applied after each actor update"""
     alpha: NonNegative = 2.5
-    """the weight of the Q-value beside the distance to the data's action"""
+    """the weight of the Q-value term relative to the cloning loss"""
     beta: NonNegative = 2.0
-    """how strongly the distance favours the data's better actions; 0 weighs all alike, as the paper does"""
+    """the inverse temperature of the cloning loss's advantage weights; 0 is unweighted, as in the paper"""
     policy_noise: NonNegative = 0.2
-    """the standard deviation of the noise that smooths the target's action"""
+    """the standard deviation of the target policy smoothing noise"""
     noise_clip: NonNegative = 0.5
-    """the limit on the size of --policy-noise's draws"""
+    """clip the target policy noise to plus or minus this"""
     norm_obs: bool = True
-    """standardise observations by the data's statistics"""
+    """standardise observations by the dataset's statistics"""
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
     hidden_size: Width = 256
@@ -94,7 +93,7 @@ class Policy(nn.Module):
 
 
 class Critic(nn.Module):
-    """Two Q-networks side by side. They take the policy's features, and the first `count` give a row each."""
+    """Two stacked Q-networks on the policy's features. Returns [count, batch], from the first `count` of them."""
 
     def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
@@ -105,7 +104,7 @@ class Critic(nn.Module):
 
 
 def smoothed(action: Tensor, args: Args) -> Tensor:
-    """Target policy smoothing, TD3's equation 14, kept within the bounds."""
+    """Target policy smoothing (TD3's equation 14), clipped to the action bounds."""
     noise = (args.policy_noise * torch.randn_like(action)).clamp(-args.noise_clip, args.noise_clip)
     return (action + noise).clamp(-1, 1)
 
@@ -113,7 +112,7 @@ def smoothed(action: Tensor, args: Args) -> Tensor:
 def critic_loss(
     target_policy: Policy, critic: Critic, target: Critic, batch: solorl.Transition, args: Args
 ) -> tuple[Tensor, Tensor]:
-    """The squared error to r + gamma min Q'(s', a'), with a' the target actor's smoothed action, and the Q-values."""
+    """Returns the MSE against r + gamma min Q'(s', a'), and the Q-values. a' is the smoothed target action."""
     with torch.no_grad():
         next_features = target_policy.features(batch.next_obs)
         next_action = smoothed(target_policy.choose(next_features), args)
@@ -124,7 +123,7 @@ def critic_loss(
 
 
 def actor_loss(policy: Policy, critic: Critic, batch: solorl.Transition, args: Args) -> tuple[Tensor, Tensor]:
-    """The paper's equations 3 and 5, and the distance alone. Dividing by the values' size makes it free of units."""
+    """Returns the loss (the paper's equations 3 and 5) and its cloning term. Dividing by |Q| removes reward units."""
     with torch.no_grad():
         features = policy.features(batch.obs)
     action = policy.choose(features)
@@ -132,10 +131,10 @@ def actor_loss(policy: Policy, critic: Critic, batch: solorl.Transition, args: A
     with torch.no_grad():
         advantage = critic(features, batch.action, count=1)[0] - q_values
         weight = (args.beta * advantage / (advantage.std(correction=0) + 1e-30)).clamp(*LOG_WEIGHT_RANGE).exp()
-        weight /= weight.min()  # a weaker pull than the paper's would let the actor exploit the critic
+        weight /= weight.min()  # weights below the paper's 1 would let the actor exploit the critic
     distance = (weight * (action - batch.action).square().mean(-1)).mean()
     size = q_values.detach().abs().mean()
-    if args.norm_reward:  # centring took away the mean reward's part of the size, so a reward of 1 stands in for it
+    if args.norm_reward:  # centring removed the mean reward from |Q|, so add the value of a reward of 1 per step
         size = size + 1 / (1 - args.gamma * (~batch.terminated).float().mean()).clamp(min=1e-3)
     return distance - args.alpha * q_values.mean() / size.clamp(min=1e-30), distance
 
@@ -153,7 +152,7 @@ def train(args: Args) -> solorl.Result:
         policy.normalizer.fit(batch.obs for batch in data.batches())
         critic = Critic(policy.encoder.size + data.spaces.action_size, args).to(run.device)
         target_policy, target = copy.deepcopy(policy), copy.deepcopy(critic)
-        target_policy.normalizer, target_policy.encoder = policy.normalizer, policy.encoder  # one for all networks
+        target_policy.normalizer, target_policy.encoder = policy.normalizer, policy.encoder  # shared, not copied
         weights = [*policy.actor.parameters(), *critic.parameters()]
         target_weights = [*target_policy.actor.parameters(), *target.parameters()]
         actor_optimizer = solorl.Adam(policy.actor, lr=args.learning_rate)

@@ -1,14 +1,13 @@
 """Truncated Quantile Critics, for bounded Box actions.
 
 Kuznetsov et al., 2020, "Controlling Overestimation Bias with Truncated Mixture of Continuous Distributional Quantile
-Critics" (arXiv:2005.04269): SAC whose critics learn quantiles, of which the target leaves out the highest.
+Critics" (arXiv:2005.04269): SAC with quantile critics, whose target drops the highest quantiles.
 
-Departures from the paper: there are two critics of 2 x 256 where it has five of 3 x 512, and the actor has their size;
---n-critics 5 --num-layers 3 --hidden-size 512 comes nearest. The paper tunes --drop-quantiles for each task, from 0 on
-HalfCheetah to 5 on Hopper. The rest are those of sac.py: training starts with uniformly random actions, observations
-and rewards are normalised unless --no-norm-obs and --no-norm-reward, actions and their densities are in units where
-each dimension's bounds are -1 and 1, and any images go through one encoder, which the critics' loss alone trains and
-which has no target copy. The encoder's features are scaled by 0.25.
+Departures from the paper: there are two critics of 2 x 256, not five of 3 x 512, and the actor has the critics' size;
+--n-critics 5 --num-layers 3 --hidden-size 512 comes nearest. The paper tunes --drop-quantiles per task, from 0 on
+HalfCheetah to 5 on Hopper. As in sac.py, training starts with uniformly random actions, the temperature is learned in
+log space, observations and rewards are normalised (each has a flag), and actions and their densities are rescaled to
+[-1, 1]. An image encoder (output scaled by 0.25) is shared, is trained only by the critic loss and has no target copy.
 
     python algos/tqc.py --env-id HalfCheetah-v5
 """
@@ -24,7 +23,7 @@ import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Rate, Repeats, Size, Whole, Width
 
 SCRIPT = solorl.Script(globals(), family="sac", actions=["continuous"], needs_bounds=True, images=True, bfloat16=True)
-LOG_STD_RANGE = (-20.0, 2.0)  # keeps the deviation from overflowing or reaching zero
+LOG_STD_RANGE = (-20.0, 2.0)  # keeps the standard deviation from overflowing or reaching zero
 
 
 @dataclass(kw_only=True)
@@ -38,15 +37,15 @@ class Args(solorl.Args):
     buffer_size: Count = 1_000_000
     """transitions kept for replay"""
     dataset: str | None = None
-    """a Minari id or folder, whose steps go into replay before the first step"""
+    """a Minari dataset id or folder to prefill the replay buffer with"""
     learning_starts: Whole = solorl.by_budget(5_000, under=50_000, towards=0)
-    """steps of random play before the first update; goes linearly to 0 for budgets under 50,000"""
+    """steps of random actions before the first update; for budgets under 50,000 the default falls linearly to 0"""
     train_frequency: Count = 1
     """steps between rounds of updates"""
     gradient_steps: Size = 1
     """critic updates after every --train-frequency steps"""
     policy_frequency: Count = 1
-    """critic updates for each update of the actor and the temperature; the skipped ones are not made up"""
+    """critic updates for each update of the actor and the temperature; skipped actor updates are not made up later"""
     batch_size: Size = 256
     """transitions in each update"""
     learning_rate: NonNegative = 3e-4
@@ -58,15 +57,15 @@ class Args(solorl.Args):
     gamma: Fraction = 0.99
     """the discount factor"""
     tau: Rate = 0.005
-    """how far each update moves the target critics towards the online ones"""
+    """the Polyak averaging rate of the target critics"""
     n_critics: Repeats = 2
     """the number of critics, whose quantiles are pooled"""
     n_quantiles: Width = 25
-    """the number of quantiles that each critic learns"""
+    """the number of quantiles in each return distribution"""
     drop_quantiles: Whole = 2
-    """how many of the highest quantiles the target leaves out, per critic; more gives lower values"""
+    """top quantiles dropped from the target, per critic; more gives lower Q-values"""
     alpha: NonNegative = 1.0
-    """the initial temperature, which weighs entropy against reward"""
+    """the initial entropy temperature"""
     autotune: bool = True
     """adjust the temperature to hold the entropy at -1 for each action dimension"""
     norm_obs: bool = True
@@ -108,7 +107,7 @@ class Policy(nn.Module):
         return self.encoder(self.normalizer(obs))
 
     def forward(self, obs: Tensor) -> Tensor:
-        """The Gaussian's means, then the logs of its deviations."""
+        """The Gaussian's means, followed by its log standard deviations."""
         return self.actor(self.features(obs))
 
     def act(
@@ -123,7 +122,7 @@ class Policy(nn.Module):
 
 
 class Critic(nn.Module):
-    """Networks side by side. They take the policy's features, and return [critic, batch, quantile]."""
+    """Stacked quantile networks on the policy's features. Returns [critic, batch, quantile]."""
 
     def __init__(self, inputs: int, args: Args) -> None:
         super().__init__()
@@ -143,24 +142,24 @@ class Temperature(nn.Module):
         return self.start * self.log_factor.detach().exp()
 
     def loss(self, entropy: Tensor, target_entropy: float) -> Tensor:
-        """Too little entropy raises the temperature."""
+        """SAC's equation 18, in log alpha: entropy below the target raises the temperature."""
         return self.log_factor * (entropy.detach() - target_entropy)
 
 
 def squashed_gaussian(mean: Tensor, log_std: Tensor) -> tuple[Tensor, Tensor]:
-    """a = tanh(u) for u ~ N(mean, std), and log p(a) = log p(u) - sum log(1 - tanh(u)^2)."""
+    """a = tanh(u) for u ~ N(mean, std), and log p(a) = log p(u) - sum log(1 - tanh(u)^2): SAC's appendix C."""
     log_std = log_std.clamp(*LOG_STD_RANGE)
     noise = torch.randn_like(mean)
     u = torch.addcmul(mean, log_std.exp(), noise)
     log_density = -0.5 * (noise * noise + math.log(2 * math.pi)) - log_std
-    log_slope = math.log(4) + 2 * u - 4 * nn.functional.softplus(u, beta=2)  # a form that does not round to log 0
+    log_slope = math.log(4) + 2 * u - 4 * nn.functional.softplus(u, beta=2)  # a stable form of log(1 - tanh^2)
     return u.tanh(), (log_density - log_slope).sum(-1)
 
 
 def quantile_loss(quantiles: Tensor, samples: Tensor, kappa: float) -> Tensor:
-    """The mean of |tau - [u < 0]| Huber(u) / kappa, over each of [..., n] quantiles and each of [..., m] samples.
+    """The mean of |tau - [u < 0]| Huber(u) / kappa, over all pairs of [..., n] quantiles and [..., m] samples.
 
-    u is the sample less the quantile, and the n levels tau are the midpoints of equal slices of probability.
+    u is the sample minus the quantile, and the quantile levels are tau_i = (i + 0.5) / n.
     """
     count = quantiles.shape[-1]
     levels = (torch.arange(count, device=quantiles.device)[:, None] + 0.5) / count
@@ -172,7 +171,10 @@ def quantile_loss(quantiles: Tensor, samples: Tensor, kappa: float) -> Tensor:
 def critic_loss(
     policy: Policy, critic: Critic, target: Critic, batch: solorl.Transition, alpha: Tensor, args: Args
 ) -> tuple[Tensor, Tensor]:
-    """The quantile loss on r + gamma (z - alpha log p(a')), for the lowest z of all targets, and the quantiles."""
+    """Returns the quantile loss against r + gamma (z - alpha log p(a')), and the predicted quantiles.
+
+    z is the target critics' pooled quantiles, with the highest dropped.
+    """
     with torch.no_grad():
         next_features = policy.features(batch.next_obs)
         next_action, next_log_prob = policy.sample(next_features)
@@ -185,7 +187,7 @@ def critic_loss(
 
 
 def actor_loss(policy: Policy, critic: Critic, obs: Tensor, alpha: Tensor) -> tuple[Tensor, Tensor]:
-    """The mean of alpha log p(a) - Q(s, a), where Q is the mean of all quantiles, and the policy's entropy."""
+    """Returns the mean of alpha log p(a) - Q(s, a), where Q is the mean of all quantiles, and the entropy."""
     with torch.no_grad():
         features = policy.features(obs)
     action, log_prob = policy.sample(features)
@@ -219,7 +221,7 @@ def train(args: Args) -> solorl.Result:
 
         @run.compile
         def update_critic(batch: solorl.Transition) -> dict[str, Tensor]:
-            policy.normalizer.update(batch.obs)  # the scale follows what is learned from
+            policy.normalizer.update(batch.obs)  # statistics follow the training batches
             batch.reward = reward_normalizer(batch)
             loss, q_values = critic_loss(policy, critic, target, batch, temperature(), args)
             solorl.minimize(loss, critic_optimizer)
@@ -231,7 +233,7 @@ def train(args: Args) -> solorl.Result:
             alpha = temperature()
             loss, entropy = actor_loss(policy, critic, obs, alpha)
             alpha_loss = temperature.loss(entropy, target_entropy=-envs.spaces.action_size) if args.autotune else 0
-            solorl.minimize(loss + alpha_loss, actor_optimizer)  # they share no weights, so this is a step on each
+            solorl.minimize(loss + alpha_loss, actor_optimizer)  # the two losses share no parameters
             return {"losses/actor_loss": loss, "losses/entropy": entropy, "losses/alpha": alpha}
 
         obs = envs.reset()

@@ -1,14 +1,14 @@
-"""Trust Region Policy Optimization, for any actions.
+"""Trust Region Policy Optimization, for any action space.
 
 Schulman et al., 2015, "Trust Region Policy Optimization" (arXiv:1502.05477), in its single-path form, with the critic
-and the advantages of Schulman et al., 2016 (arXiv:1506.02438).
+and GAE of Schulman et al., 2016 (arXiv:1506.02438).
 
-Departures from the papers: observations are standardised and clipped to +-10, rewards are normalised and advantages are
-standardised; each has a flag. The Fisher matrix is damped, and comes from the whole rollout and not a tenth of it. The
-critic is fitted to lambda-returns by Adam, with no trust region. Both networks are MLPs that start orthogonal, each on
-its own encoder for any images, since fitting a shared one would move the policy past the bound. The bound is on each
-step of the weights: the observation statistics move between steps, and --no-norm-obs stops that. The encoder's features
-are scaled by 0.25.
+Departures from the papers: observations are standardised and clipped to +-10, rewards and advantages are normalised;
+each has a flag. The Fisher matrix is damped, and uses the whole rollout, not a tenth. Adam fits the critic to
+lambda-returns, with no trust region. Both networks are MLPs with orthogonal initialisation. Each has its own image
+encoder (output scaled by 0.25), since fitting a shared one would break the KL bound. The bound covers weight updates
+only: the observation statistics also change the policy, unless --no-norm-obs. Continuous actions are rescaled to
+[-1, 1].
 
     python algos/trpo.py --env-id Hopper-v5
 """
@@ -35,7 +35,7 @@ SCRIPT = solorl.Script(
 
 @dataclass(kw_only=True)
 class Args(solorl.Args):
-    """TRPO for any actions."""
+    """TRPO for any action space."""
 
     total_timesteps: Count = 1_000_000
     """the budget, in steps summed over environments"""
@@ -54,13 +54,13 @@ class Args(solorl.Args):
     gae_lambda: Fraction = 0.95
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     target_kl: NonNegative = 0.01
-    """the bound on the mean KL from the acting policy to the updated one"""
+    """the trust region: the bound on the mean KL from the old policy to the updated one"""
     cg_steps: Repeats = 10
-    """conjugate gradient steps towards the natural gradient"""
+    """conjugate gradient iterations for the natural gradient"""
     cg_damping: NonNegative = 0.1
     """added to the Fisher matrix's diagonal"""
     line_search_steps: Repeats = 10
-    """step lengths to try, each 0.8 of the last, before the policy is left as it was"""
+    """line search attempts, each 0.8 times as long as the last; if all fail, the policy is unchanged"""
     norm_adv: bool = True
     """standardise each rollout's advantages"""
     norm_obs: bool = True
@@ -126,11 +126,11 @@ class Batch:
 
 
 def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> tuple[solorl.Transition, Tensor]:
-    """A rollout of [num_steps, num_envs] transitions, and the observation to go on from."""
+    """Returns a rollout of [num_steps, num_envs] transitions, and the next observation."""
     transitions = []
     with torch.inference_mode():
         for _ in range(num_steps):
-            action = policy.distribution.draw(policy(obs), envs.mask, stochastic=True)  # stored as drawn
+            action = policy.distribution.draw(policy(obs), envs.mask, stochastic=True)  # stored unclipped
             step = envs.step(policy.distribution.to_bounds(action))
             transitions.append(step.transition(obs, action))
             obs = step.obs
@@ -152,7 +152,7 @@ def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, ga
 
 @torch.no_grad()
 def make_batch(policy: Policy, critic: nn.Module, rollout: solorl.Transition, args: Args) -> Batch:
-    """Nothing has changed since the rollout, so its values and probabilities can be computed in one go."""
+    """The networks are unchanged since the rollout, so values and log-probabilities are computed in one batch."""
     value, next_value = (critic(policy.normalizer(obs)).squeeze(-1) for obs in (rollout.obs, rollout.next_obs))
     advantage = advantages(rollout, value, next_value, args.gamma, args.gae_lambda)
     value_target = value + advantage
@@ -169,12 +169,12 @@ def surrogate(policy: Policy, batch: Batch) -> Tensor:
 
 
 def conjugate_gradient(product: Callable[[Tensor], Tensor], b: Tensor, steps: int) -> Tensor:
-    """Approach the x with A x = b, where `product` multiplies a vector by the positive definite A."""
+    """Approximately solve A x = b, where `product` multiplies a vector by the positive definite A."""
     x, residual, direction = torch.zeros_like(b), b, b
     error = residual @ residual
     for _ in range(steps):
         image = product(direction)
-        if error <= 1e-10 * (b @ b) or (curvature := direction @ image) <= 0:  # only rounding is left
+        if error <= 1e-10 * (b @ b) or (curvature := direction @ image) <= 0:  # converged
             break
         x, residual = x + error / curvature * direction, residual - error / curvature * image
         last_error, error = error, residual @ residual
@@ -183,7 +183,7 @@ def conjugate_gradient(product: Callable[[Tensor], Tensor], b: Tensor, steps: in
 
 
 def trust_region_step(policy: Policy, batch: Batch, args: Args) -> dict[str, Tensor | float]:
-    """The paper's appendix C: go along the natural gradient, and back off until the step gains within the bound."""
+    """The paper's appendix C: a natural gradient step, shortened until the surrogate improves within the KL bound."""
     weights = [p for p in policy.parameters() if p.requires_grad]
     old_weights, old_outputs = [p.detach().clone() for p in weights], policy(batch.obs).detach()
     old = copy.deepcopy(policy.distribution).requires_grad_(False)
@@ -241,7 +241,7 @@ def train(args: Args) -> solorl.Result:
                 for minibatch in solorl.minibatches(batch, args.num_minibatches):
                     run.log(update_critic(minibatch))
 
-            # Only now, so that the update saw each observation just as the acting policy did.
+            # Updated last, so that training normalises observations exactly as the rollout did.
             policy.normalizer.update(rollout.obs)
     return run.result
 

@@ -1,4 +1,4 @@
-"""The plumbing that every script shares. The names in __init__.pyi are public and stay working; the modules are not."""
+"""The code that all scripts share. The names in __init__.pyi are the stable public API; the modules are internal."""
 
 import lazy_loader
 

@@ -1,4 +1,4 @@
-"""The flags that every script takes, and the ranges and limits that their types carry."""
+"""The flags that every script takes, and their validation."""
 
 import dataclasses
 import math
@@ -16,18 +16,18 @@ from solorl.budget import ByBudget
 from solorl.errors import UserError, near_match
 from solorl.system import memory_bytes
 
-GIVEN = "given in Python"  # stands for an environment in a stored run
-NO_ENV = "none"  # the id where a run on recorded data has no environment
-EVALUATIONS = 20  # in a run that needs some, and is given no interval
+GIVEN = "given in Python"  # stored in place of an environment object or factory
+NO_ENV = "none"  # the --env-id of an offline run that has no environment
+EVALUATIONS = 20  # per run, if it needs periodic evaluations and has no --eval-interval
 FLOAT32_MAX = 3e38
-BYTES_PER_WEIGHT = 8  # itself, and its gradient or its noise
+BYTES_PER_WEIGHT = 8  # float32, plus its gradient or its noise
 BUDGET_FLAGS = {"step": "--total-timesteps", "update": "--total-updates"}
 ResetOptions = dict[str, Any] | list[dict[str, Any]]
 ITS_OWN = "dataset"
 LOCATION = {"resume", "auto_resume", "run_dir"}
 BUDGET = {"total_timesteps", "total_updates", "stop_at_return", "patience", "max_seconds"}
-CONSENT = ("upload_model", "hf_public", "share_env_kwargs")  # given for one command, and never taken from a stored run
-# Flags that leave the experiment what it was. The budget is among them so that a run can be extended.
+CONSENT = ("upload_model", "hf_public", "share_env_kwargs")  # valid for one command, never read from a stored run
+# Flags that may change when a run resumes. They include the budget, so that a run can be extended.
 ADJUSTABLE = {
     *BUDGET,
     *("env_backend", "env_workers", "ray_address", "device", "cuda", "compile", "torch_threads"),
@@ -47,7 +47,7 @@ class Range:
 
 @dataclass(frozen=True)
 class Limit:
-    """A bound past which a run could only grind on or learn nothing. Unlike a `Range`, it spares stored runs."""
+    """A sanity bound, past which a run would never finish or learn nothing. Unlike a `Range`, only new runs get it."""
 
     most: float = math.inf
     above: float = -math.inf
@@ -73,13 +73,13 @@ def words_of(given: str | Sequence[str]) -> tuple[str, ...]:
 
 
 def kinds_in(hint: Any) -> list[Any]:
-    """The members of a union but None, or else the type itself."""
+    """The members of a union other than None, or the type itself if it is not a union."""
     is_union = get_origin(hint) in (Union, UnionType)
     return [kind for kind in get_args(hint) if kind is not NoneType] if is_union else [hint]
 
 
 def check_ranges(args: Any) -> None:
-    """Hold each field of a dataclass to the range or the choices in its type, and turn 1e6 into an integer."""
+    """Check each field of a dataclass against the range or choices in its type, and turn 1e6 into an integer."""
     for name, hint in get_type_hints(type(args), include_extras=True).items():
         value = vars(args)[name] = plain_number(getattr(args, name))
         if isinstance(value, str) and all(get_origin(kind) in (dict, list) for kind in kinds_in(hint)):
@@ -114,7 +114,7 @@ def _as_bounds(given: Any) -> tuple[float, float]:
 
 
 def check_limits(args: Any) -> None:
-    """Hold a new run to each `Limit` in its flags' types, and in those that they redeclare."""
+    """Check a new run's flags against each `Limit` in their types, including those declared in base classes."""
     for base in type(args).__mro__:
         for name, hint in get_type_hints(base, include_extras=True).items():
             marks = () if (value := getattr(args, name)) is None else get_args(kinds_in(hint)[0])
@@ -127,13 +127,13 @@ def check_limits(args: Any) -> None:
         if isinstance(value := getattr(args, name), int | float) and FLOAT32_MAX < abs(value) < math.inf:
             raise UserError(f"{flag(name)} is too large for the 32-bit numbers that networks use.")
     if getattr(args, "buffer_size", math.inf) < getattr(args, "batch_size", 0):
-        raise UserError("--buffer-size must be at least --batch-size, or a batch would only repeat its rows.")
+        raise UserError("--buffer-size must be at least --batch-size, or batches would repeat transitions.")
 
 
 def check_memory(args: Any, obs_bytes: float) -> None:
-    """The system would promise too much memory, and kill the run once it is used. These are lower bounds.
+    """Refuse a run that cannot fit in memory. The system would overcommit, and kill the run later.
 
-    No flag's type can hold a product, so this goes by the flags' usual names.
+    The estimates are lower bounds. They are products of several flags, so they go by the flags' usual names.
     """
     given = {name: value for name, value in vars(args).items() if isinstance(value, int)}
     needs: dict[tuple[str, ...], float] = {
@@ -147,7 +147,7 @@ def check_memory(args: Any, obs_bytes: float) -> None:
     for names, needed in needs.items():
         if needed > (memory := memory_bytes()):
             raise UserError(
-                f"This run needs over {needed / 1e9:,.0f} GB of memory, and may use {memory / 1e9:,.1f}. "
+                f"This run needs over {needed / 1e9:,.0f} GB of memory, and the limit here is {memory / 1e9:,.1f} GB. "
                 f"Lower {' or '.join(flag(name) for name in names if name in given)}."
             )
 
@@ -156,81 +156,81 @@ def check_memory(args: Any, obs_bytes: float) -> None:
 class Args:
     """The flags that every script takes."""
 
-    env_adapter = ""  # no flag: a subclass names the adapter in integrations/ that its environments go through
-    budget_unit = "step"  # no flag either
+    env_adapter = ""  # not a flag: the adapter in integrations/ that a subclass's environments go through
+    budget_unit = "step"  # not a flag
     _given = frozenset[str]()  # see `given_names`
 
     env: Suppress[Any] = None
-    """from Python only: an environment, or a function that makes one; env_id is then only its name"""
+    """Python only: an environment, or a function that makes one; env_id is then only a label"""
     eval_env: Suppress[Any] = None
-    """from Python only: the same, for evaluation"""
+    """Python only: like env, for evaluation"""
     config: str | None = None
-    """a TOML, YAML or JSON file with flags as its keys, or a run's config.json; flags beside it win"""
+    """a TOML, YAML or JSON file with flags as its keys, or a run's config.json; command-line flags override it"""
     env_id: str = "CartPole-v1"
     """a gymnasium id, module:Class, or module:Name-v0 to import the module that registers it"""
     env_kwargs: dict[str, Any] = field(default_factory=dict)
-    """arguments for the environment's constructor"""
+    """keyword arguments for the environment's constructor"""
     reset_options: ResetOptions = field(default_factory=dict)
-    """options for every reset, or a list with an entry for each environment"""
+    """the options passed to every reset, or a list with one entry for each environment"""
     env_wrapper: tuple[str, ...] = ()
     """wrappers as module:Class, innermost first, each followed by any arguments as JSON"""
     read_as: tuple[str, ...] = ()
     """how to read observations: [NAME=]hw, [t]hwc, [t]chw, vector, float64, skip, set[:SIZE] or graph:NODES:EDGES"""
     action_mask: bool = True
-    """honour the environment's action masks, if it gives any"""
+    """use the environment's action masks, if it provides any"""
     action_bounds: tuple[float, float] | None = None
-    """LOW HIGH: narrower bounds for continuous actions than the environment declares"""
+    """LOW HIGH: narrow the bounds of continuous actions to this range"""
     log_info: tuple[str, ...] = ()
-    """info entries to log and evaluate: KEY for its last step, or KEY:sum, :max, :min, :mean or :any of an episode"""
+    """info keys to log and evaluate: KEY at an episode's end, or KEY:sum, :max, :min, :mean or :any over its steps"""
     max_episode_steps: Count | None = None
-    """a time limit, in place of the registered one"""
+    """the episode time limit; overrides the registered one"""
     env_backend: Literal["auto", "envpool", "sync", "async", "native", "ray", "jax"] = "auto"
-    """what steps the environments: envpool's threads, this process, worker processes, their vector class, Ray or JAX"""
+    """what steps the environments: envpool, this process (sync), workers (async), their vector class, Ray or JAX"""
     env_workers: Annotated[int, Range(1, 1024)] | None = None
-    """threads for envpool, or processes for async and ray; by default, as many as there are cores to spare"""
+    """threads for envpool, or processes for async and ray; by default, one for each available core"""
     ray_address: str | None = None
-    """the cluster for --env-backend ray, as host:port or auto; a private one starts unless given"""
+    """the cluster for --env-backend ray, as host:port or auto; by default, a private one is started"""
     num_envs: Annotated[Count, Limit(131_072)] = 1
-    """parallel environments"""
+    """number of parallel environments"""
     total_timesteps: Count = 500_000
-    """the budget, in steps summed over environments"""
+    """the training budget, in steps summed over all environments"""
     stop_at_return: float | None = None
-    """end early, at an evaluation with this mean return or more"""
+    """stop early once an evaluation's mean return reaches this value"""
     patience: Count | None = None
-    """end early with the best model, after this many evaluations in a row that are no better"""
+    """stop early, and keep the best model, after this many evaluations in a row without improvement"""
     max_seconds: NonNegative | None = None
-    """a second budget, in seconds of training; schedules follow whichever budget is further spent"""
+    """a limit on training time, in seconds; schedules follow this or the budget, whichever is closer to its end"""
     seed: Whole = 1
     """the seed of all randomness in the run"""
 
     run_dir: str | None = None
-    """where the run's files go; a new folder under runs/ unless given"""
+    """the folder for the run's files; by default, a new one under runs/"""
     exp_name: str | None = None
     """replaces the script's name in the name of a new run folder"""
     resume: str | None = None
-    """a run folder to continue; needs no other flag"""
+    """the folder of a run to resume; no other flag is needed"""
     auto_resume: bool = False
-    """continue the run in --run-dir if there is one, else start it"""
+    """resume the run in --run-dir if there is one, or else start it"""
     checkpoint_seconds: NonNegative = 60.0
-    """seconds between checkpoints"""
+    """seconds between checkpoints; from 60 up, lengthened if saving would take over about 4% of the time"""
     save_model: bool = True
     """write model.pt with every checkpoint"""
     keep_models: bool = False
-    """keep the model of every evaluation in models/, and not only the best"""
+    """keep the model from every evaluation in models/, not only the best"""
     init_from: str | None = None
-    """a model file or run folder, whose policy this run starts from"""
+    """a model file or run folder to initialise the policy from"""
     eval_episodes: Annotated[Whole, Limit(131_072)] = 10
     """episodes in each evaluation; 0 turns evaluation off"""
     eval_interval: Whole = 0
-    """steps between evaluations; 0 evaluates at the end only"""
+    """steps between evaluations; 0 evaluates only at the end, or 20 times with early stopping or a cost limit"""
     eval_env_id: str | None = None
-    """a held-out environment for every evaluation, in place of --env-id"""
+    """a held-out environment to evaluate in, instead of --env-id"""
     eval_env_kwargs: dict[str, Any] | None = None
-    """arguments for the evaluation environment; if it has the same id, they override those of --env-kwargs"""
+    """keyword arguments for the evaluation environment; if it has the same id, they are merged over --env-kwargs"""
     capture_video: bool = False
     """record a video of the first episode of each evaluation"""
     track: bool = False
-    """send the metrics to Weights & Biases too"""
+    """also log the metrics to Weights & Biases"""
     wandb_project_name: str = "solorl"
     """the Weights & Biases project"""
     wandb_entity: str | None = None
@@ -238,27 +238,27 @@ class Args:
     upload_model: bool = False
     """upload the finished model to a private repository on the Hugging Face Hub"""
     hf_public: bool = False
-    """make that repository public"""
+    """make the uploaded repository public"""
     hf_entity: str | None = None
     """the Hugging Face user or organisation to publish under; by default, the one that is logged in"""
     share_env_kwargs: bool = False
-    """let text in the arguments of environments and wrappers go to the Hub and to Weights & Biases"""
+    """include string arguments of environments and wrappers in what is sent to the Hub and Weights & Biases"""
 
     device: Literal["auto", "cpu", "cuda", "mps"] = "auto"
-    """where the networks train; auto takes CUDA if it is there and the networks or batches are large"""
+    """the training device; auto uses CUDA if it is available and the networks or batches are large enough"""
     cuda: bool = True
-    """--no-cuda keeps --device auto on the CPU"""
+    """--no-cuda makes --device auto use the CPU"""
     compile: bool | None = None
-    """compile the updates; by default, on a CPU with a C++ compiler if the run is long enough to repay it"""
+    """use torch.compile for updates; by default, only on a CPU with a C++ compiler, if the run is long enough"""
     precision: Literal["auto", "fp32", "bf16"] = "auto"
-    """the precision of wide hidden layers in updates; auto takes bf16 if the processor and the script allow it"""
+    """the precision of wide hidden layers during updates; auto uses bf16 if the CPU and the script support it"""
     torch_threads: Annotated[int, Range(1, 1024)] | None = None
-    """CPU threads for torch; by default, chosen from the networks' size, and one while the cores are busy"""
+    """CPU threads for torch; by default, chosen from the network size, and 1 while other programs use the cores"""
 
     def __new__(cls, **given: Any) -> Self:
         for name in given.keys() - cls.__dataclass_fields__.keys():
             raise UserError(f"Args has no {name}.{near_match(name, cls.__dataclass_fields__)}")
-        # A resumed run must tell a value that was asked for from a default that happens to equal it.
+        # On resume, a value that was passed must be told apart from a default that happens to equal it.
         args = super().__new__(cls)
         args._given = frozenset(given)
         return args
@@ -291,23 +291,26 @@ AnyArgs = TypeVar("AnyArgs", bound=Args)
 
 
 def evaluation_interval(args: Args) -> int:
-    """A rule for ending early that needs evaluations gets EVALUATIONS, unless an interval is given."""
+    """--eval-interval, or by default the interval that gives EVALUATIONS if the run needs them, and otherwise 0."""
     needs_some = args.stop_at_return is not None or args.patience
-    needs_some = needs_some or (args.budget_unit == "update" and args.eval_episodes)  # it has no other returns to log
+    needs_some = needs_some or (args.budget_unit == "update" and args.eval_episodes)  # its only source of returns
     needs_some = needs_some or (cost_limit_of(args) and args.eval_episodes)  # the last model may be over the limit
     return args.eval_interval or (max(1, args.total_timesteps // EVALUATIONS) if needs_some else 0)
 
 
 @dataclass(kw_only=True)
 class CostArgs(Args):
-    """The flags of a script that keeps a cost under a limit. Evaluations then rank models by that limit first."""
+    """The flags of a script with a cost constraint.
+
+    Evaluations rank models by excess cost first, and then by return.
+    """
 
     env_id: str = "solorl.tasks:Delivery-v0"
     """a gymnasium id, module:Class, or module:Name-v0 to import the module that registers it"""
     cost_limit: float = 25.0
-    """the most that an episode may cost on average, summed over its steps; inf sets no limit"""
+    """the limit on the mean episode cost, which is summed over steps; inf sets no limit"""
     cost_key: str = "cost"
-    """the entry of each step's info that holds its cost"""
+    """the key in each step's info that holds its cost"""
 
     def __post_init__(self) -> None:
         super().__post_init__()
@@ -319,7 +322,7 @@ class CostArgs(Args):
 
 class CostLimit(NamedTuple):
     key: str
-    """An episode's cost, as --log-info names it."""
+    """The --log-info key of an episode's total cost."""
     most: float
 
 
@@ -331,20 +334,20 @@ def cost_limit_of(args: Args) -> CostLimit | None:
 
 @dataclass(kw_only=True)
 class OfflineArgs(Args):
-    """The flags of a script that learns from recorded data."""
+    """The flags of a script that learns from a dataset."""
 
     budget_unit = "update"
 
     dataset: str = ""
     """a Minari id, such as mine/hopper-v0, or a dataset's folder"""
     total_updates: Count = 100_000
-    """the budget, in updates"""
+    """the training budget, in gradient updates"""
     env_id: str = ITS_OWN
-    """the environment for evaluation: dataset for the one that the data names, if any, none, or a gymnasium id"""
+    """the evaluation environment: a gymnasium id, none, or dataset for the one that the dataset names, if any"""
     eval_interval: Whole = 0
-    """updates between evaluations; 0 takes a twentieth of the budget"""
+    """updates between evaluations; 0 uses a twentieth of the budget"""
 
-    # These are no flags here, as nothing is stepped in training.
+    # Not flags here, since training steps no environment.
     total_timesteps: int = field(init=False, default=1)
     num_envs: int = field(init=False, default=1)
     env_backend: Literal["sync"] = field(init=False, default="sync")
@@ -354,11 +357,11 @@ class OfflineArgs(Args):
 
     def __post_init__(self) -> None:
         if isinstance(self.reset_options, list):
-            raise UserError("--reset-options takes one set of options in this script, and no list.")
+            raise UserError("--reset-options takes one set of options in this script, not a list.")
         super().__post_init__()
-        self.total_timesteps = self.total_updates  # what a run's clock and the tools go by
+        self.total_timesteps = self.total_updates  # the run's clock and the tools read this
         if self.env_id == ITS_OWN:
-            self._given -= {"env_id"}  # a resumed run has settled it
+            self._given -= {"env_id"}  # a resumed run uses its stored id
 
 
 DERIVED = [name for name, field in OfflineArgs.__dataclass_fields__.items() if not field.init]
@@ -372,5 +375,5 @@ def given_names(args: Args) -> set[str]:
 
 
 def plain_number(value: Any) -> Any:
-    """NumPy's scalars as Python's."""
+    """Convert a NumPy scalar to a Python one. Any other value is returned unchanged."""
     return value.item() if type(value).__module__ == "numpy" and getattr(value, "shape", None) == () else value

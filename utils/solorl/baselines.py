@@ -1,4 +1,4 @@
-"""What a score is set beside: random play and the zero action, on the same episodes and within a time."""
+"""Baselines for the final evaluation: random and zero actions, played on the same episodes within a time limit."""
 
 import time
 from collections.abc import Callable
@@ -37,7 +37,7 @@ def random_actions(spaces: Spaces, count: int, mask: np.ndarray | None, generato
 
 
 class Baseline:
-    """A policy that plays at random if it has a `generator`, and else takes the zero action."""
+    """A policy that acts at random if it has a `generator`, and otherwise takes the zero action."""
 
     def __init__(self, spaces: Spaces, generator: np.random.Generator | None = None) -> None:
         self._spaces, self._generator = spaces, generator
@@ -65,7 +65,7 @@ class _OutOfTime(BaseException):
 def play_within(
     seconds: float, arena: Arena, contenders: dict[str, Contender], episodes: int
 ) -> dict[str, list[Outcome]]:
-    """The contenders take turns, so that each has some episodes when the time is up. One that has none is left out."""
+    """Play the contenders' episodes, interleaved, for `seconds` at most. One that finishes no episode is left out."""
     deadline, each_step = time.monotonic() + seconds, arena.each_step
     played: dict[str, list[Outcome]] = {name: [] for name in contenders}
 
@@ -80,7 +80,7 @@ def play_within(
             for k in range(min(episodes, MOST_EPISODES)):
                 for name, play in contenders.items():
                     played[name].append(play(k))
-        except Exception as error:  # the run has its score, and must not fail for this
+        except Exception as error:  # the run already has its score, so a baseline must not fail it
             note(f"Note: the baselines ended early, as the environment failed under {name} actions: {error!r}")
     arena.each_step = each_step
     return {name: outcomes for name, outcomes in played.items() if outcomes}

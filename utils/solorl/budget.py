@@ -1,24 +1,24 @@
-"""A run's budget: counting what is spent, and defaults that follow its size."""
+"""Tracks how much of a run's budget is used, and scales defaults to the budget."""
 
 import math
 import sys
 import time
 from typing import Any, TypeVar
 
-OVER = sys.maxsize  # the count of a phase that has ended
+OVER = sys.maxsize  # the stored count of a phase that has finished
 Number = TypeVar("Number", int, float)
 
 
 class Clock:
-    """Whoever spends the budget adds to `now`. A pass of the loop is what has been spent since `begin_pass`."""
+    """Counts steps or updates towards `total`. Callers add to `now`, and call `begin_pass` as each iteration starts."""
 
     def __init__(self, total: int, now: int = 0) -> None:
         self.total = total
         self.at_start = self.at_pass_start = self.now = now
         self.sent = 0
-        """The steps that are under way."""
+        """The steps that have been sent to the environments but not yet received."""
         self.time_fraction, self.seconds_left = 0.0, math.inf
-        """The share of --max-seconds that is spent, and the seconds that are not."""
+        """The fraction of --max-seconds that is used, and the seconds that remain."""
         self._marked_at = time.monotonic()
 
     @property
@@ -33,13 +33,14 @@ class Clock:
         self.at_pass_start = self.now
 
     def has_passed(self, interval: int) -> bool:
-        """Whether this pass reached a multiple of `interval`, unless that is 0."""
+        """Whether this iteration reached a multiple of `interval`. Always False for an interval of 0."""
         return bool(interval) and self.now // interval > self.at_pass_start // interval
 
     def due(self, after: int, every: int, times: int) -> range:
-        """The numbers, counted from 1, of this pass's share of `times` events at each `every`th count past `after`.
+        """The events due in this iteration, numbered from 1 over the whole run.
 
-        A pass that has only sent its step so far has that step's share.
+        Once the count is past `after`, `times` events fall due at each multiple of `every`. If the iteration has sent a
+        step but received none yet, the sent step counts.
         """
         until = self.now if self.now > self.at_pass_start else self.now + self.sent
         done, due = (times * max(0, count // every - after // every) for count in (self.at_pass_start, until))
@@ -49,12 +50,15 @@ class Clock:
         self._marked_at = time.monotonic()
 
     def has_run_for(self, seconds: float) -> bool:
-        """Since the last `mark_saved`, and with something to show for this pass."""
+        """Whether this iteration has advanced the count, and `seconds` have passed since the last `mark_saved`."""
         return self.now > self.at_pass_start and time.monotonic() - self._marked_at >= seconds
 
 
 class ByBudget:
-    """Marks what `by_budget` gives. A number that is typed or stored is a plain one, and so stays as it is."""
+    """Marks a default made by `by_budget`.
+
+    Values that are typed or stored are plain numbers, and are never rescaled.
+    """
 
     rule: tuple[float, float, int]
 
@@ -66,9 +70,10 @@ class _Float(ByBudget, float): ...
 
 
 def by_budget(value: Number, *, under: int, towards: Number) -> Number:
-    """A flag's default: `value`, or for a budget `under` so many steps, one that goes linearly `towards` another.
+    """A flag default that scales with the budget.
 
-    A new run settles and stores it, so extending the budget does not change it.
+    It is `value` if --total-timesteps is at least `under`. Below that it is interpolated linearly, and would reach
+    `towards` at a budget of 0. A new run computes and stores the number, so extending the budget does not change it.
     """
     return _settled((value, towards, under), under)
 
@@ -80,7 +85,10 @@ def fit_to_budget(args: Any) -> None:
 
 
 def end_warm_ups(args: Any, step: int, time_fraction: float) -> dict[str, int]:
-    """A default that goes to 0 with the budget is a share of it, and so is over at that share of a time limit too."""
+    """Under --max-seconds, end each warm-up whose share of the time has passed. Returns the flags set to `step`.
+
+    A warm-up is an integer `by_budget` default that goes towards 0, so it amounts to a fraction of the budget.
+    """
     rules = {name: value.rule for name, value in vars(args).items() if isinstance(value, _Integer) and value > step}
     ended = {
         name: step for name, (value, towards, under) in rules.items() if not towards and time_fraction >= value / under

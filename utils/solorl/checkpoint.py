@@ -1,4 +1,4 @@
-"""Checkpoints: writing and restoring the parts that a script keeps, which are all that its training changes."""
+"""Saves and restores checkpoints. A checkpoint holds the parts passed to `run.keep`: all that training changes."""
 
 import io
 import pickle
@@ -23,7 +23,7 @@ from solorl.system import write_bytes
 
 
 def check_storable(parts: dict[str, Any]) -> None:
-    """Find out before training, rather than on resuming, whether each part can be read back."""
+    """Check that each part can be saved and loaded, so that a problem shows before training and not on resume."""
     for name, part in parts.items():
         try:
             torch.save(_state(part), file := io.BytesIO())
@@ -36,9 +36,10 @@ def check_storable(parts: dict[str, Any]) -> None:
 
 
 def unkept_among(variables: Mapping[str, Any], parts: Mapping[str, Any]) -> tuple[list[str], dict[str, nn.Module]]:
-    """Of a script's variables that no kept part holds: those that training is bound to change, and other networks.
+    """Find the script's variables that were not passed to `run.keep`.
 
-    One of a kept network's own class counts among the latter even if it is trained, as it may only be room to work in.
+    Returns the names of those that training certainly changes, and all unkept networks. A network of the same class as
+    a kept one is never among the names, even if it is trained, as it may be a scratch copy.
     """
     kept = [found for part in parts.values() for found in _within(part, into_modules=False)]
     modules = [module for part in kept if isinstance(part, nn.Module) for module in part.modules()]
@@ -62,7 +63,7 @@ def unkept_among(variables: Mapping[str, Any], parts: Mapping[str, Any]) -> tupl
 
 
 def _within(value: Any, depth: int = 2, into_modules: bool = True) -> Iterator[Any]:
-    """Networks, tensors, optimisers and schedulers, also in a list, a dict or an object of the script's own."""
+    """Find networks, tensors, optimisers and schedulers in `value`, also inside lists, dicts and users' objects."""
     if isinstance(value, nn.Module | Tensor | Optimizer | LRScheduler):
         yield value
         for module in value.modules() if into_modules and isinstance(value, nn.Module) else ():
@@ -80,13 +81,14 @@ def save_checkpoint(
     model: Callable[[], dict],
     flush: Callable[[], None],
 ) -> None:
-    """Each file is tried, as a model may fit where a checkpoint does not. A part's `files()` are written too.
+    """Write the checkpoint, the model and each part's `files()`.
 
-    `header` is all that the checkpoint holds beside the `parts`. `flush` puts the metrics on the disk.
+    Every file is attempted even after a failure, as the disk may have room for a model but not a checkpoint. `header`
+    is the checkpoint's contents other than `parts`. `flush` writes the metrics to disk.
     """
     path, step = folder.path, header["step"]
     checkpoint = header | {"parts": _states_of(parts, step)}
-    writes: list[tuple[str, Callable[[], None]]]  # only those with a name are listed in a failure's message
+    writes: list[tuple[str, Callable[[], None]]]  # only named writes are listed in an error message
     writes = [("", flush), ("checkpoint.pt", partial(save, path / "checkpoint.pt", "checkpoint", checkpoint))]
     if folder.saves_model:
         writes.append(("model.pt", lambda: save(path / "model.pt", "model", model())))
@@ -112,7 +114,7 @@ def _outcome(folder: RunFolder, name: str, has_failed: bool, step: int) -> str:
 
 def _states_of(parts: dict[str, Any], step: int) -> dict[str, Any]:
     for name, part in parts.items():
-        # A finite loss can still have an infinite gradient, and the last good checkpoint must outlive that.
+        # A finite loss can have an infinite gradient. Do not overwrite the last good checkpoint with the result.
         if isinstance(part, nn.Module) and not all(weights.isfinite().all() for weights in part.parameters()):
             raise NonFiniteError(f"By step {step}, the weights of {name} are not finite. Try a lower --learning-rate.")
     return {name: _state(part) for name, part in parts.items()}
@@ -123,8 +125,8 @@ def _state(part: Any) -> Any:
 
 
 def restore(checkpoint: dict[str, Any], parts: dict[str, Any], kept: dict[str, Any], folder: Path) -> None:
-    """Load `parts`, which are the latest of all that are `kept`."""
-    # Building a scheduler changes the rates of its optimiser, which may have been restored by then.
+    """Load `parts` from the checkpoint. `kept` has all the parts kept so far, including these."""
+    # Building a scheduler changes its optimiser's learning rates, so restore that optimiser again.
     scheduled = [part.optimizer for part in parts.values() if isinstance(part, LRScheduler)]
     again = {name: part for name, part in kept.items() if any(part is optimizer for optimizer in scheduled)}
     for name, part in (parts | again).items():

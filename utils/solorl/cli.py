@@ -1,4 +1,4 @@
-"""From a command line to a dataclass, and from a user's mistake to one message."""
+"""Parses a command line into a dataclass, and reports expected errors as one message without a traceback."""
 
 import dataclasses
 import io
@@ -27,12 +27,12 @@ from solorl.errors import (
 from solorl.formats import decoded, encoded
 
 Flags = TypeVar("Flags")
-DESCRIBE = "_SOLORL_DESCRIBE"  # a tool sets it to some flags, as JSON, to ask about them and train nothing
+DESCRIBE = "_SOLORL_DESCRIBE"  # a tool sets it to a JSON list of flags, to validate them without training
 BOOLEAN_WORDS = {"true": True, "1": True, "yes": True, "false": False, "0": False, "no": False}
 
 
 def main(train: Callable[[AnyArgs], object], args_type: type[AnyArgs]) -> None:
-    """Call `train` with the command line's flags, and report a mistake in them without a traceback."""
+    """Parse the command line into `args_type` and call `train`. User errors are reported without a traceback."""
     with clean_exit():
         if DESCRIBE in os.environ:
             print(json.dumps(_describe(args_type, json.loads(os.environ[DESCRIBE]))))
@@ -41,7 +41,7 @@ def main(train: Callable[[AnyArgs], object], args_type: type[AnyArgs]) -> None:
 
 
 def parse_args(args_type: type[AnyArgs], words: list[str]) -> AnyArgs:
-    """What the constructor gives for just the flags that are typed or in a --config."""
+    """Build `args_type` as if only the flags in `words`, or in a --config file, had been passed to its constructor."""
     recipient = Recipient(args_type.__dataclass_fields__, _name_in_sb3(args_type), args_type.env_id)
     args = parse(args_type, words := with_configs(words, recipient))
     args._given &= {name.partition(".")[0] for name, _ in by_flag(words)}  # the parser passes every flag
@@ -53,7 +53,7 @@ def _name_in_sb3(args_type: type[Args]) -> str:
 
 
 def _describe(args_type: type[Args], words: list[str]) -> dict[str, Any]:
-    """For the tools: a script's flags with the kind of number that each takes, and any mistake in `words`."""
+    """For the tools: each of a script's flags with its numeric type, if any, and the first error in `words`."""
     hints, kinds = get_type_hints(args_type), {}
     for name in (field.name for field in dataclasses.fields(args_type) if field.init):
         own = kinds_in(hints[name])
@@ -64,7 +64,7 @@ def _describe(args_type: type[Args], words: list[str]) -> dict[str, Any]:
 def _mistake_in(args_type: type[Args], words: list[str]) -> str:
     for name, own in by_flag(words):
         try:
-            with suppress(UserError):  # it may need the other flags
+            with suppress(UserError):  # a flag may be valid only together with others
                 parse(args_type, own)
         except SystemExit:
             hint = get_type_hints(args_type).get(name)
@@ -79,9 +79,9 @@ def _mistake_in(args_type: type[Args], words: list[str]) -> str:
 
 @contextmanager
 def clean_exit() -> Iterator[None]:
-    """End an expected failure with a message and a status. Anything else keeps its traceback."""
+    """Turn an expected failure into a message and an exit status. Any other exception keeps its traceback."""
     if isinstance(sys.stdout, io.TextIOWrapper):
-        sys.stdout.reconfigure(errors="backslashreplace")  # as standard error does, for letters that a console lacks
+        sys.stdout.reconfigure(errors="backslashreplace")  # like stderr, for characters that the console lacks
     before, CALLER.is_a_command = CALLER.is_a_command, True
     try:
         yield
@@ -130,7 +130,7 @@ def _fold_switch_values(words: list[str], switches: set[str]) -> list[str]:
 
 
 def _join_repeats(words: list[str], lists: set[str]) -> list[str]:
-    """Rewrite `--log-info a --log-info b` as `--log-info a b`, where tyro would drop the first."""
+    """Rewrite `--log-info a --log-info b` as `--log-info a b`, because tyro would drop the first."""
     others: list[str] = []
     joined: dict[str, list[str]] = {}
     current = others

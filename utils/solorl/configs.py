@@ -1,4 +1,4 @@
-"""From config files to the words of a command line."""
+"""Expands --config files into command-line arguments."""
 
 import json
 import re
@@ -24,15 +24,15 @@ class Recipient(NamedTuple):
     """The script that a file's flags are for."""
 
     flags: Mapping[str, Any] | None
-    """Those that it has, with any dataclass fields, if they are known."""
+    """Its flags by name, each with its dataclass field if available. None if the flags are unknown."""
     sb3: str = ""
     """Its algorithm's name in Stable-Baselines3."""
     env_id: str = ""
-    """Unless the words name one."""
+    """Its default environment, used if the command line names none."""
 
 
 def by_flag(words: list[str]) -> list[tuple[str, list[str]]]:
-    """Each flag's name as Args has it, and its words."""
+    """Group a command line by flag, as pairs of the `Args` field's name and the flag's words."""
     groups: list[tuple[str, list[str]]] = []
     for word in words:
         if re.match("--?[a-zA-Z]", word) or not groups:
@@ -42,9 +42,9 @@ def by_flag(words: list[str]) -> list[tuple[str, list[str]]]:
 
 
 def with_configs(words: list[str], recipient: Recipient, without: Collection[str] = ()) -> list[str]:
-    """The command line, with each --config replaced by the flags in its file that are not given later or beside it.
+    """The command line, with each --config replaced by the flags in its file.
 
-    Files do not set the flags in `without`.
+    Later files override earlier ones, and the command line overrides them all. Files never set the flags in `without`.
     """
     files: list[tuple[Path, dict[Any, Any]]] = []
     for _, (first, *paths) in (group for group in by_flag(words) if group[0] == "config"):
@@ -97,7 +97,7 @@ def _flags_in(path: Path, values: dict[Any, Any], known: Mapping[str, Any] | Non
     flags = {}
     if "format_version" in values and isinstance(values.get("args"), dict):
         if GIVEN in values["args"].values():
-            raise UserError(f"The run of {path} was given its environment in Python, so no command can repeat it.")
+            raise UserError(f"The run in {path} was given its environment in Python, so a command cannot repeat it.")
         implied = {name: value for name, value in implied_flags(values).items() if not known or name in known}
         left_out = {*LOCATION, *CONSENT, *(DERIVED if values.get("budget_unit") == "update" else ())}
         values = {name: decoded(value) for name, value in (values["args"] | implied).items() if name not in left_out}
@@ -108,8 +108,10 @@ def _flags_in(path: Path, values: dict[Any, Any], known: Mapping[str, Any] | Non
         if name in ("config", "env", "eval_env") and value is None:
             continue
         if known and name not in (takes := set(known) - {"config", "env", "eval_env"}):
-            hint = near_match(name, takes) or f" Its keys are the flags of --help, and its only section is {TASKS}."
-            raise UserError(f"{path} has {key}, which is no flag of this script.{hint}")
+            hint = (
+                near_match(name, takes) or f" The keys must be flags listed by --help, and the only section is {TASKS}."
+            )
+            raise UserError(f"{path} has {key}, which is not a flag of this script.{hint}")
         if value is None and known and known[name] and known[name].default is not None:
             raise UserError(f"{path} gives {key} no value. Give it one, or leave it out for the default.")
         if name in flags:
@@ -157,12 +159,12 @@ def _without_repeats(pairs: list[tuple[Any, Any]]) -> dict[Any, Any]:
 
 
 def _read_yaml(data: bytes) -> Any:
-    """As YAML 1.2, where NO and 9:30 are text, and 010 is ten."""
+    """Parse as YAML 1.2, where NO and 9:30 are strings, and 010 is ten."""
     reader = YAML(typ="safe", pure=True)
     reader.Constructor = _CoreSchema
     try:
         return reader.load(data)
-    except DuplicateKeyError as error:  # its own text says how to turn the check off
+    except DuplicateKeyError as error:  # its message would suggest turning the check off
         raise ValueError(f"line {error.problem_mark.line + 1}: {error.problem}") from error
 
 

@@ -1,4 +1,4 @@
-"""torch on this machine: its device and compiler, and the processes that share a run."""
+"""Device selection, transfers between NumPy and the device, and the interface to torchrun's processes."""
 
 import os
 import shutil
@@ -17,7 +17,7 @@ from solorl.errors import UserError
 from solorl.integrations import integration
 
 CPU = torch.device("cpu")
-GPU_WIDTH, GPU_ROWS = 256, 256  # with narrower layers and fewer environments, launching a kernel outlasts its work
+GPU_WIDTH, GPU_ROWS = 256, 256  # below both, kernel launches take longer than the work
 _UPLOADED_FROM = WeakTensorKeyDictionary()
 
 
@@ -30,12 +30,15 @@ def pick_device(name: str, cuda: bool, compiles: bool) -> torch.device:
     if compiles and (lacking := what_compiling_lacks(name)):
         raise UserError(f"--compile needs {lacking}, or drop the flag.")
     if name == "cuda":
-        torch.cuda.init()  # before the environments start, so that they get a CUDA generator apart from the learner's
+        torch.cuda.init()  # before the environments start, so that they get their own CUDA generator
     return torch.device(name)
 
 
 def fills_a_gpu(flags: dict[str, Any], has_images: bool) -> bool:
-    """The networks are not built yet, so this goes by the flags' usual names. Without them, it may."""
+    """Whether a GPU is likely to pay off. The networks are not built yet, so this goes by the usual size flags.
+
+    A script that has none of those flags is assumed to gain from a GPU.
+    """
     widths = [flags[name] for name in ("hidden_size", "critic_hidden_size", "lstm_size") if name in flags]
     is_wide = not widths or any(not isinstance(width, int) or width >= GPU_WIDTH for width in widths)
     return has_images or is_wide or flags["num_envs"] >= GPU_ROWS
@@ -56,17 +59,17 @@ def what_compiling_lacks(device: str) -> str:
 
 
 def to_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """This and `to_array` run a dozen times in every step, so on the CPU they skip the calls that would do nothing."""
+    """Move an array to `device`. This and `to_array` run many times per step, so they skip no-op calls on the CPU."""
     tensor = torch.from_numpy(array)
     if device == CPU:
         return tensor
-    # From pinned memory the copy is queued, and this process goes on. torch holds the buffer until it is done.
+    # A copy from pinned memory is asynchronous. torch keeps the buffer alive until it is done.
     return tensor.pin_memory().to(device, non_blocking=True) if device.type == "cuda" else tensor.to(device)
 
 
 def to_remembering_tensor(array: np.ndarray, device: torch.device) -> torch.Tensor:
-    """Until it is changed, `to_array` gives `array` back for it, without waiting for the device."""
-    with torch.inference_mode(False):  # else it would not count its changes
+    """Like `to_tensor`, but until the tensor is modified, `to_array` returns `array` without a device sync."""
+    with torch.inference_mode(False):  # inference tensors have no version counter
         tensor = to_tensor(array, device)
     _UPLOADED_FROM[tensor] = (array, tensor._version)
     return tensor
@@ -80,12 +83,12 @@ def to_array(tensor: torch.Tensor) -> np.ndarray:
 
 
 def keep_freed_memory() -> None:
-    """Having freed one block this large, glibc stops handing each update's tensors back to the system at a cost."""
+    """Free one large block. This raises glibc's mmap threshold, so that updates reuse memory, which is faster."""
     torch.empty(30_000_000, dtype=torch.uint8)
 
 
 class ProcessGroup:
-    """The processes that share a run. This is the usual group of one, and `integrations.torchrun.Ranks` a larger."""
+    """The processes that share a run. This is the single-process case; `integrations.torchrun.Ranks` has several."""
 
     rank, count = 0, 1
 

@@ -1,4 +1,4 @@
-"""The ways a command ends early, and how it speaks to its user."""
+"""The package's exceptions, and helpers for writing messages to the user."""
 
 import difflib
 import importlib
@@ -11,14 +11,14 @@ from types import ModuleType, SimpleNamespace
 
 from tqdm import tqdm
 
-CALLER = SimpleNamespace(is_a_command=False)  # else it is a program, or a notebook
+CALLER = SimpleNamespace(is_a_command=False)  # False when called from Python code or a notebook
 VALUE = r"-?\d+(?:\.\d+)?(?:e[+-]?\d+)?|cpu|cuda|mps|sync|async|envpool|native|ray|jax|fp32|bf16"
 FLAG = rf"(?<![^\s(])--(?P<no>no-)?(?P<name>[a-z][a-z\d-]*)(?P<values>(?: (?:{VALUE})(?![\w%/-]))*)"
 COMMAND_OR_FLAG = re.compile(rf"\b(?:python|pip|solorl) .*|{FLAG}")
 
 
 class UserError(Exception):
-    """A mistake in the command or its files. The message names the cause and the fix."""
+    """A mistake in the user's flags, files or environment. The message names the cause and the fix."""
 
     def __str__(self) -> str:
         return in_callers_words(super().__str__())
@@ -29,18 +29,18 @@ class WrongScript(UserError):
 
 
 class NonFiniteError(Exception):
-    """A NaN or an infinity turned up. The message says where."""
+    """Raised when a NaN or an infinity appears. The message says where."""
 
 
 class WorkerDied(RuntimeError):
-    """An environment has exited, or its process is gone. The training state is consistent, so the run saves first."""
+    """An environment called sys.exit, or its process died. The training state is consistent, so the run saves first."""
 
 
 class CannotWrite(OSError):
     """A file could not be written, as on a full disk."""
 
     outcome = ""
-    """What has been saved all the same."""
+    """A sentence that tells the user which files were saved despite the failure."""
 
     def __str__(self) -> str:
         return f"Cannot write {self.filename}: {self.strerror}. {self.outcome}".rstrip()
@@ -55,12 +55,12 @@ class Interrupted(KeyboardInterrupt):
 
 
 def note(message: str) -> None:
-    """Print to standard error without tearing the progress bar."""
+    """Print to standard error without breaking the progress bar."""
     tqdm.write(in_callers_words(message), file=sys.stderr)
 
 
 def in_callers_words(message: str) -> str:
-    """Messages are written with flags. To a caller in Python they name keywords, except in a command to paste."""
+    """Rewrite the --flags in a message as keyword arguments, if the caller is Python. Shell commands are left alone."""
     return message if CALLER.is_a_command else COMMAND_OR_FLAG.sub(_as_keyword, message)
 
 
@@ -75,7 +75,7 @@ def _as_keyword(found: re.Match[str]) -> str:
 
 
 def rounded(score: float, decimals: int = 2) -> str:
-    """With at least three significant digits, whatever its units."""
+    """Format a score with `decimals` decimals, or with three significant digits if it is too small for that."""
     return f"{score:.{decimals}f}" if abs(score) >= 10 ** (2 - decimals) or not score else f"{score:#.3g}"
 
 
@@ -85,22 +85,22 @@ def command_line(*words: object) -> str:
 
 
 def quote_for_cmd(word: str) -> str:
-    """For the Command Prompt, which knows no backslash before a quote and expands %NAME% even within quotes."""
+    """Quote for Windows' Command Prompt, which has no backslash escapes and expands %NAME% even within quotes."""
     if re.fullmatch(r"[\w.:/\\=+@-]+", word):
         return word
     doubled = re.sub(r'(\\+)(?="|%|\Z)', r"\1\1", word)
-    # A quote on each side of a % makes a name that no variable has.
+    # Quoting each % turns %NAME% into a name that no variable has.
     return '"' + doubled.replace('"', '""').replace("%", '"%"') + '"'
 
 
 def is_out_of_memory(error: BaseException | None) -> bool:
-    """torch's CPU allocator raises a plain RuntimeError, so only its text tells."""
+    """Whether an allocation failed. torch's CPU allocator raises a plain RuntimeError, so this checks the text."""
     signs = "DefaultCPUAllocator|out of memory|bad_alloc|size calculation overflowed"
     return isinstance(error, MemoryError) or (isinstance(error, RuntimeError) and bool(re.search(signs, str(error))))
 
 
 def near_match(name: str, known: Iterable[str]) -> str:
-    """A sentence to add to a message, or nothing."""
+    """A " Did you mean ...?" to append to a message, or "" if no known name is close."""
     return "".join(f" Did you mean {match}?" for match in difflib.get_close_matches(name, list(known), 1))
 
 

@@ -1,4 +1,4 @@
-"""Playing whole episodes with a policy, in gymnasium. Training runs and `evals` both come here."""
+"""Evaluates a policy on full episodes in a gymnasium environment. Both training runs and `evals` use this."""
 
 import dataclasses
 import json
@@ -31,14 +31,14 @@ BASELINES = {"random": "random play", "zero": "the zero action"}
 
 
 def with_origin(policy: Any, origin: dict[str, Any], is_own: bool) -> Any:
-    """So that the policy alone tells how to read and build its environment. It `is_own` if this process trained it."""
+    """Attach the run's environment and spaces to the policy. `is_own` means that this process trained it."""
     facts = {name: value for name, value in origin.items() if name not in ("policy", "fingerprint")}
     vars(policy)[ORIGIN] = facts | {"is_own": is_own}
     return policy
 
 
 class Player:
-    """A CPU policy playing one episode of `env`: call it with each observation and its info to get the next action."""
+    """Plays one episode of `env` with a CPU policy. Call it with each observation and info to get the next action."""
 
     def __init__(
         self, policy: Any, env: gym.Env, stochastic: bool = False, epsilon: float = 0.0, action_mask: bool = True
@@ -50,13 +50,13 @@ class Player:
         if origin and self._schema.spaces != (trained := Spaces.from_stored(origin["spaces"])):
             raise UserError(
                 f"The policy needs {trained}, but this environment has {self._schema.spaces}. "
-                "The order of keys counts, and evals.make_env applies the run's wrappers and bounds."
+                "The order of keys matters. Build it with evals.make_env to apply the run's wrappers and bounds."
             )
         self._policy = policy
-        # A policy with simulations to spend searches from the game's own position.
+        # A policy with a simulation budget searches from the game's true position.
         self._game: Any = env.unwrapped if getattr(policy, "simulations", 0) else None
         self._stochastic, self._epsilon, self._state = stochastic, epsilon, None
-        self.latest = np.zeros(0)  # the last action, as the policy gave it
+        self.latest = np.zeros(0)  # the last action, before conversion to the environment's form
 
     @torch.no_grad()
     def __call__(self, obs: Any, info: dict[str, Any]) -> Any:
@@ -79,7 +79,7 @@ class Player:
 
 
 class FunctionPlayer:
-    """The same for a plain function from an observation to an action."""
+    """Like `Player`, for a plain function from an observation to an action."""
 
     latest = np.zeros(1)
 
@@ -97,7 +97,7 @@ class FunctionPlayer:
 
 
 class Outcome(NamedTuple):
-    """Of one episode."""
+    """The result of one episode."""
 
     total: float
     length: int
@@ -105,14 +105,18 @@ class Outcome(NamedTuple):
     was_cut_off: bool
     last_reward: float
     largest_action: np.ndarray
-    """In size, for each entry."""
+    """The largest magnitude of each action dimension."""
     last_infos: Any
     agent_returns: dict[str, float]
 
 
 @dataclass(frozen=True)
 class Evaluation:
-    """Raw episode returns. `std` is the sample standard deviation and `ci95` Student's interval for the mean."""
+    """The results of an evaluation, in raw returns.
+
+    `std` is the sample standard deviation, and `ci95` is the 95% Student's t interval for the mean. Both are None for a
+    single episode.
+    """
 
     algorithm: str
     env_id: str
@@ -122,21 +126,21 @@ class Evaluation:
     std: float | None
     ci95: list[float] | None
     infos: dict[str, list[float | None]] = field(default_factory=dict)
-    """For each key of --log-info, its value for each episode."""
+    """For each --log-info key, its value in each episode."""
     agents: dict[str, list[float | None]] = field(default_factory=dict)
-    """If there are several, each one's return in each episode that it took part in."""
+    """With several agents, each agent's return in each episode, or None where it did not take part."""
     cut_off_at: int = 0
-    """The length at which an episode was cut off, for lack of a time limit, if any was."""
+    """The length at which episodes were cut off because the environment has no time limit, or 0 if none was."""
     normalized_score: float | None = None
-    """The mean, where a dataset's reference returns count as 0 and 100."""
+    """The mean return, scaled so that the dataset's reference returns are 0 and 100."""
     terminated: float | None = None
-    """The share of episodes that terminated. The others met a time limit."""
+    """The fraction of episodes that terminated. The others were truncated."""
     excess_cost: float | None = None
-    """In a run under --cost-limit: how far the mean cost is over the limit, or 0."""
+    """With --cost-limit, the amount by which the mean cost exceeds the limit, or 0 if it is within it."""
     baselines: dict[str, float] | None = field(default=None, compare=False)
-    """In a run's final evaluation: the mean returns of "random" play and of the "zero" action, if they were played."""
+    """Final evaluation only: the mean returns of "random" actions and of the "zero" action, if they were played."""
     warnings: list[str] | None = field(default=None, compare=False)
-    """In a run's final evaluation: what seems wrong with the run."""
+    """Final evaluation only: a sentence for each sign of a problem in the run. Empty for a healthy run."""
 
     @classmethod
     def of(cls, algorithm: str, env_id: str, returns: list[float], lengths: list[int]) -> Self:
@@ -148,7 +152,7 @@ class Evaluation:
         return cls(algorithm, env_id, returns, lengths, mean, std, [mean - margin, mean + margin])
 
     def info_means(self) -> dict[str, float]:
-        """Over the episodes that had a value."""
+        """The mean of each --log-info key, over the episodes that had a value for it."""
         return _means(self.infos)
 
     def agent_means(self) -> dict[str, float]:
@@ -162,13 +166,13 @@ class Evaluation:
 
     @property
     def standing(self) -> dict[str, Any]:
-        """What a later evaluation is compared with."""
+        """The values that `lead_over` compares a later evaluation with."""
         return {"score": self.mean, "cut_off_at": self.cut_off_at, "excess_cost": self.excess_cost or 0.0}
 
     def lead_over(self, standing: dict[str, Any]) -> float:
-        """Positive if this is the better one: by any cost over the limit first, and then by the return."""
+        """Positive if this evaluation is better than `standing`: by excess cost first, and then by mean return."""
         if 0 < standing.get("cut_off_at", 0) < max(self.lengths):
-            return math.inf  # a score whose episodes were cut off sooner says nothing beside this one
+            return math.inf  # the other score's episodes were cut off sooner, so it is not comparable
         return standing.get("excess_cost", 0) - (self.excess_cost or 0) or self.mean - standing["score"]
 
     def to_json(self) -> str:
@@ -214,7 +218,7 @@ def _means(columns: dict[str, list[float | None]]) -> dict[str, float]:
 
 
 def _student_quantile(degrees: int) -> float:
-    """The two-sided 95% point. With t = sqrt(degrees) tan(a), Student's density in a is cos(a)^(degrees - 1)."""
+    """The t value of a two-sided 95% interval. With t = sqrt(degrees) tan(a), a has density cos(a)^(degrees - 1)."""
     angles = np.linspace(0, np.pi / 2, 100_001)
     mass = np.cumsum(np.cos((angles[1:] + angles[:-1]) / 2) ** (degrees - 1))
     return float(degrees**0.5 * np.tan(np.interp(0.95 * mass[-1], mass, angles[1:])))
@@ -222,10 +226,11 @@ def _student_quantile(degrees: int) -> float:
 
 @dataclass
 class Arena:
-    """An environment in which episode k has the same seed for every policy. `each_step` may raise.
+    """An evaluation environment in which episode k has the same seed for every policy. `each_step` may raise to stop.
 
-    Episodes run one at a time on one thread: batching changes rounding, which physics turns into another score.
-    With no time limit, one is cut off at CUT_OFF steps, or at training's `longest_episode` if that is more.
+    Episodes run one at a time on one thread, because batching changes rounding, which a physics simulation amplifies
+    into a different score. Without a time limit, an episode is cut off at CUT_OFF steps, or at training's
+    `longest_episode` if that is longer.
     """
 
     config: EnvConfig
@@ -239,7 +244,7 @@ class Arena:
     def opened(
         self, policy: Any, render: bool = False, record: Callable[[gym.Env], gym.Env] | None = None
     ) -> Iterator[Self]:
-        """Any other players may copy `policy`. Afterwards, the global random generators are as they were."""
+        """Open the environment, in which opponents may copy `policy`. The global generators are restored on exit."""
         config = dataclasses.replace(self.config, log_info=self.log_info)
         with generators_kept(), ForkedRng(0), torch_threads(1):
             seed_globals(derive_seed(self.seed, self.stream))
@@ -255,7 +260,7 @@ class Arena:
     ) -> Outcome:
         env, config = self._env, self.config
         seed_globals(episode_seed := derive_seed(self.seed, self.stream, k))
-        # The environment has the global generators, so the policy's noise needs its own if that may reseed them.
+        # A user's environment may reseed the global generators, so the policy samples from its own.
         needs_own_noise = (stochastic or epsilon) and not config.is_builtin
         noise = ForkedRng(derive_seed(episode_seed, Stream.GLOBAL)) if needs_own_noise else nullcontext()
         obs, info = env.reset(seed=episode_seed, options=config.options_of(k))

@@ -1,4 +1,4 @@
-"""A run's evaluations: those along the way, which may end it early, and the final one."""
+"""A run's periodic evaluations, early stopping, and the final evaluation."""
 
 import json
 import math
@@ -32,22 +32,22 @@ from solorl.system import write_bytes
 from solorl.verdict import EPSILON, TAGS, Evidence, excess_cost, warnings_of
 
 EachStep = Callable[[], None]
-BASELINES_SHARE, SECONDS_TO_START = 1 / 20, 5.0  # of a run's time, which is never taken for less than that
-EARLIER = 2 / 3
+BASELINES_SHARE, SECONDS_TO_START = 1 / 20, 5.0  # baselines get this share of the run's time, counted as 5 s or more
+EARLIER = 2 / 3  # the progress at which the policy is copied, to check later whether it was still improving
 OTHER_RETURNS = (
     "this run had finished, so nothing was trained, and {} keeps its mean of {}. The returns differ now. If you have "
     "changed the environment, train on it in another run folder."
 )
 ZERO_SUM = (
     "Warning: the agents' returns cancel, so their mean is 0 for any policy. --patience and --stop-at-return are "
-    "ignored, and neither best.pt nor solorl tune can rank models. Go by each agent's return."
+    "ignored, and neither best.pt nor solorl tune can rank models. Look at each agent's return instead."
 )
 
 
 class EarlyStopping:
-    """Ends a run before its budget is spent: at a return, for lack of progress, or by the time.
+    """Decides when to stop before the budget is used up: for --stop-at-return, --patience or --max-seconds.
 
-    `state` carries over resumes, so a run that has ended stays so until its flags allow more.
+    `state` is saved in checkpoints, so a run that has stopped early stays stopped until its flags allow more training.
     """
 
     def __init__(self, args: Args, state: dict[str, Any]) -> None:
@@ -57,7 +57,7 @@ class EarlyStopping:
         self._started_at = time.monotonic()
 
     def skip(self, seconds: float) -> None:
-        """Leave time that was not training out of --max-seconds."""
+        """Exclude time that was not spent training from --max-seconds."""
         self._started_at += seconds
 
     def state(self) -> dict[str, Any]:
@@ -65,7 +65,7 @@ class EarlyStopping:
 
     @property
     def time_fraction(self) -> float:
-        """The share of --max-seconds."""
+        """The fraction of --max-seconds that is used, or 0 without that flag."""
         return self.state()["seconds"] / self._limit if self._limit else 0.0
 
     @property
@@ -77,7 +77,7 @@ class EarlyStopping:
         return bool(self._patience) and self._state["misses"] >= self._patience
 
     def add(self, result: Evaluation, has_updated: bool) -> None:
-        """Warm-up costs no patience."""
+        """Record an evaluation. Those before the first update do not count against --patience."""
         state, latest = self._state, -math.inf if result.excess_cost else result.mean
         state |= {"latest": latest, "misses": state["misses"] + has_updated}
         if state["best"] == -math.inf or result.lead_over(state | {"score": state["best"]}) > 0:
@@ -85,7 +85,7 @@ class EarlyStopping:
             state["best"] = state.pop("score")
 
     def reason(self) -> str:
-        """Empty while the run should go on."""
+        """Why the run should stop, or "" if it should continue."""
         state = self.state()
         if self._target is not None and state["latest"] >= self._target:
             return f"an evaluation of {rounded(state['latest'])} has reached --stop-at-return {self._target:g}"
@@ -97,7 +97,7 @@ class EarlyStopping:
 
 
 def prepare_evaluation(args: Args, trained_in: EnvConfig) -> EnvConfig:
-    """The environment to evaluate in. Call it before any is built, as filming has to be set up first."""
+    """Return the evaluation environment's config. Call it before building any, as video needs to be set up first."""
     if args.capture_video:
         integration("video").prepare_to_film()
     eval_config = evaluation_config(trained_in, args)
@@ -109,7 +109,7 @@ def prepare_evaluation(args: Args, trained_in: EnvConfig) -> EnvConfig:
 
 @dataclass
 class Evaluator:
-    """It is given frozen copies of the policy. `each_step` is called in every step of an episode, and may raise."""
+    """Evaluates frozen copies of the policy. The methods call `each_step` at every step, and it may raise to stop."""
 
     args: Args
     env_config: EnvConfig
@@ -118,7 +118,7 @@ class Evaluator:
     logger: Logger
     stopping: EarlyStopping
     earlier_policy: nn.Module | None = None
-    """As it was after EARLIER of the budget, unless the run resumed later."""
+    """The policy at the fraction EARLIER of the budget, or None if the run resumed after that point."""
     _validated_step: int = -1
     _is_zero_sum: bool = False
 
@@ -132,21 +132,21 @@ class Evaluator:
             self.stopping.add(result, has_updated)
 
     def conclude(self, last: nn.Module, step: int, each_step: EachStep) -> Result:
-        """Settle on the run's model, and give it the final evaluation."""
+        """Choose the run's model, and run the final evaluation on it."""
         policy, evaluation = self._chosen(last, step, each_step), None
         if self.args.eval_episodes:
             print(evaluation := self._evaluate_finally(policy, step, policy is last, each_step))
         return Result(self.folder.path, policy, evaluation, self._arena(Stream.EVALUATION))
 
     def hand_over(self, result: Result, step: int) -> None:
-        """Say how to use the model, and upload it if that is asked for."""
+        """Print how to evaluate the model, and upload it if the user asked for that."""
         args, run_dir = self.args, self.folder.path
         if args.save_model:
             print(f"Model: {run_dir / 'model.pt'}\nEvaluate it with:\n  {self._command()}")
         if args.upload_model:
             video, run_id = run_dir / "videos" / f"step-{step}.mp4", self.folder.config["run_id"]
             address = integration("hub").publish(run_dir, args, run_id, result.policy, result.evaluation, video)
-            print(f"Published, {'in public' if args.hf_public else 'privately'}: {address}")
+            print(f"Published, {'publicly' if args.hf_public else 'privately'}: {address}")
 
     def _video(self, step: int) -> Path | None:
         return self.folder.path / "videos" / f"step-{step}.mp4" if self.args.capture_video else None
@@ -185,7 +185,7 @@ class Evaluator:
         return replace(result, baselines=evidence.baselines, warnings=warnings_of(evidence))
 
     def _validate(self, policy: nn.Module, step: int, video: Path | None, each_step: EachStep) -> Evaluation:
-        """The best of many scores is the luckiest too, so these episodes are not the final evaluation's."""
+        """Evaluate for model selection. The best of many scores is biased, so the final evaluation has other seeds."""
         result, self._validated_step = self._play(policy, Stream.VALIDATION, video, each_step), step
         model = describe_model(policy, step, self.folder.config, self.env_config, self.experience)
         self.folder.keep_model(model, result)
@@ -198,7 +198,7 @@ class Evaluator:
         self.logger.add_evaluation(step, {"eval/episodic_return": result.mean} | scaled | infos | agents, video)
 
     def _chosen(self, policy: nn.Module, step: int, each_step: EachStep) -> nn.Module:
-        """The last policy, or the best one under a cost limit or if patience ran out. A finished run keeps its own."""
+        """The last policy, or the best under a cost limit or when patience ran out. A finished run keeps its model."""
         args, run_dir, is_new = self.args, self.folder.path, not self.folder.has_result()
         compares = args.eval_episodes and (evaluation_interval(args) or args.keep_models)
         if compares and step != self._validated_step and is_new:
@@ -215,9 +215,9 @@ class Evaluator:
         return policy
 
     def _evaluate_finally(self, policy: nn.Module, step: int, is_last: bool, each_step: EachStep) -> Evaluation:
-        """A finished run is only looked at again. Its eval.json gives way to nothing but more of the same episodes."""
+        """Run the final evaluation. An existing eval.json is replaced only by one that adds to the same episodes."""
         path, video, stored = self.folder.path / "eval.json", self._video(step), None
-        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # a damaged one is written again
+        with suppress(FileNotFoundError, ValueError, KeyError, TypeError):  # a damaged file is rewritten
             stored = list(json.loads(path.read_bytes())["returns"])
         video = None if stored and video and video.exists() else video
         result = self._play(policy, Stream.EVALUATION, video, each_step)

@@ -10,7 +10,7 @@ import numpy as np
 
 PATTERN = "*tfevents*"
 HYPERPARAMETERS = "hyperparameters/text_summary"  # where CleanRL keeps its flags
-SMALL_RECORD = 30  # bytes: room for a time, a step and a restart, but for no chart's name
+SMALL_RECORD = 30  # bytes: enough for a restart event, but too few for one with a metric's tag
 RETURN, EVALUATION = "charts/episodic_return", "eval/episodic_return"
 
 
@@ -23,11 +23,11 @@ class Events:
     is_damaged: bool = False
     began: float = 0.0
     ended: float = 0.0
-    """The times of the first event and the last."""
+    """The wall-clock times of the first and last events."""
 
 
 def read_events(folder: Path, tags: Sequence[str]) -> Events:
-    """Points that a restart made void are dropped, and the time between one file and the next does not count."""
+    """Read the metrics `tags`. Points that a resume superseded are dropped, and time between files is not counted."""
     from google.protobuf.message import DecodeError
     from tensorboard.compat.proto.event_pb2 import Event, SessionLog
     from tensorboard.util.tensor_util import make_ndarray
@@ -64,16 +64,16 @@ def read_events(folder: Path, tags: Sequence[str]) -> Events:
 
 
 def tags_in(folder: Path) -> list[str]:
-    """Of the charts of numbers."""
+    """The tags of all scalar metrics."""
     from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
 
     return sorted(EventAccumulator(str(folder)).Reload().Tags()["scalars"])
 
 
 def _records(data: bytes) -> Iterator[bytes]:
-    """Each is a length, a checksum, the bytes and a checksum. A run that is killed or live may leave half of one.
+    """Split a file into records: length, checksum, payload, checksum. A partial record at the end is ignored.
 
-    TensorBoard's own reader works the checksums out in Python, which takes several times as long as all the rest.
+    Checksums are skipped. TensorBoard's reader computes them in Python, which takes several times as long as the rest.
     """
     length_at, start, end = struct.Struct("<Q").unpack_from, 12, len(data) - 4
     while start <= end and (stop := start + length_at(data, start - 12)[0]) <= end:

@@ -1,4 +1,4 @@
-"""A run's folder: claiming it, recording what is run, and keeping models so that no result is lost."""
+"""A run's folder: creating and locking it, recording the config and code, and keeping models from being overwritten."""
 
 import itertools
 import re
@@ -37,10 +37,10 @@ class RunFolder:
         if step < config["args"]["total_timesteps"] and not has_ended_early:
             self._set_result_aside(step, bool(config.get("ended_early")))
         elif not has_ended_early:
-            note(f"Note: this run has spent its budget. A larger {BUDGET_FLAGS[self.unit]} trains it further.")
+            note(f"Note: this run has spent its budget. Raise {BUDGET_FLAGS[self.unit]} to train it further.")
 
     def _record(self, config: dict[str, Any], step: int) -> dict[str, Any]:
-        """Write config.json and the code. A resume adds to the record, and keeps earlier code under its hash."""
+        """Write config.json and copy the code. A resume appends to the config, and renames old code with its hash."""
         code, versions = self.code, versions_with(*config.get("env_modules", ()))
         provenance: dict[str, Any]
         provenance = {"command": command_line(*sys.orig_argv), "versions": versions, "git_commit": code.git_commit()}
@@ -58,14 +58,14 @@ class RunFolder:
         return config
 
     def _set_result_aside(self, step: int, ended_early: bool) -> None:
-        """Before training resumes at `step`: a finished model, or one that the checkpoint lags, and its evaluation."""
+        """Before resuming at `step`, archive eval.json, and model.pt if it is final or newer than the checkpoint."""
         model, evaluation, kept = self.path / "model.pt", self.path / "eval.json", self._model_of(step)
-        with suppress(UserError):  # there is none, or it is damaged and the checkpoint will replace it
+        with suppress(UserError):  # no model, or a damaged one that the next save replaces
             stored = load(model, "model")
             is_finished = ended_early or evaluation.exists() or stored["step"] >= stored["args"]["total_timesteps"]
             if is_finished or stored["step"] > step:
                 write_bytes(kept := self._model_of(stored["step"]), model.read_bytes())
-                note(f"Note: the model so far stays as {kept}.")
+                note(f"Note: the previous model is kept as {kept}.")
         if evaluation.exists():
             write_bytes(kept.with_suffix(".json"), evaluation.read_bytes())
             delete(evaluation)
@@ -79,14 +79,14 @@ class RunFolder:
 
     @property
     def saves_model(self) -> bool:
-        """Also without --save-model if there is one, as a model that was left behind would pass for the result."""
+        """True under --no-save-model too if model.pt exists, since a stale model would be mistaken for the result."""
         return self.config["args"]["save_model"] or (self.path / "model.pt").exists()
 
     def has_result(self) -> bool:
         return (self.path / "eval.json").exists() and ((self.path / "model.pt").exists() or not self.saves_model)
 
     def keep_model(self, model: dict[str, Any], result: Evaluation) -> None:
-        """Keep an evaluated model as the best if it is, and under its step with --keep-models."""
+        """Save an evaluated model as best.pt if it is the best so far, and under its step with --keep-models."""
         model, path = model | result.standing, self.path / BEST
         if self.config["args"]["keep_models"]:
             save(self._model_of(model["step"]), "model", model)
@@ -109,13 +109,13 @@ def refuse_used(folder: Path) -> None:
     if any(any(folder.glob(pattern)) for pattern in RUN_FILES):
         raise UserError(
             f"{folder} already holds a run's files. Choose another --run-dir, "
-            f"or continue that run with {command_line('--resume', folder)}."
+            f"or resume that run with {command_line('--resume', folder)}."
         )
 
 
 @contextmanager
 def claim(args: Args, algorithm: str) -> Iterator[Path]:
-    """Hold a folder for a new run, and take it away again if a mistake ends the run before its first checkpoint."""
+    """Create and lock a new run's folder. If a UserError comes before the first checkpoint, a new folder is removed."""
     existed = bool(args.run_dir and Path(args.run_dir).exists())
     folder = _create(args, algorithm)
     with ExitStack() as afterwards, lock(folder):  # Windows cannot delete the lock's file while it is held
@@ -129,7 +129,7 @@ def claim(args: Args, algorithm: str) -> Iterator[Path]:
 
 
 def _create(args: Args, algorithm: str) -> Path:
-    """Make the folder that --run-dir names, or one that no other run has."""
+    """Create the folder that --run-dir names, or a new one under runs/."""
     try:
         if args.run_dir:
             Path(args.run_dir).mkdir(parents=True, exist_ok=True)
@@ -148,7 +148,7 @@ def _create(args: Args, algorithm: str) -> Path:
 
 @contextmanager
 def lock(folder: Path) -> Iterator[None]:
-    """Keep other runs out. The system lets go when the process dies, however it dies."""
+    """Lock the folder against other runs. The operating system releases the lock however the process dies."""
     held = FileLock(folder / ".lock")
     try:
         held.acquire(timeout=0)

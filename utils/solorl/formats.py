@@ -1,4 +1,4 @@
-"""Writing and reading config.json, model.pt and checkpoint.pt, whichever release wrote them, and flags as JSON."""
+"""Writes and reads config.json, model.pt and checkpoint.pt from any release, and converts flags to and from JSON."""
 
 import dataclasses
 import json
@@ -14,7 +14,7 @@ from solorl.errors import UserError, command_line, is_out_of_memory
 from solorl.migrations import migrated
 from solorl.system import memory_bytes, replacing
 
-FORMAT_VERSION = 3  # a new one comes with a step in migrations.py
+FORMAT_VERSION = 3  # each new version needs a step in migrations.py
 KEYS = {
     "config": {"algorithm", "family", "run_id", "args", "script_sha256", "resumes"},
     "model": {"algorithm", "family", "is_copy", "args", "env", "spaces", "has_masks", "step", "policy", "fingerprint"},
@@ -29,13 +29,13 @@ def save(path: Path, kind: str, contents: dict[str, Any]) -> None:
         if kind == "config":
             file.write(json.dumps(contents, indent=2).encode() + b"\n")
         else:
-            import torch  # not for a config, which is all that the tools read
+            import torch  # imported late, as the tools only read configs
 
             torch.save(contents, file)
 
 
 def load(path: Path, kind: str) -> dict[str, Any]:
-    """Read a file that was saved as `kind`, in today's format. No code in it runs."""
+    """Read a file that was saved as `kind`, and migrate it to the current format. No code in the file is run."""
     if not os.access(path, os.R_OK):
         raise UserError(f"Cannot read {path}: {'permission denied' if path.exists() else 'there is no such file'}.")
     try:
@@ -48,7 +48,7 @@ def load(path: Path, kind: str) -> dict[str, Any]:
             ) from error
         if zipfile.is_zipfile(path) and zipfile.Path(path, "_stable_baselines3_version").exists():
             command = command_line("solorl", "import-sb3", path, "--env-id", "ID", "--out", "DIR")
-            raise UserError(f"{path} is a model of Stable-Baselines3. Convert it with: {command}") from error
+            raise UserError(f"{path} is a Stable-Baselines3 model. Convert it with: {command}") from error
         detail = f" ({error})" if kind == "config" else ""
         raise UserError(f"{path} is cut short, damaged or not a solorl {kind} file{detail}.") from error
     return _current(path, kind, contents)
@@ -59,7 +59,7 @@ def _load_tensors(path: Path) -> Any:
 
     if path.stat().st_size > memory_bytes():
         raise MemoryError
-    with zipfile.ZipFile(path) as archive:  # torch writes checksums, and does not read them
+    with zipfile.ZipFile(path) as archive:  # torch writes checksums but never verifies them
         if archive.testzip():
             raise zipfile.BadZipFile
     with warnings.catch_warnings(action="ignore"):
@@ -75,13 +75,13 @@ def _current(path: Path, kind: str, contents: Any) -> dict[str, Any]:
             "Upgrade solorl."
         )
     if contents.get("kind") == "checkpoint" and kind == "model":
-        raise UserError(f"{path} is a checkpoint, which is for --resume. Name the model.pt beside it.")
+        raise UserError(f"{path} is a checkpoint, which is for --resume. Use the model.pt in the same folder.")
     if missing := KEYS[kind] - contents.keys():
-        raise UserError(f"{path} is not a whole solorl {kind} file: it lacks {', '.join(sorted(missing))}.")
+        raise UserError(f"{path} is not a complete solorl {kind} file: it lacks {', '.join(sorted(missing))}.")
     try:
         return migrated(kind, contents)
     except (AttributeError, KeyError, TypeError) as error:
-        raise UserError(f"{path} is not a solorl {kind} file: its parts are not in their form.") from error
+        raise UserError(f"{path} is not a solorl {kind} file: its contents are malformed.") from error
 
 
 def to_stored(args: Args) -> dict[str, Any]:
@@ -104,13 +104,16 @@ def from_stored(args_type: type[AnyArgs], stored: dict[str, Any]) -> AnyArgs:
 
 
 def encoded(value: Any, name: str, is_whole_flag: bool = True) -> Any:
-    """A whole flag needs no tag, as its type says what it is."""
+    """Convert to JSON values, with TAGS for other types.
+
+    A flag's top-level value needs no tag, as its type is known.
+    """
     if is_whole_flag and isinstance(value, Enum | Path | tuple):
         value = value.value if isinstance(value, Enum) else str(value) if isinstance(value, Path) else list(value)
     if (value := plain_number(value)) is None or type(value) in (bool, int, float, str):
         return value
     if isinstance(value, int | float) and not isinstance(value, Enum):
-        return value + 0  # as the plain type
+        return value + 0  # converts a subclass to a plain int or float
     if isinstance(value, Path):
         return {"__path__": str(value)}
     if type(value) in (list, tuple):

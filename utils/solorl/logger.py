@@ -1,4 +1,4 @@
-"""A run's metrics: from `run.log` and finished episodes to TensorBoard's files, any tracker, and the progress bar."""
+"""Sends a run's metrics, from `run.log` and finished episodes, to TensorBoard files, a tracker and the progress bar."""
 
 import math
 import os
@@ -29,7 +29,7 @@ SECONDS_BETWEEN_LINES, SECONDS_BETWEEN_FRAMES = 10, 0.2
 
 
 class PendingMetrics:
-    """What `run.log` has had since the last point. A GPU's tensors stay on it till then, so logging never waits."""
+    """The values passed to `run.log` since the last write. GPU tensors stay on the device, so logging never syncs."""
 
     def __init__(self, clock: Clock) -> None:
         self.clock = clock
@@ -39,9 +39,9 @@ class PendingMetrics:
     def add(self, values: Mapping[str, Tensor | float]) -> None:
         step, tensors = self.clock.now, {}
         for tag, value in values.items():
-            if isinstance(value, float) or not isinstance(value, Tensor):  # the first test is much the quicker
+            if isinstance(value, float) or not isinstance(value, Tensor):  # the first test is much faster
                 self._pending[tag,].append((step, (value,)))
-            elif value.is_cpu:  # small tensors that linger would break up the freed memory of large ones
+            elif value.is_cpu:  # keeping small tensors alive would fragment memory
                 self._pending[tag,].append((step, (value.item(),)))
             else:
                 tensors[tag] = value.reshape(()) if value.ndim else value
@@ -74,13 +74,14 @@ def histogram_of(tag: str, tensor: Tensor) -> dict[str, Any]:
     values = tensor.cpu().double().numpy().ravel()
     if not np.isfinite(values).all():
         raise NonFiniteError(f"The histogram {tag} has values that are not finite.")
-    counts, edges = np.histogram(values.astype(np.float32).astype(float), BINS)  # else bins can be too fine
+    # With float64's spacing, bins can be too narrow.
+    counts, edges = np.histogram(values.astype(np.float32).astype(float), BINS)
     sums = {"num": len(values), "sum": values.sum(), "sum_squares": values @ values}
     return {"min": edges[0], "max": edges[-1], "bucket_limit": edges[1:].tolist(), "bucket": counts.tolist(), **sums}
 
 
 class Logger:
-    """Writes along the run's steps, or along the updates of a phase, which has a folder of its own.
+    """Writes metrics against the run's steps, or against the updates of a `run.updates` phase, in that phase's folder.
 
     `tracker` gets a copy of every point, and the progress bar shows the mean of `returns`.
     """
@@ -98,7 +99,7 @@ class Logger:
                 closing(EventWriter(self._folder / "phases" / phase, clock.now))
             )
         self._timed_step, self._timed_from = clock.now, time.monotonic()
-        self._tags: set[str] = set()  # those with a point at that step
+        self._tags: set[str] = set()  # the tags already written at that step
         label = phase or ("update" if self._unit == "update" else "")
         self.progress = self._following.enter_context(closing(ProgressBar(clock, label, self._returns)))
 
@@ -108,7 +109,7 @@ class Logger:
             self._track("", step, metrics)
 
     def add_point(self, step: int, values: Mapping[str, Any]) -> None:
-        """With the speed since the point before. A tag that has a value at this step already keeps it."""
+        """Write `values` and the speed since the last point. A tag that is already written at this step is skipped."""
         now = time.monotonic()
         if step > self._timed_step:
             values = {**values, "charts/SPS": (step - self._timed_step) / max(now - self._timed_from, 1e-9)}
@@ -132,7 +133,7 @@ class Logger:
             self._tracker.add(phase, step, values)
 
     def skip(self, seconds: float) -> None:
-        """Leave time that was not training out of the speed."""
+        """Exclude time that was not spent training from the logged speed."""
         self._timed_from += seconds
 
     def flush_to_disk(self) -> None:
@@ -145,11 +146,11 @@ class Logger:
 
 
 class EventWriter:
-    """One TensorBoard event file. torch's `SummaryWriter` would cost more than a short episode does."""
+    """Writes one TensorBoard event file. A call to torch's `SummaryWriter` takes longer than a short episode."""
 
     def __init__(self, folder: Path, step: int) -> None:
         folder.mkdir(parents=True, exist_ok=True)
-        # Readers take files in the order of their names, and clocks differ between a cluster's machines.
+        # Readers sort files by name. A counter is used because clocks differ between a cluster's machines.
         attempt = len(list(folder.glob("events.out.tfevents.*")))
         self._file = (folder / f"events.out.tfevents.{attempt:05}").open("xb")
         self._writer, now = RecordWriter(self._file), time.time()
@@ -177,7 +178,7 @@ class EventWriter:
             raise CannotWrite(error.errno, error.strerror, self._file.name) from error
 
     def close(self) -> None:
-        with suppress(OSError):  # all that a checkpoint covers has been flushed, or has failed aloud
+        with suppress(OSError):  # every checkpoint has flushed already, and reported any failure
             self._file.close()
 
 
@@ -185,7 +186,7 @@ class ProgressBar:
     """A bar in a terminal, and plain lines elsewhere. A thread draws it, so it moves during a long rollout too."""
 
     def __init__(self, clock: Clock, label: str, returns: Collection[float]) -> None:
-        """It counts steps, or else the updates that `label` names."""
+        """Counts steps if `label` is empty, and otherwise the updates of that name."""
         self._clock, self._label, self._returns = clock, label, returns
         self._first, self._started, self._bar = clock.now, time.monotonic(), None
         if sys.stderr.isatty():
@@ -197,7 +198,7 @@ class ProgressBar:
 
     def _keep_showing(self) -> None:
         shown_at = self._first
-        with suppress(OSError):  # a closed pipe or a full disk, which the run will meet itself
+        with suppress(OSError):  # a closed pipe or a full disk, which the main thread will report
             while not self._closed.wait(SECONDS_BETWEEN_LINES if self._bar is None else SECONDS_BETWEEN_FRAMES):
                 if (now := self._clock.now) != shown_at:  # or it would draw over a debugger's prompt
                     shown_at = now

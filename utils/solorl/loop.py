@@ -1,4 +1,4 @@
-"""What a run does between the passes of the loop that its script owns, and after the last one."""
+"""What a run does between the iterations of the script's training loop, and after the last one."""
 
 import heapq
 import os
@@ -20,7 +20,7 @@ from solorl.budget import OVER, Clock, end_warm_ups
 from solorl.checkpoint import save_checkpoint
 from solorl.device import ProcessGroup
 from solorl.envs.make import EnvConfig
-from solorl.envs.stats import mean_metrics
+from solorl.envs.stats import Episode, mean_metrics
 from solorl.envs.vector import Envs
 from solorl.errors import CannotWrite, Interrupted, NonFiniteError, UserError, WorkerDied, note
 from solorl.evaluation import with_origin
@@ -35,7 +35,7 @@ from solorl.seeding import random_state
 from solorl.system import Signals
 
 TRAIN_TO_SAVE_RATIO = 25  # so that checkpoints take under 5% of the time, even while a replay grows
-ADAPTIVE_FROM_SECONDS = 60  # a shorter interval between checkpoints is asked for on purpose, and is kept
+ADAPTIVE_FROM_SECONDS = 60  # a shorter --checkpoint-seconds is deliberate, so it is never lengthened
 UNCHANGED = "Note: training changed none of the policy's weights. Is the learning rate 0, or the budget too short?"
 
 
@@ -43,7 +43,7 @@ UNCHANGED = "Note: training changed none of the policy's weights. Is the learnin
 class Loop:
     """Logs, evaluates, checkpoints and stops. It follows one clock at a time: the run's `steps`, or a phase's updates.
 
-    Under torchrun every process has one, and they make the same calls in the same order. Only rank 0 has a real
+    Under torchrun every process has a Loop, and all make the same calls in the same order. Only rank 0 has a real
     folder, logger and evaluator.
     """
 
@@ -57,7 +57,7 @@ class Loop:
     experience: Experience
     """The environments, or an offline dataset."""
     envs: Envs | None
-    """The same as `experience`, unless that is a dataset."""
+    """The same object as `experience`, or None if that is a dataset."""
     eval_config: EnvConfig
     signals: Signals
     ranks: ProcessGroup
@@ -66,18 +66,17 @@ class Loop:
     cleanup: InitVar[ExitStack]
 
     def __post_init__(self, saved: dict[str, Any], cleanup: ExitStack) -> None:
-        """Begin to write in the folder."""
+        """Start writing to the run's folder."""
         args, steps, path, config = self.args, self.steps, self.path, self.config
         self.result: Result | None = None
         self._clock, self._phase = steps, ""
-        self._phases: dict[str, int] = saved.get("phases", {})  # the updates that each has made
+        self._phases: dict[str, int] = saved.get("phases", {})  # the number of updates that each phase has made
         self._phases_begun: set[str] = set()
-        self._first_policy = (
-            self._cpu_copy_of_policy() if steps.now == steps.at_start else None
-        )  # else it may have changed
+        # If the script has taken steps already, the policy may no longer be the initial one.
+        self._first_policy = self._cpu_copy_of_policy() if steps.now == steps.at_start else None
         self._awaits_earlier = not self.ranks.rank and steps.progress < EARLIER
         self._stopping, self._why_it_ended = EarlyStopping(args, saved.get("ending", {})), ""
-        self._failure: Exception | None = None  # an evaluation's
+        self._failure: Exception | None = None  # the exception that an evaluation raised, if any
         self._seconds_between_saves = args.checkpoint_seconds
 
         tracker, on_rank_0 = None, self.ranks.on_rank_0
@@ -94,14 +93,11 @@ class Loop:
         steps.mark_saved()
 
     def between_passes(self, log_interval: int, eval_interval: int) -> bool:
-        """Log, evaluate and save if each is due, and say whether to make another pass. A signal raises here.
-
-        A pass is one iteration of the script's `while` loop.
-        """
+        """Log, evaluate and checkpoint as due, and return whether to run another iteration. Raises on a signal."""
         clock, stopping = self._clock, self._stopping
-        episodes = self.envs.stats.take_episodes() if self.envs else []
+        episodes = self._take_episodes()
         save_is_due = clock.has_run_for(self._seconds_between_saves)
-        # Under torchrun, all ranks must stop or save in the same pass.
+        # Under torchrun, all ranks must stop or save in the same iteration.
         episodes, signal, save_is_due = self.ranks.agree(episodes, self.signals.received, save_is_due)
         if episodes:
             self._logger.add_episodes(episodes)
@@ -126,15 +122,18 @@ class Loop:
         clock.begin_pass()
         return True
 
+    def _take_episodes(self) -> list[Episode]:
+        return self.envs.stats.take_episodes() if self.envs else []
+
     def _log(self) -> None:
-        """Write a point with the means of all that is pending, after any episodes that came before it."""
+        """Write the finished episodes, and then one point with the mean of each pending metric."""
         if self.envs:
             self.envs.stats.flush()
-        episodes = self.ranks.gather(self.envs.stats.take_episodes() if self.envs else [])
+        episodes = self.ranks.gather(self._take_episodes())
         means = mean_metrics(self.ranks.gather(self.pending.take_means()))
         self._logger.add_episodes(heapq.merge(*episodes))
         if means and (optimizer := next((x for x in self.kept.values() if hasattr(x, "param_groups")), None)):
-            rate = float(optimizer.param_groups[0]["lr"])  # 0 where each member of a population has its own
+            rate = float(optimizer.param_groups[0]["lr"])  # 0 if each population member has its own rate
             means = ({"charts/learning_rate": rate} if rate else {}) | means
         self._logger.add_point(self._clock.now, means | self.pending.take_histograms())
 
@@ -142,12 +141,12 @@ class Loop:
         steps = self.steps
         steps.time_fraction = self.ranks.gather(self._stopping.time_fraction)[0]
         steps.seconds_left = self._stopping.seconds_left
-        # This lowers a flag such as args.learning_starts in place, so a script must read it in each pass.
+        # This lowers a flag such as args.learning_starts in place, so a script must read it in each iteration.
         if (ended := end_warm_ups(self.args, steps.now, steps.time_fraction)) and not self.ranks.rank:
             self._folder.change_config(args=self._folder.config["args"] | ended)
 
     def _evaluation_is_due(self, interval: int, time_before: float) -> bool:
-        """The default interval is a share of whichever budget is further spent."""
+        """Without --eval-interval, evaluations follow the step budget or --max-seconds, whichever is further along."""
         clock = self.steps
         if (
             not self.args.eval_interval
@@ -158,12 +157,12 @@ class Loop:
         return clock.has_passed(interval) or bool(self.args.init_from and not clock.now)
 
     def _evaluate(self) -> None:
-        """The state is consistent meanwhile, so a failure saves the run first, in every process.
+        """Run a periodic evaluation. The training state is consistent, so on a failure every process saves first.
 
-        An evaluation that has to wait for the environment to be free fails later, as a step does.
+        If the evaluation has to wait for the environment to be free, any failure is raised later, from a step.
         """
         if self.envs:
-            self.envs.stats.flush()  # a fault in a step must stop the run before a model is kept
+            self.envs.stats.flush()  # an error in a deferred step must stop the run before a model is kept
         policy, failure = self._cpu_copy_of_policy(), None
         setting = (policy, self.steps.now, self._has_changed(policy), self.signals.check)
         job = partial(self._evaluator.evaluate_along_the_way, *setting)
@@ -186,14 +185,14 @@ class Loop:
 
     def _save(self) -> None:
         started, step = time.monotonic(), self.steps.now
-        with suppress(CannotWrite):  # saving reports it, after trying the other files
+        with suppress(CannotWrite):  # `save_checkpoint` reports it, after trying the other files
             self._log()
         self.ranks.require_equal(self.kept["policy"])
         header = {
             "step": step,
             "phases": self._phases | ({self._phase: self._clock.now} if self._phase else {}),
             "spaces": asdict(self.experience.spaces),
-            "ending": self._stopping.state(),  # early stopping's
+            "ending": self._stopping.state(),  # the state of early stopping
             "longest_episode": max(self.ranks.gather(self.experience.longest_episode)),
             "episodes_per_point": self.envs.stats.episodes_per_point if self.envs else 1,
             "random": self.ranks.gather(random_state()),
@@ -214,7 +213,7 @@ class Loop:
         self.leave_phase()
         has_just_finished = (self.steps.is_spent or self._why_it_ended) and self.steps.now > self.steps.at_start
         if has_just_finished and phase not in self._phases_begun:
-            self._phases[phase] = 0  # it follows the steps, so an extended run has it again
+            self._phases[phase] = 0  # the phase comes after the main loop, so an extended run repeats it
             self._save()
         if phase in self._phases_begun or not phase.isidentifier():
             raise UserError(f"run.updates needs a name of one word that no earlier call has used, not {phase!r}.")
@@ -227,7 +226,7 @@ class Loop:
             self.leave_phase()
 
     def leave_phase(self) -> None:
-        """After a `break`, this comes only with the next loop: a generator cannot tell one from an exception."""
+        """End the current phase. After a `break` this waits for the next loop, as a generator cannot detect one."""
         if self._phase:
             self._phases[self._phase] = OVER
             self._switch_clock(self.steps, "")
@@ -240,7 +239,10 @@ class Loop:
         self._logger.follow(clock, phase)
 
     def save_while_hung(self, signal: int) -> None:
-        """Called by the watchdog, after a signal, while an environment hangs. The state is consistent then."""
+        """Save and stop.
+
+        The watchdog calls this if an environment hangs after a signal, when the state is consistent.
+        """
         status = 1
         try:
             self._save()
@@ -250,7 +252,7 @@ class Loop:
         except Exception as error:
             note(f"Error: {error}")
         finally:
-            if signal != SIGINT:  # that may come from a notebook, which must live on
+            if signal != SIGINT:  # SIGINT may come from a notebook, whose kernel must survive
                 os._exit(status)
 
     def _say_how_to_resume(self) -> None:
@@ -259,17 +261,17 @@ class Loop:
         self.ranks.on_rank_0(note, f"Stopped at {where} and saved. To resume:\n  {self._folder.resume_command()}")
 
     def _close(self, kind: object, error: BaseException | None, traceback: object) -> None:
-        """When the script leaves its `with` block: save if the state is consistent, and conclude if all went well."""
+        """When the script leaves its `with` block: save if the state is consistent, and evaluate unless it failed."""
         if isinstance(error, NonFiniteError):
-            self.pending.take_means()  # a loss that failed earlier is the cause, and raises in this error's place
+            self.pending.take_means()  # raises if an earlier loss was not finite, which is the real cause
         if error is None:
             self.leave_phase()
             self._phases = {name: done for name, done in self._phases.items() if done == OVER}
         elif not self._can_save_after(error):
             with suppress(CannotWrite):  # the last episodes may show what went wrong
-                self._logger.add_episodes(self.envs.stats.take_episodes() if self.envs else ())
+                self._logger.add_episodes(self._take_episodes())
             return
-        if not self.ranks.gather(self._folder.has_result())[0]:  # a finished run that was opened again stays as it is
+        if not self.ranks.gather(self._folder.has_result())[0]:  # reopening a finished run changes nothing
             self._save()
         self.result = Result(self.path, self._cpu_copy_of_policy(), None)
         if error:
@@ -282,8 +284,8 @@ class Loop:
             return True
         has_looped = self.steps.at_pass_start > self.steps.at_start
         env_failed = isinstance(error, WorkerDied) or bool(self.envs and error is self.envs.failure and has_looped)
-        disk_failed = isinstance(error, CannotWrite) and not error.outcome  # a failed save has one, and is not retried
-        return (env_failed or disk_failed) and self.ranks.count == 1  # several save together, and the others moved on
+        disk_failed = isinstance(error, CannotWrite) and not error.outcome  # a failed save has one; do not retry
+        return (env_failed or disk_failed) and self.ranks.count == 1  # under torchrun, all ranks must save together
 
     def _conclude(self, policy: nn.Module) -> None:
         step = self.steps.now

@@ -11,14 +11,15 @@ from solorl.spaces import Leaf, choices_of, leaves
 
 MASK_KEY = "action_mask"
 WAY_OUT = "--no-action-mask trains without masks."
-# Whether a run passes over masks, and if not, whether the environment's first reset gave one.
+# "ignored" under --no-action-mask. Otherwise, whether the environment's first reset gave a mask.
 MaskRule = Literal["ignored", "absent", "given"]
 
 
 class MaskReader:
-    """Gives one row of booleans, with an entry for each choice of each part of the action, or None for no masks.
+    """Reads the action mask as one boolean vector, with an entry for each choice of each action part, or None.
 
-    Where a mask is in several places, an action must pass them all. With no `rule`, the first reading settles it.
+    If there are masks in several places (info, observation, method), an action must be allowed by all of them. If
+    `rule` is None, the first reading sets it.
     """
 
     def __init__(self, env: Any, choices: tuple[int, ...], rule: MaskRule | None) -> None:
@@ -30,9 +31,8 @@ class MaskReader:
         self.method = env.get_wrapper_attr("action_masks") if has_method else None
 
     def found(self, obs: Any, info: dict[str, Any]) -> list[Any]:
-        in_obs = self._in_obs and not (
-            MASK_KEY in info and np.size(obs[MASK_KEY]) != self.size
-        )  # as when a wrapper stacks it
+        # A wrapper may have stacked the observation's mask, which changes its size.
+        in_obs = self._in_obs and not (MASK_KEY in info and np.size(obs[MASK_KEY]) != self.size)
         places = (
             info.get(MASK_KEY),
             obs[MASK_KEY] if in_obs else None,
@@ -45,7 +45,7 @@ class MaskReader:
     ) -> np.ndarray | None:
         if self.rule == "ignored":
             return None
-        if terminated:  # nothing follows, so no mask is needed or used
+        if terminated:  # no action follows, so the mask is not used
             return np.ones(self.size, bool) if self.rule == "given" else None
         found = self.found(obs, info)
         self.rule = self.rule or ("given" if found else "absent")
@@ -57,14 +57,17 @@ class MaskReader:
         return self.checked(found, truncated) if found else None
 
     def checked(self, found: list[Any], truncated: bool) -> np.ndarray:
-        """The row of choices that pass all of these masks."""
+        """The logical AND of the masks. Each action part must keep a choice, unless the episode is truncated."""
         mask = self._to_row(found[0])
         for other in found[1:]:
             mask &= self._to_row(other)
         if not (has_choice := np.logical_or.reduceat(mask, self._starts)).all():
             if not truncated:
-                raise UserError("An action mask allows nothing, but the episode goes on. Allow an action, or end it.")
-            mask |= np.repeat(~has_choice, self._choices)  # it marks the end, and says nothing of what could follow
+                raise UserError(
+                    "An action mask allows nothing, but the episode has not ended. Allow at least one action, or end "
+                    "the episode."
+                )
+            mask |= np.repeat(~has_choice, self._choices)  # an empty mask here only marks the end, so allow all
         return mask
 
     def require_allowed(self, actions: np.ndarray, masks: np.ndarray) -> None:
@@ -87,7 +90,7 @@ class MaskReader:
 
 
 def as_row(given: Any, space: gym.Space) -> np.ndarray:
-    """A mask may be nested as the space is, and have one flag for each bit. The caller checks the row's length."""
+    """Flatten a mask, which may be nested like the space and have one flag per bit. The caller checks the length."""
     parts = [leaf for leaf in leaves(space) if not isinstance(leaf.space, Box)]
     is_nested = isinstance(space, Dict) and isinstance(given, dict)
     if is_nested or (isinstance(space, Tuple) and _is_split(given) and len(given) == len(space)):
@@ -115,10 +118,10 @@ def _entry(given: Any, part: Leaf) -> Any:
 
 
 def _refuse_unknown_keys(given: Any, space: gym.Space) -> None:
-    """A part with no mask is free, so a misspelt key would pass unseen."""
+    """A part without a mask is unrestricted, so a misspelt key would otherwise go unnoticed."""
     for key, entry in given.items() if isinstance(given, dict) else ():
         if not (isinstance(space, Dict) and key in space.spaces):
-            raise UserError(f"The action mask has the key {key!r}, which is no part of the actions in {space}.")
+            raise UserError(f"The action mask has the key {key!r}, which is not in the action space {space}.")
         _refuse_unknown_keys(entry, space[key])
 
 

@@ -1,12 +1,12 @@
-"""Bringing files of earlier formats up to today's. No other module knows of those formats."""
+"""Migrates files from earlier formats to the current one. No other module knows about those formats."""
 
 import json
 from collections.abc import Callable, Iterator
 from typing import Any
 
-# Flags whose defaults are not what a run did before they existed.
+# Newer flags whose defaults differ from how runs behaved before the flag existed, with the old values.
 IN_EVERY_SCRIPT = {"precision": "fp32"}
-# By flags that only some scripts have together, which renamed copies have too, or else by name. A later entry wins.
+# Keyed by flags that identify a script, and so its renamed copies too, or else by its name. Later entries win.
 BY_SCRIPT: dict[tuple[str, ...], dict[str, Any]] = {
     ("renorm_starts",): {"norm_obs": False, "norm_reward": False},
     ("double_q", "n_step"): {"max_hold": 1},
@@ -29,7 +29,7 @@ Contents = dict[str, Any]
 
 
 def implied_flags(stored: dict[str, Any]) -> dict[str, Any]:
-    """Those that the "args" of a stored config or model lack, with the values that keep the run what it was."""
+    """The flags that a stored config or model predates, with the values that preserve its behaviour."""
     marks = {stored.get("algorithm", ""), *stored["args"]}
     own = {name: old for key, flags in BY_SCRIPT.items() if marks.issuperset(key) for name, old in flags.items()}
     return {name: value for name, value in (IN_EVERY_SCRIPT | own).items() if name not in stored["args"]}
@@ -44,28 +44,28 @@ def migrated(kind: str, contents: Contents) -> Contents:
 
 
 def gives_values(model: Contents) -> bool:
-    """Whether its weights are in the units of rewards. Those of format 2 hold no reward normaliser to tell by."""
+    """Whether its outputs are Q-values, which depend on reward units. Format 2 has no reward normaliser to tell by."""
     return model["family"] == "dqn"
 
 
 def is_stored_as(config: Contents, value: Any, stored: Any) -> bool:
-    """Whether a flag's value was stored so by a run that began in format 1, which had only JSON's own types."""
+    """Whether `stored` is how format 1, which had only plain JSON types, would have stored this flag's `value`."""
     return config["obs_form"] == "raw" and json.loads(json.dumps(value, default=str, skipkeys=True)) == stored
 
 
 def load_state(part: Any, state: Contents) -> None:
-    """`part.load_state_dict`, with the steps that need to know what the script has built since."""
+    """`part.load_state_dict`, after the migrations that depend on the current structure of `part`."""
     state = dict(state) if hasattr(part, "named_modules") else state
     for prefix, module in part.named_modules() if hasattr(part, "named_modules") else ():
         prefix += "." * bool(prefix)
-        if type(module).__name__ == "Memory":  # in format 1, its layer stood in its place
+        if type(module).__name__ == "Memory":  # format 1 stored the bare recurrent layer here
             names = [name for name in module.rnn.state_dict() if prefix + name in state]
             state |= {f"{prefix}rnn.{name}": state.pop(prefix + name) for name in names}
-        if hasattr(module, "exact_mean") and not module.enabled:  # a normaliser that the script has gained
+        if hasattr(module, "exact_mean") and not module.enabled:  # a normaliser that was added to the script later
             state = {prefix + name: buffer for name, buffer in module.named_buffers(recurse=False)} | state
-        if not hasattr(module, "exact_mean"):  # one of the script's own, which only looked like a `Normalizer`
+        if not hasattr(module, "exact_mean"):  # a user's module that the migration mistook for a `Normalizer`
             state = {name: x for name, x in state.items() if name not in (f"{prefix}exact_mean", f"{prefix}exact_var")}
-    if type(part).__name__ == "StackedAdam":  # in format 1, no member could sit a step out
+    if type(part).__name__ == "StackedAdam":  # format 1 had one step count for all members
         state = {"steps": state["count"]} | state
     part.load_state_dict(state)
 
@@ -90,7 +90,7 @@ def _checkpoint_from_1(checkpoint: Contents) -> Contents:
 
 
 def _dicts_in(state: Any) -> Iterator[Contents]:
-    """A script may have kept its replay or normaliser inside a part of its own."""
+    """All nested dicts, since a script may have kept its replay buffer or normaliser inside an object of its own."""
     if isinstance(state, dict):
         yield state
     for inner in state.values() if isinstance(state, dict) else state if isinstance(state, list | tuple) else ():
@@ -98,7 +98,7 @@ def _dicts_in(state: Any) -> Iterator[Contents]:
 
 
 def _separate_replay_parts(state: Contents) -> None:
-    """Frames and priorities lay among a replay's fields."""
+    """Format 1 stored frames and priorities among the replay buffer's fields."""
     if state.keys() >= {"added", "fields", "first_frames"}:
         for old, new in {"frames": "frames", "age": "ages", "priority": "priorities"}.items():
             if old in state["fields"]:
@@ -106,7 +106,7 @@ def _separate_replay_parts(state: Contents) -> None:
 
 
 def _add_exact_statistics(state: Contents) -> None:
-    """A `Normalizer` had only float32 ones."""
+    """In format 1, a `Normalizer` had only float32 statistics."""
     for prefix in [name.removesuffix("std") for name in state if str(name).endswith("std")]:
         if all(prefix + name in state for name in ("count", "mean", "var")):
             state |= {f"{prefix}exact_{name}": state[prefix + name] for name in ("mean", "var")}
@@ -125,14 +125,14 @@ def _obs_form_from_2(form: str) -> str:
 
 
 def _checkpoint_from_2(checkpoint: Contents) -> Contents:
-    """Rewards were taken as they came, or only divided. The old part stays, for the script in the run's folder."""
+    """Add a reward normaliser: format 2 used raw or scaled rewards. The old part stays for the run's own script.py."""
     parts = checkpoint["parts"]
     was_scaled = isinstance(old := parts.get("scale_rewards"), dict) and old.get("returns.count")
     return checkpoint | {"parts": {"reward_normalizer": _dividing_as(old) if was_scaled else {}} | parts}
 
 
 def _dividing_as(old: Contents) -> Contents:
-    """The statistics of a `RewardNormalizer` with no offset and the old scale: those of one-step episodes."""
+    """The state of a `RewardNormalizer` with no offset and the old scale, as if every episode had one step."""
     scale = old["returns.std"].maximum(old["returns.mean"].abs() / 10)
     zero = scale.double().new_zeros(())
     variance = scale.double().mean().square()

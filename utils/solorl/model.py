@@ -1,4 +1,4 @@
-"""model.pt: a policy, what it was trained on, and a fingerprint of the code that it was trained with."""
+"""model.pt: a policy's weights, what it was trained on, and a fingerprint of its outputs to detect changed code."""
 
 import re
 from dataclasses import asdict
@@ -33,7 +33,7 @@ class Experience(Protocol):
 
 
 def origin_of(config: dict[str, Any], env_config: EnvConfig, experience: Experience) -> dict[str, Any]:
-    """What a policy was trained with. `config` is the run's, and `env_config` is of the environment for evaluation."""
+    """The metadata stored with a policy. `config` is the run's, and `env_config` is the evaluation environment's."""
     return {
         **{key: config[key] for key in ("algorithm", "family", "is_copy", "args")},
         "env": env_config.to_stored(),
@@ -53,13 +53,13 @@ def describe_model(
 
 @torch.no_grad()
 def fingerprint(policy: Any, seen: Any) -> dict[str, Any]:
-    """The policy's answers to a few observations, and to noisy copies of them."""
+    """The policy's outputs and actions for a few observations, and for noisy copies of them."""
     obs = map_fields(_varied, seen)
     return {"obs": obs, "outputs": policy(obs).clone(), "actions": policy.act(obs, None, None)[0].clone()}
 
 
 def _varied(seen: np.ndarray | Tensor) -> Tensor:
-    """Observations may all be alike, and at a single point different networks can agree."""
+    """Add noisy copies, since the observations may be identical, and different networks can agree at one point."""
     real = torch.as_tensor(seen[np.arange(ROWS) % len(seen)]).cpu()
     jitter = torch.randn(real.shape, generator=torch.Generator().manual_seed(0))
     return torch.cat([real, real + jitter if real.is_floating_point() else (real + 64 * jitter).clamp(0, 255).byte()])
@@ -87,7 +87,7 @@ def read_model(path: str | Path) -> dict[str, Any]:
         if not all(isinstance(value, kind) for kind, values in kinds.items() for value in values):
             raise TypeError
     except (AttributeError, IndexError, KeyError, TypeError, ValueError) as error:
-        raise UserError(f"{model_file(path)} is not a solorl model file: its parts are not in their form.") from error
+        raise UserError(f"{model_file(path)} is not a solorl model file: its contents are malformed.") from error
     return model
 
 
@@ -101,7 +101,7 @@ def matches_fingerprint(policy: Any, fingerprint: dict[str, Tensor]) -> bool:
 
 
 def agreement(values: Tensor, stored: Tensor) -> float:
-    """The share of entries that differ by no more than rounding."""
+    """The fraction of entries that are equal up to rounding."""
     if values.shape != stored.shape:
         return 0.0
     values, stored = values.double(), stored.double()

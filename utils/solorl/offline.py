@@ -17,19 +17,19 @@ from solorl.schema import Schema
 from solorl.script import require_fit
 from solorl.seeding import Stream, derive_seed, seed_globals
 
-NO_EVALUATION = "Evaluation: none, as there is no environment. --env-id names one."
+NO_EVALUATION = "Evaluation: none, as there is no environment. Name one with --env-id."
 NEED_EVALUATION = ("stop_at_return", "patience", "keep_models", "capture_video", "eval_interval")
 
 
 class OfflineRun(Run):
-    """A `Run` with a `dataset` and no `envs`. Each pass of its loop is one update, which `run.step` counts."""
+    """A `Run` with a `dataset` and no `envs`. Each iteration of its loop is one update, which `run.step` counts."""
 
     dataset: Dataset
 
     def _open_experience(self, cleanup: ExitStack) -> tuple[Experience, EnvConfig]:
         args, datasets = cast(OfflineArgs, self._args), integration("datasets")
         if not args.dataset:
-            raise UserError("Name the data with --dataset. python -m evals --save-dataset records some.")
+            raise UserError("Name a dataset with --dataset. To record one, use python -m evals --save-dataset.")
         recorded = datasets.open_dataset(args.dataset)
         with datasets.damage_named(args.dataset):
             env_config = integration("dataset_tasks").config_for(recorded, EnvConfig.of(args, self._config["obs_form"]))
@@ -56,7 +56,7 @@ class OfflineRun(Run):
             note(line)
         self._leave_gpu_if_slower(schema.spaces)
         data = self._load_dataset(recorded, args.dataset, schema, args.action_mask and self._script.masks)
-        self.dataset = replace(data, has_masks=data.has_masks or env_has_masks)  # an exported model takes either's
+        self.dataset = replace(data, has_masks=data.has_masks or env_has_masks)  # the export takes masks if either does
         if has_env:
             note_evaluation(eval_config.env_id)
         self._config["args"] |= {"env_id": args.env_id, "eval_episodes": args.eval_episodes}

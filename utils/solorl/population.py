@@ -1,4 +1,4 @@
-"""For population methods: playing an episode for each member, and recording who came from whom."""
+"""For population methods: playing one episode per member, and recording each member's ancestry."""
 
 import csv
 import io
@@ -25,10 +25,10 @@ class Episodes:
     """What `play_episodes` returns."""
 
     returns: Tensor
-    """[member], in raw reward."""
+    """Each member's raw return, as [member]."""
     lengths: Tensor
     transitions: Transition
-    """All their steps along one axis, in no useful order."""
+    """The steps of all episodes along one axis, in no particular order."""
 
     def charts(self) -> dict[str, Tensor]:
         """The best, median and worst return, for `run.log`."""
@@ -39,12 +39,13 @@ class Episodes:
 def play_episodes(
     envs: Envs, members: int, act: Callable[..., Tensor], to_bounds: Callable[[Tensor], Tensor]
 ) -> Episodes:
-    """Play one whole episode for each member of a population.
+    """Play one full episode for each member of a population.
 
-    `act` maps [member, observation] to [member, action]. The rows of those who are not playing are ignored.
-    It gets any other field, such as `mask`, as a keyword. An environment whose episode ends passes to the next member
-    in line, or is not stepped again. Each is left at the start of an episode, as it must be found: call `envs.reset()`
-    once, before the first generation.
+    `act` maps [member, observation] to [member, action], and gets any other field, such as `mask`, as a keyword. The
+    rows of members that are not playing are ignored. `to_bounds` converts the actions for the environment.
+
+    When an episode ends, its environment goes to the next waiting member, or is not stepped again. Every environment
+    must be at the start of an episode, and is left at one, so call `envs.reset()` once, before the first generation.
     """
     if hasattr(envs, "play_episodes"):
         return envs.play_episodes(members, act, to_bounds)
@@ -85,7 +86,10 @@ def play_episodes(
 
 
 class Lineage:
-    """Each round's returns, hyperparameters and exchanges. A run that keeps one writes it to its folder."""
+    """A population's history: each round's returns and hyperparameters, and which member copied which.
+
+    Pass it to `run.keep`, and the run writes it to lineage.csv and schedule.csv in its folder.
+    """
 
     def __init__(self) -> None:
         self._rounds: list[list[dict[str, Any]]] = []
@@ -99,7 +103,10 @@ class Lineage:
         return max(self._rounds[-1], key=lambda row: row["return"])["member"] if self._rounds else 0
 
     def record(self, step: int, returns: Tensor, values: Mapping[str, Tensor], source: Tensor) -> dict[str, float]:
-        """`values` held during the round, and member i then took over `source[i]`'s state. Gives what to log."""
+        """Record a round, and return metrics to log.
+
+        `values` are the hyperparameters used in the round. After it, member i copied the state of member `source[i]`.
+        """
         columns = {
             name: column.tolist() for name, column in {"return": returns, **values, "goes_on_from": source}.items()
         }
@@ -125,7 +132,7 @@ class Lineage:
         return metrics
 
     def files(self) -> dict[str, bytes]:
-        """Every member's rows, and those of the rounds that trained the best member's weights."""
+        """lineage.csv, with every member's rows, and schedule.csv, with those that led to the best member's weights."""
         if not self._rounds:
             return {}
         schedule, member = [], self.best

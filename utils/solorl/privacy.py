@@ -1,4 +1,7 @@
-"""The flags that may leave the machine. Any text in an environment's arguments may be a secret, so none is judged."""
+"""Redacts flags before they are uploaded.
+
+Any string in an environment's arguments may be a secret, so all are hidden.
+"""
 
 import json
 import os
@@ -13,20 +16,20 @@ from solorl.formats import decoded
 
 WITHHELD = "<withheld>"
 ARGUMENTS = ("env_kwargs", "eval_env_kwargs", "reset_options")
-# They say where and for whom a run was made, and nothing of how.
+# These say where and for whom a run was made, and nothing about how it trained.
 PRIVATE = {*LOCATION, *CONSENT, "config", "ray_address", "track", "wandb_project_name", "wandb_entity", "hf_entity"}
 FOLDERS = re.compile(r"(^|[:=,])[\\/]+[^\\/]+[\\/]|^(~\w*|\.\.?|[A-Za-z]:)[\\/]|^/\w")
 
 
 def shareable(flags: dict[str, Any], shares_text: bool) -> dict[str, Any]:
-    """Stored flags as the Hub and Weights & Biases get them."""
+    """Redact stored flags for the Hub and Weights & Biases."""
     flags = flags if shares_text else _without_text(flags)
     whole = ("env_id", "eval_env_id", "env_wrapper", *ARGUMENTS)
     return {name: x if name in whole else without_folders(x, name == "init_from") for name, x in flags.items()}
 
 
 def without_folders(value: Any, is_path: bool = False) -> Any:
-    """Of any local path in a flag, such as --dataset, only the last name is left."""
+    """Reduce any local path in a flag's value, such as that of --dataset, to its last component."""
     if isinstance(value, dict):
         return {without_folders(key): without_folders(part) for key, part in value.items()}
     if isinstance(value, list | tuple):
@@ -41,7 +44,7 @@ def without_folders(value: Any, is_path: bool = False) -> Any:
 
 
 def _without_text(flags: Mapping[str, Any]) -> dict[str, Any]:
-    """Stored flags, with WITHHELD for each argument of an environment or a wrapper that has text anywhere in it."""
+    """Replace each environment or wrapper argument that contains a string with WITHHELD."""
     shared = {name: _withheld(flags[name]) for name in ARGUMENTS if flags.get(name)}
     shared["env_wrapper"] = [
         name + (json.dumps(_withheld(kwargs)) if kwargs else "") for name, kwargs in _wrappers(flags["env_wrapper"])
@@ -70,13 +73,13 @@ def _wrappers(words: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
 
 
 def completed(stored: Any, given: Any) -> Any:
-    """Arguments that are given replace the stored ones, unless they are there to fill in what was withheld."""
+    """Given arguments replace the stored ones. If some stored ones were withheld, the two are merged instead."""
     fills_in = isinstance(stored, dict) and isinstance(given, dict) and WITHHELD in stored.values()
     return {name: value for name, value in stored.items() if name != WITHHELD} | given if fills_in else given
 
 
 def require_values(flags: Mapping[str, Any]) -> None:
-    """Ask by name for the arguments that were withheld."""
+    """If any arguments were withheld, raise an error that lists the flags to supply."""
     words = []
     for name in ARGUMENTS:
         if isinstance(value := flags.get(name), dict) and WITHHELD in value.values():

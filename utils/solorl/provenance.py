@@ -26,7 +26,7 @@ class Code:
     module: str | None = None
     source: bytes = b""
     helpers: dict[str, bytes] = field(default_factory=dict)
-    """By their paths from the folder where imports start."""
+    """The user's modules that the script imports, by their paths relative to the import root."""
 
     @classmethod
     def of(cls, script_globals: dict[str, Any]) -> Self:
@@ -37,7 +37,7 @@ class Code:
     def at(cls, path: Path, module: str | None = None) -> Self:
         sources = {(path := path.resolve()): path.read_bytes()}
         root = path.parents[(module or "").count(".")]
-        home = path.parent if root.name.endswith("-packages") else root  # the rest of site-packages is not theirs
+        home = path.parent if root.name.endswith("-packages") else root  # the rest of site-packages is not user code
         for importer in (queue := [path]):
             for file in _imported_files(importer, sources[importer], root):
                 if file.is_relative_to(home) and file not in sources and file.is_file():
@@ -50,11 +50,11 @@ class Code:
         return self.path.stem if self.path else "notebook"
 
     def hashes(self) -> dict[str, Any]:
-        """As config.json holds them."""
+        """The hashes of the script and its modules, as config.json stores them."""
         return {"script_sha256": sha256(self.source), "modules_sha256": {n: sha256(s) for n, s in self.helpers.items()}}
 
     def is_version(self, version: str) -> bool:
-        """A version that lists no modules is the script's own hash."""
+        """Whether `version` identifies this code: it is the hash of the script alone, or with its modules."""
         return version in (sha256(self.source), version_of(self.hashes()))
 
     def git_commit(self) -> str | None:
@@ -90,10 +90,10 @@ def version_of(hashes: dict[str, Any]) -> str:
 
 @cache
 def versions_with(*modules: str) -> dict[str, str]:
-    """Of Python, the usual packages, and the installed packages that these imported modules are part of."""
+    """The versions of Python, the PACKAGES, and the installed packages that provide these imported modules."""
     names, versions = [*PACKAGES], {"python": platform.python_version()}
     for top in sorted({module.partition(".")[0] for module in modules} - {name.replace("-", "_") for name in PACKAGES}):
-        # The search takes a second, and finds no editable package, which mostly has its module's name.
+        # The lookup takes a second and misses editable installs, which are usually named after their module.
         is_installed = "-packages" in str(getattr(sys.modules.get(top), "__spec__", ""))
         names += metadata.packages_distributions().get(top, [top]) if is_installed else [top]
     for name in names:
@@ -109,7 +109,7 @@ def shipped_scripts() -> dict[str, Path]:
 
 
 def _imported_files(path: Path, source: bytes, root: Path) -> Iterator[Path]:
-    """Each file that the import statements in `source` could mean."""
+    """The files that the import statements in `source` could refer to. They need not exist."""
     try:
         nodes = [node for node in ast.walk(ast.parse(source)) if isinstance(node, ast.Import | ast.ImportFrom)]
     except (SyntaxError, ValueError):  # Python reports it, if the file is ever run

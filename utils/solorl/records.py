@@ -1,4 +1,4 @@
-"""Named fields of arrays or tensors, in a dict or a dataclass. A lone one stands for itself."""
+"""Records: dicts or dataclasses of named arrays or tensors. A bare array counts as a record with one field."""
 
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
@@ -15,9 +15,9 @@ Record = TypeVar("Record")
 
 
 def map_fields(function: Callable[..., Any], first: Any, *others: Any) -> Any:
-    """Call `function` on each field of `first`, with the same field of the `others`. One that is None stays so."""
+    """Apply `function` to each field of `first`, and the same field of each of `others`. None fields stay None."""
     if isinstance(first, dict):
-        if not others and len(first) == 1 and hasattr(obs := first.get("obs"), "shape"):  # most steps have no more
+        if not others and len(first) == 1 and hasattr(obs := first.get("obs"), "shape"):  # fast path for most steps
             return {"obs": function(obs)}
         return {name: map_fields(function, part, *[other[name] for other in others]) for name, part in first.items()}
     if hasattr(first, "__dataclass_fields__"):
@@ -30,7 +30,7 @@ def put_rows(fields: Any, rows: Any, values: Any) -> None:
 
 
 def record_of(kind: type[Record], fields: Fields) -> Record:
-    """Unlike the constructor, this takes fields that the class does not declare."""
+    """Build a dataclass from `fields`. Unlike the constructor, this accepts fields that the class does not declare."""
     record = kind.__new__(kind)
     vars(record).update(fields)
     return record
@@ -61,27 +61,33 @@ def nested(paths: Fields) -> Fields:
 
 @dataclass
 class Transition:
-    """Real transitions. All fields share their leading axes: [env], or [time, env] once stacked.
+    """A batch of transitions. All fields share their leading axes: [env], or [time, env] once stacked.
 
-    Any other tensor that is set on one is a field too, and `stack`, `minibatches` and `Replay` keep it.
+    Any other tensor that you set as an attribute becomes a field too, which `stack`, `minibatches` and `Replay` keep.
     """
 
     obs: Tensor
     action: Tensor
     reward: Tensor
     next_obs: Tensor
-    """Where the action led, also when the episode ended there."""
+    """The observation that the action led to. If the episode ended, this is its final observation."""
     terminated: Tensor
-    """A termination: nothing follows `next_obs`."""
+    """The episode reached a terminal state, so do not bootstrap from `next_obs`."""
     truncated: Tensor
-    """The record was cut off, as by a time limit: `next_obs` still has a future, unless `terminated` too."""
+    """The episode was cut off, for example by a time limit.
+
+    Bootstrap from `next_obs`, unless `terminated` is set too.
+    """
     mask: Tensor | None = None
-    """The choices that `obs` allowed, if the environment gives masks."""
+    """The actions allowed in `obs`, if the environment provides masks."""
     next_mask: Tensor | None = None
 
 
 def stack(records: Sequence[Record]) -> Record:
-    """Join dataclasses of tensors along a new first axis. A field that is None stays so, and any other is listed."""
+    """Stack dataclasses of tensors along a new first axis.
+
+    None fields stay None, and non-tensor fields become lists.
+    """
     fields: dict[str, Any] = {}
     for name, first in vars(records[0]).items():
         values = [getattr(record, name) for record in records]
@@ -94,7 +100,7 @@ def stack(records: Sequence[Record]) -> Record:
 
 
 def minibatches(batch: Record, count: int) -> Iterator[Record]:
-    """Shuffle a dataclass of [time, env, ...] tensors into `count` flat ones, whose sizes differ by one at most."""
+    """Flatten and shuffle a dataclass of [time, env, ...] tensors, and yield `count` minibatches of near-equal size."""
     first = next(iter(by_path(vars(batch)).values()))
     if count > (rows := first.shape[0] * first.shape[1]):
         raise UserError(f"A rollout of {rows:,} steps cannot fill {count:,} minibatches. Lower --num-minibatches.")

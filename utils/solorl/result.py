@@ -16,7 +16,7 @@ from solorl.integrations import integration
 
 @dataclass(frozen=True)
 class Video:
-    """A notebook plays it, and keeps it in the saved page."""
+    """A video file. A notebook plays it inline, and embeds it when saved."""
 
     path: Path
 
@@ -36,12 +36,12 @@ class Result:
 
     @cached_property
     def history(self) -> dict[str, tuple[np.ndarray, np.ndarray]]:
-        """Each metric's steps and values."""
+        """For each logged metric, an array of steps and an array of values."""
         points = read_events(self.run_dir, tags_in(self.run_dir)).points
         return {tag: (rows[:, 0].astype(int), rows[:, 2]) for tag, rows in points.items()}
 
     def plot(self, *metrics: str) -> Any:
-        """A matplotlib figure of these metrics, or else of the returns beside the baselines."""
+        """Return a matplotlib figure of these metrics. By default it shows the returns and the baselines."""
         for tag in (tag for tag in map(str, metrics) if tag not in self.history):
             raise UserError(f"The run has no metric {tag}.{near_match(tag, self.history)} See result.history.")
         panels = {tag: {"": self.history[tag]} for tag in metrics}
@@ -51,7 +51,7 @@ class Result:
         return integration("plots").draw_run(panels or {"Return": returned}, baselines or {})
 
     def video(self, episode: int = 0) -> Video:
-        """Film that episode of the final evaluation, into the run's videos/."""
+        """Record a video of that episode of the final evaluation, in the run's videos/ folder."""
         if not self._arena:
             raise UserError("This result has no environment. Use evals.evaluate(result.run_dir, capture_video=True).")
         if episode < 0:
@@ -63,7 +63,7 @@ class Result:
         return Video(path)
 
     def __getstate__(self) -> dict[str, Any]:
-        """An environment that was given in Python may not pickle."""
+        """Drop the environment, since one that was given in Python may not be picklable."""
         return vars(self) | {"_arena": None}
 
     def __repr__(self) -> str:

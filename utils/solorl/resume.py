@@ -26,7 +26,7 @@ NETWORK_FLAGS = {
     *("hidden_size", "num_layers", "num_blocks", "image_features"),
     *("norm_first_layer", "activation", "norm_reward"),
 }
-# With another value of these the weights would load and act as before, and then learn wrongly.
+# With other values of these flags, the weights would load and act as before, but then train incorrectly.
 BUILT_INTO_WEIGHTS = {"norm_obs", "v_min", "v_max", "n_atoms"}
 REWARDS = "reward_normalizer."
 
@@ -43,7 +43,7 @@ def folder_to_resume(args: Args) -> Path | None:
 
 
 def _stored_args(args: AnyArgs, folder: Path, stored: dict[str, Any]) -> AnyArgs:
-    """The arguments of the run in `folder`, with what no run stores taken from `args`."""
+    """The stored arguments of the run in `folder`. Those that are never reused from a stored run come from `args`."""
     for name in ("env", "eval_env"):
         if (was_given := stored.get(name) == GIVEN) != (getattr(args, name) is not None):
             how = f"train(Args(resume={str(folder)!r}, {name}=...))"
@@ -58,13 +58,16 @@ def _stored_args(args: AnyArgs, folder: Path, stored: dict[str, Any]) -> AnyArgs
 
 
 def load_run(folder: Path, args: Args, code: Code) -> tuple[dict[str, Any], dict[str, Any]]:
-    """The config and the checkpoint of the run in `folder`. Fills `args` in, in place, with that run's values."""
+    """Return the config and checkpoint of the run in `folder`, and fill `args` in place with that run's values."""
     config = load(folder / "config.json", "config")
     changed = not code.is_version(version_of(config))
     is_other = code.hashes()["script_sha256"] != config["script_sha256"] and code.name != config["algorithm"]
     if is_other and code.path != (folder / "script.py").resolve():
         command = command_line("python", folder / "script.py", "--resume", folder)
-        raise UserError(f"{folder} is a run of {config['algorithm']}.py, not {code.name}.py. Use that, or: {command}")
+        raise UserError(
+            f"{folder} is a run of {config['algorithm']}.py, not {code.name}.py. Resume it with that script, or with: "
+            f"{command}"
+        )
     _adopt_stored_args(args, folder, config)
     saved, budget_before = _load_checkpoint(folder), config["args"]["total_timesteps"]
     if args.total_timesteps < min(budget_before, saved.get("step", 0)):
@@ -85,7 +88,7 @@ def load_run(folder: Path, args: Args, code: Code) -> tuple[dict[str, Any], dict
     ):
         raise UserError(
             f"{folder} has spent its budget, and the script has changed since, so its results stay as they are. "
-            f"A larger {BUDGET_FLAGS[args.budget_unit]} trains it further with the new code."
+            f"Raise {BUDGET_FLAGS[args.budget_unit]} to train it further with the new code."
         )
     if changed:
         note("Note: the script has changed since this run last trained. It resumes with the new code.")
@@ -93,7 +96,7 @@ def load_run(folder: Path, args: Args, code: Code) -> tuple[dict[str, Any], dict
 
 
 def _load_checkpoint(folder: Path) -> dict[str, Any]:
-    """Empty for a run that has saved no work, and so starts over, as if it had never been stopped."""
+    """Load the checkpoint. Returns {} if no progress was saved, so that the run starts from scratch."""
     if (folder / "checkpoint.pt").exists():
         saved = load(folder / "checkpoint.pt", "checkpoint")
         return saved if saved["step"] or any(saved["phases"].values()) else {}
@@ -128,7 +131,7 @@ def require_same_task(checkpoint: dict[str, Any], spaces: Spaces) -> None:
 
 
 def restore_randomness(checkpoint: dict[str, Any], rank: int, processes: int, seed: int) -> None:
-    """With another number of processes than it had, a run resumes from `seed`."""
+    """Restore the global generators. If the number of processes has changed, seed them with `seed` instead."""
     if len(states := checkpoint["random"]) == processes:
         set_random_state(states[rank])
     else:
@@ -136,9 +139,9 @@ def restore_randomness(checkpoint: dict[str, Any], rank: int, processes: int, se
 
 
 def fit_args_to_model(args: Any) -> None:
-    """The network's flags follow the model's, unless they are given."""
+    """For --init-from: copy the model's network flags into `args`, unless the user has set them."""
     theirs = (model := read_model(args.init_from))["args"]
-    if not gives_values(model):  # no other policy depends on the units of rewards
+    if not gives_values(model):  # only Q-values depend on the units of rewards
         theirs.pop("norm_reward", None)
     if (bounds := theirs.get("action_bounds")) and not args.action_bounds and args.budget_unit == "step":
         args.action_bounds = bounds
@@ -149,18 +152,21 @@ def fit_args_to_model(args: Any) -> None:
             continue
         words = flag("no_" * (not value) + name) if isinstance(value, bool) else f"{flag(name)} {value}"
         if name in BUILT_INTO_WEIGHTS and ours != getattr(type(args), name, ours):
-            raise UserError(f"The weights of {args.init_from} hold only with {words}. Leave that flag out.")
+            raise UserError(f"The weights of {args.init_from} are valid only with {words}. Leave that flag out.")
         setattr(args, name, value)
         note(f"Note: this run has {words}, as {args.init_from} does.")
     args.__post_init__()
 
 
 def start_from(path: str, policy: nn.Module, others: Iterable[object], spaces: Spaces) -> None:
-    """Other modules of the policy's class are its target network, population or opponents, and start the same."""
+    """Load the --init-from weights into `policy`, and into each module of the same class among `others`.
+
+    Those are its target network, population or opponents.
+    """
     model = read_model(path)
     if (trained_on := Spaces.from_stored(model["spaces"])) != spaces:
         raise UserError(f"--init-from {path} needs {trained_on}, but this environment has {spaces}.")
-    # The statistics of rewards are this run's own, and those of observations may be.
+    # Reward statistics are never loaded. Observation statistics are, where they fit this run (see `inherit`).
     fresh = {name: deepcopy(part) for name, part in policy.named_modules() if isinstance(part, Normalizer)}
     advice = f"It was trained by {model['algorithm']}.py: use a script and flags that give the same network."
     try:

@@ -1,4 +1,4 @@
-"""What a script sees of its run. This sets the run up, and loop.py has what happens once its loop has begun."""
+"""`Run`, the interface that scripts use. This module sets a run up, and loop.py takes over once its loop has begun."""
 
 import inspect
 import uuid
@@ -51,16 +51,16 @@ Function = TypeVar("Function", bound=Callable[..., Any])
 STEPS_BETWEEN_POINTS = 1000
 OUT_OF_MEMORY = "The run is out of memory. Use smaller networks, batches or rollouts, or a larger machine."
 GIVING_WAY = (
-    "Note: other programs are using the cores, so this run takes one thread while they do. That changes its rounding. "
-    "For a run that repeats exactly, give --torch-threads."
+    "Note: other programs are using the cores, so this run takes one thread while they do. That changes floating-point "
+    "rounding. For an exactly reproducible run, set --torch-threads."
 )
 
 
 class Run:
-    """Use as `with Run(args, script=SCRIPT) as run`, call `keep`, then loop `while run.unfinished()`.
+    """One training run. Use as `with Run(args, script=SCRIPT) as run`, call `keep`, then loop `while run.unfinished()`.
 
-    `envs` and `device` are ready when the block starts, and `dir` is the run's folder. When `args` resumes a run, it is
-    filled in with that run's values.
+    `envs` and `device` are ready when the block starts, and `dir` is the run's folder. When a run is resumed, `args` is
+    filled in place with its stored values.
     """
 
     result: Result
@@ -70,20 +70,20 @@ class Run:
         self._args, self._script, self._ranks = args, script, processes()
         if self._ranks.count > 1 and not script.distributed:
             raise UserError(f"{script.code.name}.py trains in one process. Start it with python, not torchrun.")
-        # What config.json will hold. A resumed run has its stored one in place of this, and a checkpoint.
+        # The contents of config.json. On resume, `_settle_args` loads the stored config and the checkpoint.
         self._config: dict[str, Any] = {"algorithm": script.code.name, "family": script.family}
         self._config |= {"run_id": uuid.uuid4().hex, "obs_form": script.obs_form, "budget_unit": args.budget_unit}
         self._checkpoint: dict[str, Any] = {}
         self._resumed_dir: Path | None = None
         self._kept: dict[str, Any] = {}  # networks, optimisers and replays by name, from `keep`
-        self._envs: Envs | None = None  # `envs`, which a run on a dataset lacks
+        self._envs: Envs | None = None  # the same as `envs`, or None in an offline run
         self._loop: Loop | None = None
         self._crowding: Crowding | None = None
         self._signals, self._said = Signals(is_alone=self._ranks.count == 1), set[str]()
         self._thread_limit = min(torch.get_num_threads(), usable_cores())  # torch's follows OMP_NUM_THREADS
 
     def __enter__(self) -> Self:
-        """Check all that can be checked and start the environments. Nothing is written yet."""
+        """Validate the flags and start the environments. Nothing is written yet."""
         args = self._args
         with ExitStack() as cleanup:
             cleanup.enter_context(generators_kept())
@@ -121,10 +121,10 @@ class Run:
         return self
 
     def _settle_args(self, cleanup: ExitStack) -> None:
-        """Fill in, in place, the flags that follow a stored run, the budget, an environment object or a model."""
+        """Fill in the flags that depend on a stored run, the budget, an environment object or --init-from."""
         args = self._args
         if args.config:
-            raise UserError("--config is for the command line. In Python, give Args the values themselves.")
+            raise UserError("--config is for the command line. In Python, pass the values to Args directly.")
         settle_env_id(args)
         if folder := folder_to_resume(args):
             self._ranks.on_rank_0(cleanup.enter_context, lock(folder))
@@ -134,7 +134,7 @@ class Run:
                 refuse_used(Path(args.run_dir))
             args.__post_init__()  # a flag may have been set since the constructor
             fit_to_budget(args)
-            args.__post_init__()  # and the budget has changed some
+            args.__post_init__()  # `fit_to_budget` may have changed some
             check_limits(args)
         if args.env is not None:
             fit_args_to_env(args)
@@ -142,7 +142,7 @@ class Run:
             fit_args_to_model(args)
 
     def _open_experience(self, cleanup: ExitStack) -> tuple[Experience, EnvConfig]:
-        """What the run learns from, and the environment that it is evaluated in."""
+        """Open what the run learns from, and return it with the evaluation environment's config."""
         args, script = self._args, self._script
         example = (env_config := EnvConfig.of(args, self._config["obs_form"])).example()
         if overrides := self._settle_read_as(env_config.default_read_as(example.env, example.obs)):
@@ -164,14 +164,14 @@ class Run:
         is_optional = self._args.device == "auto" and self.device.type == "cuda" and self._ranks.count == 1
         if is_optional and not fills_a_gpu(vars(self._args), has_images=bool(spaces.images or spaces.frame_stack)):
             self.device = CPU
-            note("Note: these networks and batches are too small to gain from the GPU. --device cuda takes it anyway.")
+            note("Note: these networks and batches are too small to gain from the GPU. --device cuda uses it anyway.")
 
     def _settle_read_as(self, needed: list[str]) -> list[str]:
-        """Store and give what is added to --read-as, such as "pressure=float64". A resumed run keeps its own."""
+        """Store and return the automatic --read-as values, such as "pressure=float64". A resumed run keeps its own."""
         return self._config.setdefault("read_as", needed)
 
     def read_dataset(self, name: str | None) -> Dataset | None:
-        """The Minari dataset with this id or in this folder, as if the run's environment had given it."""
+        """Load a Minari dataset by id or folder, encoded like the run's own observations. Returns None for no name."""
         if not name:
             return None
         recorded = integration("datasets").open_dataset(name)
@@ -191,12 +191,12 @@ class Run:
 
     @property
     def team(self) -> Any:
-        """`envs`, which under `TeamArgs` are `TeamEnvs`."""
+        """The same object as `envs`, which is a `TeamEnvs` in a script with `TeamArgs`."""
         return self.envs
 
     @cached_property
     def dir(self) -> Path:
-        """The run's folder. It is made on first use, so that a mistake in the set-up leaves nothing behind."""
+        """The run's folder. It is created on first use, so that an error during set-up leaves nothing behind."""
         if self._resumed_dir:
             return self._resumed_dir
         claimed = (
@@ -211,26 +211,29 @@ class Run:
 
     @property
     def new_steps(self) -> range:
-        """The numbers, counted from 1, of the steps taken in this pass of the loop."""
+        """The steps taken in this iteration of the loop, numbered from 1 over the whole run."""
         return range(self._steps.at_pass_start + 1, self._steps.now + 1)
 
     @property
     def progress(self) -> float:
-        """The share of the budget that is spent, or of --max-seconds if that is more. Schedules follow this."""
+        """The fraction of the budget that is used, or of --max-seconds if that is larger. Use it for schedules."""
         return self._steps.progress
 
     def new_updates(self, after: int, every: int, times: int = 1) -> range:
-        """The numbers, counted from 1, of the updates due in this pass: `times` at each `every`th step past `after`."""
+        """The updates to make in this iteration, as a range of their numbers, which count from 1 over the whole run.
+
+        After the first `after` steps, `times` updates are due every `every` steps.
+        """
         return self._steps.due(after, every, times)
 
     def keep(self, policy: nn.Module | None = None, **others: Any) -> None:
-        """Name all that training changes, as tensors or things with a `state_dict`. A resumed run restores it here.
+        """Register everything that training changes, for checkpoints. On resume, this call also restores it.
 
-        When the loop starts, the caller's variables are searched for any that were left out. The learning rate of the
-        first optimiser that is kept is logged.
+        Each part is a tensor or has a `state_dict`. When the loop starts, the caller's variables are checked for any
+        that were left out. The learning rate of the first registered optimiser is logged.
         """
         if self._loop:
-            raise RuntimeError("Call run.keep before the loop, or a resumed run could not restore what it names.")
+            raise RuntimeError("Call run.keep before the loop, or a resumed run could not restore these parts.")
         check_storable(parts := others if policy is None else {"policy": policy, **others})
         if "policy" in parts and "policy" not in self._kept:  # from here on there is something to save
             self._cleanup.enter_context(closing(self._signals)).listen(self._save_while_hung)
@@ -249,25 +252,25 @@ class Run:
             start_from(args.init_from, self._kept["policy"], parts.values(), self._experience.spaces)
 
     def average(self, tensors: Sequence[Tensor]) -> Sequence[Tensor]:
-        """Each tensor's mean over the processes of torchrun, which must all call this."""
+        """Average each tensor over torchrun's processes. Every process must call this."""
         return self._ranks.average(tensors)
 
     def compile(self, update: Function) -> Function:
-        """Decorate an update, to apply --compile and --precision to it. Compiled, what it returns has no gradient."""
+        """Decorate an update function to apply --compile and --precision. If compiled, its results are detached."""
         return cast(Function, self._speedups.apply(update))
 
     def log(self, values: Mapping[str, Tensor | float]) -> None:
-        """Log each value's mean over the interval between points. One that is not finite stops the run."""
+        """Log metrics. Values are averaged and written about every 1,000 steps. A NaN or an infinity stops the run."""
         if torch.compiler.is_compiling():
-            torch._dynamo.graph_break()  # else each step's number would make another graph
+            torch._dynamo.graph_break()  # otherwise every new step count would trigger a recompile
         self._pending.add(values)
 
     def histogram(self, tag: str, values: Tensor) -> None:
-        """Log how `values` are spread. Of several calls between two points, the last one counts."""
+        """Log a histogram of `values`. If it is called several times between two writes, only the last call is kept."""
         self._pending.histograms[tag] = values.detach().clone()
 
     def warn(self, message: str) -> None:
-        """Tell the user, once."""
+        """Print a warning. The same message is printed only once."""
         self._note(f"Warning: {message}")
 
     def _note(self, message: str) -> None:
@@ -276,26 +279,32 @@ class Run:
             note(message)
 
     def unfinished(self) -> bool:
-        """Whether budget is left. Also logs, evaluates and checkpoints. Call it once per pass of the loop."""
+        """Whether to keep training. Also logs, evaluates and checkpoints. Call it once per iteration."""
         (loop := self._loop or self._start_loop()).leave_phase()
         if self._crowding and self._crowding.gives_way():
             self._note(GIVING_WAY)
         return loop.between_passes(STEPS_BETWEEN_POINTS, self._eval_interval)
 
     def updates(self, name: str, total: int) -> Iterator[int]:
-        """Count from 1 to `total`, for a phase that takes no steps, such as pretraining. A resumed run counts on."""
+        """Yield 1 to `total`, for a phase without environment steps, such as pretraining.
+
+        It resumes where it stopped.
+        """
         loop = self._loop or self._start_loop()
         return loop.count_updates(name, total, min(max(1, total // 100), STEPS_BETWEEN_POINTS))
 
     def stop_if_asked(self) -> None:
-        """Let a signal save and stop the run here. `envs.step` does so too."""
+        """Save and stop here if a signal has arrived.
+
+        `envs.step` does this too, so call it in long stretches of updates.
+        """
         self._signals.check()
 
     def _save_while_hung(self, signal: int) -> None:
         (self._loop or self._start_loop()).save_while_hung(signal)
 
     def _start_loop(self) -> Loop:
-        """The set-up is over. From here on the run writes in its folder."""
+        """End the set-up. From here on, the run writes to its folder."""
         if "policy" not in self._kept:
             raise RuntimeError("Call run.keep(policy, ...) before the loop.")
         self._keep_or_refuse_the_rest()
@@ -323,7 +332,7 @@ class Run:
         return self._loop
 
     def _keep_or_refuse_the_rest(self) -> None:
-        """What training changes must be kept. Other networks, which might be targets, are saved without asking."""
+        """Raise if something that training changes was not kept. Save other networks anyway, as they may be targets."""
         frame, self._scripts_frame = self._scripts_frame, None
         names, others = unkept_among(frame.f_locals if frame else {}, self._kept)
         if names and not self._resumed_dir:
@@ -336,8 +345,8 @@ class Run:
             restore(self._checkpoint, saved, self._kept, self.dir)
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
-        """The loop saves and concludes, and then everything closes."""
-        with self._cleanup:  # for an exception from these lines
+        """Let the loop save and run the final evaluation, and then close everything."""
+        with self._cleanup:  # also cleans up if these lines raise
             if is_out_of_memory(error) and not (self._envs and error is self._envs.failure):
                 raise UserError(OUT_OF_MEMORY) from error
             is_stopped = isinstance(error, Interrupted | WorkerDied)

@@ -1,4 +1,4 @@
-"""From what an environment returns to named fields, and from rows of numbers back to its actions."""
+"""Converts an environment's observations to named arrays, and the policy's flat actions to the environment's form."""
 
 import math
 from collections.abc import Sequence
@@ -16,19 +16,20 @@ from solorl.records import Fields
 from solorl.sets import WORD, Table
 from solorl.spaces import VECTOR, Field, Leaf, Spaces, action_entries, action_leaves, assembled, layout_of, leaves
 
-RAW = "raw"  # the form of an observation that is flattened whole, text too, with no part told from another
-FIELDS = "solorl_fields"  # the entry of an info in which an adapter gives all the fields beside the observation
+RAW = "raw"  # the form that flattens the whole observation into one vector, text and images included
+FIELDS = "solorl_fields"  # the info key under which an adapter passes all fields other than the observation
 AXES = ("hw", "hwc", "chw", "thwc", "tchw")
-LARGE_FLOAT, LARGE_INTEGER = 2**4, 2**24  # from here on, float32's steps are over a millionth, and over 1
+LARGE_FLOAT, LARGE_INTEGER = 2**4, 2**24  # from here up, float32's spacing is over 1e-6, and over 1
 SMALLEST_SIDE, MOST_COLOURS = 5, 4  # of an image
-SMALLEST_SIDE_OF_A_MAP = 16  # a smaller matrix of floats is likelier a table
+SMALLEST_SIDE_OF_A_MAP = 16  # a smaller float matrix is more likely a table than an image
 
 
 class Schema:
-    """How a policy reads an observation space, part by part, and acts in an action space. `spaces` is the outcome.
+    """How observations and actions are converted for a policy. `spaces` describes the result.
 
-    In the `form` "flat" an observation is one vector, in "images" each image, set or graph is a field beside that
-    vector, and in "fields" every part is one. `read_as` has the words of --read-as, whose names start with `prefix`.
+    With `form` "flat", an observation is one vector. With "images", each image, set and graph is a separate field, and
+    the other parts share one vector. With "fields", every part is a separate field. `read_as` holds the values of
+    --read-as, in which the parts' names start with `prefix`.
     """
 
     def __init__(
@@ -41,12 +42,12 @@ class Schema:
     ) -> None:
         self.observation_space, self.action_space = observation_space, action_space
         self.own: dict[str, tuple[Leaf, Field]] = {}
-        """The parts that are fields of their own."""
+        """The parts that are separate fields."""
         self.tables: list[Table] = []
         self.joined: list[Leaf] = []
-        """The parts of the vector."""
+        """The parts that are concatenated into the vector."""
         self.notes: dict[str, str] = {}
-        """How each part is read, in words for the user."""
+        """For each part, a description of how it is read, to print for the user."""
         actions, asked = action_entries(action_space), asked_of(read_as)
         for leaf in leaves(observation_space):
             named = Leaf((*prefix, *leaf.keys), leaf.space)
@@ -56,17 +57,17 @@ class Schema:
         fields |= {name: field for table in self.tables for name, field in table.fields.items()}
         if not (fields or self.joined):
             raise UserError(
-                f"Nothing in {observation_space} can be learned from, as text is left out. Turn it into numbers."
+                f"{observation_space} has nothing to learn from, because text is left out. Encode it as numbers."
             )
         if self.joined and VECTOR in fields:
-            raise UserError(f"An image or a set cannot have the name {VECTOR}, which is for the rest. Rename it.")
+            raise UserError(f"An image or a set cannot have the name {VECTOR}, which is reserved. Rename it.")
         size, dtype = sum(map(_size, self.joined)), max((leaf.dtype for leaf in self.joined), default="float32")
         fields |= {VECTOR: Field((size,), dtype)} if fields and self.joined else {}
         self.spaces = Spaces(size, layout_of(observation_space), obs_fields=fields, obs_dtype=dtype, **actions)
         self._is_one_box = isinstance(observation_space, Box) and not fields
 
     def _place(self, leaf: Leaf, named: Leaf, wish: str | None, form: str) -> str:
-        """Add a part to `own`, `tables` or `joined`, unless it is left out, and give its note."""
+        """Add a part to `own`, `tables` or `joined`, unless it is skipped. Returns its entry for `notes`."""
         is_plain = isinstance(leaf.space, Box) and len(leaf.space.shape) < 2 and not (leaf.keys or wish)
         if is_plain or form == RAW:
             self.joined.append(leaf)
@@ -94,11 +95,11 @@ class Schema:
 
     @property
     def parts(self) -> list[Leaf]:
-        """All that are read, but sets and graphs."""
+        """All parts that are read, except sets and graphs."""
         return [*(leaf for leaf, _ in self.own.values()), *self.joined]
 
     def encode(self, obs: Any, rows: tuple[int, ...] = (), xp: Any = np) -> Any:
-        """A copy of an observation as fields, or of a batch whose parts have leading `rows`. `xp` is like NumPy."""
+        """Copy an observation, or a batch with leading axes `rows`, into fields. `xp` is NumPy or a module like it."""
         try:
             if self._is_one_box:
                 return xp.array(obs, self.spaces.obs_dtype).reshape(*rows, self.spaces.obs_size)
@@ -115,7 +116,7 @@ class Schema:
             ) from error
 
     def decode(self, actions: np.ndarray) -> np.ndarray:
-        """From [rows, action_size] to a new array with an action of the space in each row."""
+        """Convert [rows, action_size] to a new array that holds one action of the environment's space in each row."""
         if not self.spaces.action_fields:
             return _inside(self.action_space, actions)
         parts = action_leaves(self.action_space)
@@ -130,7 +131,7 @@ class Schema:
             raise UserError(f"--read-as {name}: the observation has no part of that name. It has {known}.")
 
     def words_needed(self, obs: Any, read_as: Sequence[str]) -> list[str]:
-        """Those for --read-as that give a large set room, and keep 64 bits where rounding might lose a signal."""
+        """The --read-as values that `obs` calls for: more rows for a large set, and float64 for large numbers."""
         asked, words = asked_of(read_as), list[str]()
         for table in (table for table in self.tables if asked.keys().isdisjoint(names_over(table.leaf.name))):
             with suppress(LookupError, TypeError, ValueError):
@@ -138,14 +139,14 @@ class Schema:
         for leaf in (*self.joined, *(leaf for leaf, field in self.own.values() if not field.axes)):
             is_wide = isinstance(leaf.space, Box) and not np.can_cast(leaf.space.low.dtype, np.float32)
             if is_wide and asked.keys().isdisjoint(names_over(leaf.name)):
-                with suppress(LookupError, TypeError, ValueError):  # reading it will name the fault
+                with suppress(LookupError, TypeError, ValueError):  # `encode` will report the error
                     limit = LARGE_FLOAT if leaf.space.low.dtype.kind == "f" else LARGE_INTEGER
                     words += [f"{leaf.name}=float64"] * bool(np.abs(leaf.of(obs)).max() >= limit)
         return words
 
 
 def schema_of(env: gym.Env, form: str = RAW, read_as: Sequence[str] = ()) -> Schema:
-    """The one that a wrapper of ours holds for this very observation space, or else a new one."""
+    """The schema that one of solorl's wrappers holds for this observation space, or else a new one."""
     own = env.get_wrapper_attr("solorl_schema") if env.has_wrapper_attr("solorl_schema") else None
     if own and own.observation_space is env.observation_space:
         return own
@@ -153,10 +154,10 @@ def schema_of(env: gym.Env, form: str = RAW, read_as: Sequence[str] = ()) -> Sch
 
 
 class Reader:
-    """Gives all that a policy may act on at one moment of one environment: "obs", and any others such as "mask"."""
+    """Turns one environment's observation and info into the policy's inputs: "obs", and any others such as "mask"."""
 
     def __init__(self, schema: Schema, masks: MaskRule | None = None, env: gym.Env | None = None) -> None:
-        """Only with the `env` itself can it find a mask that a method gives."""
+        """Pass `env` so that masks from its `action_masks` method are found too."""
         self.schema, self.masks = schema, MaskReader(env or schema, schema.spaces.action_choices, masks)
 
     def __call__(self, obs: Any, info: dict[str, Any], terminated: bool = False, truncated: bool = False) -> Fields:
@@ -176,7 +177,7 @@ def asked_of(read_as: Sequence[str]) -> dict[str, str]:
 
 
 def names_over(name: str) -> list[str]:
-    """A part's name, and then those of the Dicts and Tuples around it."""
+    """A part's name, followed by the names of the Dicts and Tuples that contain it, innermost first."""
     return [name.rsplit("/", depth)[0] for depth in range(name.count("/") + 1)]
 
 
@@ -194,7 +195,7 @@ def no_encoder(leaf: Leaf) -> UserError:
     way_out = f", or leave it out with --read-as {leaf.name}=skip" if leaf.name else ""
     return UserError(
         f"This script cannot read {leaf.name or 'the observation'}, in {leaf.space}, as a set or a graph. "
-        f"Use one that can, which solorl check names. Or pad it into a Box that is read as a vector{way_out}."
+        f"Run solorl check to list the scripts that can, or pad it into a Box that is read as a vector{way_out}."
     )
 
 
@@ -210,7 +211,7 @@ def _to_field(leaf: Leaf, field: Field, obs: Any, rows: tuple[int, ...], xp: Any
     if not field.axes:
         return leaf.flat(obs, rows, xp).reshape(*rows, *field.shape).copy()
     given = xp.asarray(leaf.of(obs))
-    if xp is not np:  # its values cannot be looked at
+    if xp is not np:  # a traced array's values cannot be checked
         return given.astype(field.dtype).reshape(*rows, *field.shape)
     with np.errstate(invalid="ignore"):
         image = np.array(given, field.dtype, order="C")
@@ -233,7 +234,7 @@ def _inside(space: Any, actions: np.ndarray) -> np.ndarray:
 
 
 def axes_of(leaf: Leaf) -> str | None:
-    """Empty for what is no image, and None if the shape does not say where the channels are."""
+    """Infer an image's axes, such as "hwc". Returns "" if it is not an image, and None if the shape is ambiguous."""
     space, shape = leaf.space, list(leaf.space.shape or ())
     if not isinstance(space, Box | MultiBinary) or len(shape) not in (2, 3, 4):
         return ""
@@ -257,7 +258,7 @@ def ambiguous(leaf: Leaf) -> UserError:
     name, time = f"{leaf.name}=" if leaf.name else "", "t" * (len(leaf.space.shape) == 4)
     return UserError(
         f"The observation {leaf.name}{' ' * bool(name)}of shape {leaf.space.shape} could have its channels first or "
-        f"last. Add --read-as {name}{time}chw or {name}{time}hwc, or {name}vector if it is no image."
+        f"last. Add --read-as {name}{time}chw or {name}{time}hwc, or {name}vector if it is not an image."
     )
 
 
@@ -287,7 +288,7 @@ def _finite(bound: np.ndarray) -> np.ndarray:
 
 
 def _is_bounded(space: Box | MultiBinary) -> bool:
-    """float32's largest number is often written for no bound."""
+    """Whether the bounds are real ones. Environments often use float32's largest number to mean unbounded."""
     return isinstance(space, MultiBinary) or max(abs(float(space.low.min())), abs(float(space.high.max()))) < 1e38
 
 

@@ -1,4 +1,4 @@
-"""What a script declares of itself, and the advice that follows from the declarations of solorl's own."""
+"""`Script`, which declares what a script supports, and advice on which of the shipped scripts fit an environment."""
 
 import ast
 import importlib
@@ -14,42 +14,49 @@ from solorl.spaces import UNBOUNDED, ActionKind, Spaces
 
 @dataclass
 class Script:
-    """Declare it once, as `SCRIPT = solorl.Script(globals(), ...)`. A run refuses what it does not declare."""
+    """Declares what a script supports: `SCRIPT = solorl.Script(globals(), ...)`.
+
+    A run rejects an environment whose actions or masks the script does not declare. The declarations also decide which
+    scripts `solorl check` and error messages recommend.
+    """
 
     script_globals: InitVar[dict[str, Any]]
     family: str
-    """Names the module that evaluates the model, `evals.<family>_eval`."""
+    """Selects the module that evaluates the model, `evals.<family>_eval`."""
     actions: Sequence[ActionKind]
-    """Any of "continuous", "discrete", "multi_discrete" and "mixed"."""
+    """The supported action kinds: any of "continuous", "discrete", "multi_discrete" and "mixed"."""
     _: KW_ONLY
     needs_bounds: bool = False
-    """It refuses continuous actions that are open on a side, so advice leaves it out for those."""
+    """The script needs bounded continuous actions, so it is not recommended for unbounded ones."""
     masks: bool = False
-    """It honours `envs.mask`."""
+    """The script applies `envs.mask`."""
     memory: bool = False
-    """Its policy carries a state from step to step."""
+    """The policy carries a state from step to step."""
     images: bool = False
-    """It takes each image, set and graph in an observation as a field of its own, beside one vector of all the rest."""
+    """Each image, set and graph in an observation arrives as a separate field, and the other parts as one vector."""
     fields: bool = False
-    """It takes each part of a Dict or Tuple observation as a field of its own."""
+    """Each part of a Dict or Tuple observation arrives as a separate field."""
     goals: bool = False
-    """It relabels goals, so advice names it first for an environment that has them, and else not at all."""
+    """The script relabels goals. It is recommended first for environments with goals, and never for others."""
     scales_rewards: bool | str = "norm_reward"
-    """True, or the name of a flag, if it is indifferent to the size of rewards. Else a run warns of extreme ones."""
+    """True if reward scale does not matter, or the name of the flag that makes it so.
+
+    Otherwise extreme rewards warn.
+    """
     calls_envs: bool = False
-    """It uses `envs.call`, `envs.set_attr`, `envs.apply` or `Hindsight`, which need Python environments."""
+    """The script uses `envs.call`, `envs.set_attr`, `envs.apply` or `Hindsight`, which need Python environments."""
     overlaps: bool = False
-    """It updates between `envs.send` and `envs.receive`, so torch and the environments each get their own cores."""
+    """The script updates between `envs.send` and `envs.receive`, so torch and the environments get separate cores."""
     distributed: bool = False
-    """It can share its work under torchrun."""
+    """The script supports several processes under torchrun."""
     bfloat16: bool = False
-    """It is known to learn with its wide layers in bfloat16, so --precision auto may take that."""
+    """The script is known to learn with its wide layers in bfloat16, so --precision auto may choose that."""
     first_choice: bool = False
-    """Advice names it before the other scripts that fit."""
+    """The script is recommended before others that fit."""
     sample_efficient: bool = False
-    """Advice names it first where steps are few or slow."""
+    """The script is recommended first when environment steps are scarce or slow."""
     sb3: str = ""
-    """Its algorithm's name in Stable-Baselines3, if it takes the RL Zoo's files and that library's models."""
+    """The algorithm's name in Stable-Baselines3, if the script can load RL Zoo files and that library's models."""
 
     def __post_init__(self, script_globals: dict[str, Any]) -> None:
         self.code = Code.of(script_globals)
@@ -71,18 +78,18 @@ class Script:
 class Entry:
     name: str
     args_base: str
-    """The class in solorl that its `Args` derive from, which decides how it sees an environment."""
+    """The solorl class that its `Args` derives from, which decides how it sees an environment."""
     script: Script
     flags: set[str]
-    """Those that its `Args` add or redefine."""
+    """The flags that its `Args` adds or redefines."""
 
     def module(self) -> Any:
-        """For a tool that runs the script in its own process."""
+        """Import the script, for a tool that runs it in the tool's own process."""
         return importlib.import_module(f"algos.{self.name}")
 
 
 def catalog() -> list[Entry]:
-    """First choices lead, and then come the scripts that are made for fewer kinds of action."""
+    """The shipped scripts: first choices first, and then the more specialised, which support fewer action kinds."""
     entries = [entry for name, path in shipped_scripts().items() if (entry := _read(name, path.read_bytes()))]
     return sorted(entries, key=lambda entry: (not entry.script.first_choice, len(entry.script.actions)))
 
@@ -96,12 +103,12 @@ def _read(name: str, source: bytes) -> Entry | None:
         declared = {str(keyword.arg): ast.literal_eval(keyword.value) for keyword in call.keywords}
         flags = {ast.unparse(node.target) for node in args.body if isinstance(node, ast.AnnAssign)}
         return Entry(name, ast.unparse(args.bases[0]).removeprefix("solorl."), Script({}, **declared), flags)
-    except (SyntaxError, TypeError, ValueError, IndexError):  # a user's own file among them
+    except (SyntaxError, TypeError, ValueError, IndexError):  # a user's own file in algos/ may not follow the pattern
         return None
 
 
 def scripts_that_fit(args_base: str, spaces: Spaces, has_masks: bool) -> list[str]:
-    """For images, sets and graphs, only those with an encoder."""
+    """The names of the scripts that support these spaces. Images, sets and graphs need a script with an encoder."""
     entries = [entry for entry in catalog() if entry.args_base == args_base and entry.script.fits(spaces, has_masks)]
     if any(abs(bound) >= UNBOUNDED for bound in (*spaces.action_low, *spaces.action_high)):
         entries = [entry for entry in entries if not entry.script.needs_bounds]
@@ -117,13 +124,13 @@ def listed(names: Iterable[str]) -> str:
 
 
 def advice(args_base: str) -> str:
-    """For an environment whose spaces are not known yet. Of many scripts, only the first choices are named."""
+    """Recommend scripts when the spaces are not known yet. If five or more qualify, only first choices are named."""
     entries = [entry for entry in catalog() if entry.args_base == args_base]
     return f"Use {listed(entry.name for entry in entries if entry.script.first_choice or len(entries) < 5)}."
 
 
 def require_fit(script: Script, env_id: str, spaces: Spaces, has_masks: bool, args_base: str) -> None:
-    """Say why `script` does not fit, and which ones do."""
+    """If `script` does not support the environment, raise an error that says why and lists the scripts that do."""
     if script.fits(spaces, has_masks):
         return
     name, each = script.code.name, spaces.agents.values() or [spaces]

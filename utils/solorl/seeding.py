@@ -1,4 +1,4 @@
-"""Deriving every random stream from one seed, and keeping the global generators of a run and its environments apart."""
+"""Derives all random streams from one seed, and isolates the learner's global generators from the environments'."""
 
 import random
 from collections.abc import Iterator
@@ -17,13 +17,13 @@ class Stream(IntEnum):
     TRAINING = 1
     EVALUATION = 2
     SPACES = 3
-    # Episodes that choose a model, or that it may learn from, must not be those that score it.
+    # Episodes that select a model, or that it may train on, must differ from those of the final evaluation.
     VALIDATION = 4
     RECORDING = 5
 
 
 def derive_seed(seed: int, stream: Stream, *position: int) -> int:
-    """A hash of the arguments, since `seed + i` would give neighbouring runs nearly the same streams."""
+    """Hash the arguments into a seed. `seed + i` would give runs with adjacent seeds nearly the same streams."""
     word = np.random.SeedSequence(seed, spawn_key=(stream, *position)).generate_state(1)[0]
     return int(word) >> 1  # envpool takes signed 32-bit seeds
 
@@ -60,7 +60,7 @@ def set_random_state(state: dict[str, Any]) -> None:
 
 @contextmanager
 def generators_kept() -> Iterator[None]:
-    """Leaves the global generators as it found them, so that a caller's loop does not draw the same numbers again."""
+    """Restore the global generators on exit, so that a run does not reseed the code that called it."""
     state = random_state()
     try:
         yield
@@ -69,7 +69,7 @@ def generators_kept() -> Iterator[None]:
 
 
 class ForkedRng:
-    """Within it, code has global random generators of its own, and gradients work as in a new process."""
+    """A context with its own global random generators, and with gradients enabled as in a new process."""
 
     def __init__(self, seed: int) -> None:
         self._python, self._numpy = random.Random(seed).getstate(), np.random.MT19937(seed)
@@ -78,7 +78,7 @@ class ForkedRng:
 
     def __enter__(self) -> None:
         self._exchange()
-        self._mode = torch.inference_mode(False)  # which turns gradients on too
+        self._mode = torch.inference_mode(False)  # this also enables gradients
         self._mode.__enter__()
 
     def __exit__(self, kind: Any, error: BaseException | None, traceback: Any) -> None:
@@ -99,5 +99,5 @@ class ForkedRng:
 
 
 def exited(error: SystemExit) -> WorkerDied:
-    """Left alone, it would end the run with no model, and often with the status of success."""
-    return WorkerDied(f"The environment ended the program with sys.exit({error.code!r}), as when its window is closed.")
+    """The error for a sys.exit in an environment, which would otherwise end the run silently with no model."""
+    return WorkerDied(f"The environment called sys.exit({error.code!r}), as some do when their window is closed.")

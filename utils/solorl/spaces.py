@@ -12,7 +12,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary, MultiDiscrete, On
 
 from solorl.errors import UserError
 
-VECTOR = "vector"  # the field that holds all of an observation but its images, sets and graphs
+VECTOR = "vector"  # the field that holds every part of an observation except images, sets and graphs
 UNBOUNDED = 1e9  # environments often write a huge number where they mean no bound
 DISCRETE = (Discrete, MultiDiscrete, MultiBinary)
 ActionKind = Literal["continuous", "discrete", "multi_discrete", "mixed"]
@@ -20,7 +20,7 @@ ActionKind = Literal["continuous", "discrete", "multi_discrete", "mixed"]
 
 @dataclass(frozen=True, eq=False)
 class Field:
-    """The form of one row of a field."""
+    """The shape and type of one field of an observation or action, without batch axes."""
 
     shape: tuple[int, ...]
     dtype: str = "float32"
@@ -28,14 +28,14 @@ class Field:
     """For an image, a letter for each axis: time, channel, height or width."""
     low: float = 0.0
     high: float = 1.0
-    """An image's bounds, or 0 and 1 if it has none."""
+    """An image's bounds, or 0 and 1 if it is unbounded."""
     holds: Literal["", "set", "nodes", "edges"] = ""
-    """For a table whose rows are in no order. Its first column is 1, or 0 in padding. An edge's ends follow that."""
+    """Set for a table of unordered rows. Column 0 is 1 in real rows and 0 in padding. In edges, the two ends follow."""
     layout: str = ""
-    """What such a table was read from."""
+    """A description of the space that the table was read from."""
 
     def __eq__(self, other: object) -> bool:
-        """No weight depends on the room in a table."""
+        """Ignores a table's maximum number of rows, since no weight depends on it."""
         return isinstance(other, Field) and self._form() == other._form()
 
     def __hash__(self) -> int:
@@ -47,12 +47,15 @@ class Field:
 
 @dataclass(frozen=True)
 class Leaf:
-    """An innermost space, and the keys that lead to it. `rows` are the leading axes of a batch of values."""
+    """An innermost space, and the keys that lead to it.
+
+    In the methods, `rows` is the shape of a batch's leading axes.
+    """
 
     keys: tuple[Any, ...]
     space: Any
     dtype: str = "float32"
-    """What its numbers are read as."""
+    """The dtype that its values are converted to."""
 
     @property
     def name(self) -> str:
@@ -64,13 +67,13 @@ class Leaf:
         return value
 
     def indices(self, whole: Any, rows: tuple[int, ...], xp: Any = np) -> tuple[Any, Any]:
-        """A discrete leaf's entries counted from 0, and whether each is one of its choices."""
+        """For a discrete leaf: its values as indices from 0, and whether each is valid."""
         counts, start, *_ = self._choices
         index = xp.asarray(self.of(whole)).reshape(*rows, len(counts)) - start
         return index, (index >= 0) & (index < counts) & (index % 1 == 0)
 
     def flat(self, whole: Any, rows: tuple[int, ...] = (), xp: Any = np) -> Any:
-        """As gymnasium flattens it, except that a value past its range is an error, or NaN if `xp` cannot raise."""
+        """Flatten as gymnasium does, except that a discrete value out of range raises, or becomes NaN under JAX."""
         if isinstance(self.space, Box):
             return xp.asarray(self.of(whole), self.dtype).reshape(*rows, self.space.low.size)
         if not isinstance(self.space, DISCRETE):
@@ -82,7 +85,7 @@ class Leaf:
             and not rows
             and {*(bits := np.ravel(self.of(whole))).tolist()} <= {0, 1}
         ):
-            return bits.astype(np.float32).reshape(len(self._choices[0]))  # several times quicker than what follows
+            return bits.astype(np.float32).reshape(len(self._choices[0]))  # several times faster than the general path
         (index, is_valid), (counts, start, entry, choice) = self.indices(whole, rows, xp), self._choices
         columns = index if isinstance(self.space, MultiBinary) else index[..., entry] == choice
         if xp is not np:
@@ -97,7 +100,7 @@ class Leaf:
 
     @cached_property
     def _choices(self) -> tuple[np.ndarray, ...]:
-        """Each entry's number of choices and its first, and each one-hot column's entry and choice."""
+        """For each entry, its number of choices and first value. For each one-hot column, its entry and choice."""
         counts = choices_of(self.space).ravel()
         start = np.broadcast_to(getattr(self.space, "start", 0), self.space.shape).ravel().astype(int)
         return counts, start, np.arange(len(counts)).repeat(counts), np.concatenate([*map(np.arange, counts)])
@@ -112,12 +115,12 @@ def leaves(space: gym.Space, keys: tuple[Any, ...] = ()) -> Iterator[Leaf]:
 
 
 def action_leaves(space: gym.Space) -> list[Leaf]:
-    """In the order of an action's row, where the discrete parts come first."""
+    """The leaves in the order of a flat action: discrete parts first."""
     return sorted(leaves(space), key=lambda leaf: isinstance(leaf.space, Box))
 
 
 def assembled(space: gym.Space, values: dict[tuple[Any, ...], Any], keys: tuple[Any, ...] = ()) -> Any:
-    """A value of `space`, from those of its leaves."""
+    """Build a nested value of `space` from the values of its leaves."""
     if isinstance(space, Dict):
         return {key: assembled(part, values, (*keys, key)) for key, part in space.spaces.items()}
     if isinstance(space, Tuple):
@@ -126,7 +129,7 @@ def assembled(space: gym.Space, values: dict[tuple[Any, ...], Any], keys: tuple[
 
 
 def as_value_of(space: gym.Space, value: Any) -> Any:
-    """A copy of `value`, whose parts may be any arrays, in the types that `space` holds."""
+    """A copy of `value`, whose parts may be any array-likes, with the dtypes and shapes that `space` declares."""
     parts = {leaf.keys: np.array(leaf.of(value), leaf.space.dtype).reshape(leaf.space.shape) for leaf in leaves(space)}
     scalars = {leaf.keys: parts[leaf.keys][()] for leaf in leaves(space) if isinstance(leaf.space, Discrete)}
     return assembled(space, parts | scalars)
@@ -140,12 +143,12 @@ def choices_of(space: Discrete | MultiDiscrete | MultiBinary) -> np.ndarray:
 
 @dataclass(frozen=True)
 class Spaces:
-    """An environment as a policy sees it, in plain values that a model file can hold.
+    """The observation and action spaces as a policy sees them, in plain values that a model file can store.
 
-    An observation is a row of `obs_size` floats, unless `obs` says otherwise. An action is a row of `action_size`
-    floats between `action_low` and `action_high`, or of one index for each entry of `action_choices`, counted from 0.
-    A mixed action has its indices first, as floats too.
-    If there are `agents`, each has a row of every field, padded to the widest, and all actions travel as floats.
+    An observation is a vector of `obs_size` floats, unless `obs` describes images or named fields. An action has
+    `action_size` entries: floats between `action_low` and `action_high`, or one zero-based index for each entry of
+    `action_choices`. A mixed action has its indices first, stored as floats. With several `agents`, every field has one
+    row per agent, padded to the widest, and all actions are floats.
     """
 
     obs_size: int
@@ -163,15 +166,15 @@ class Spaces:
     action_shape: tuple[int, ...] = ()
     action_start: tuple[int, ...] = ()
     action_is_whole: bool = False
-    # Stored spaces are compared with today's, so a further field needs a default that older files would have had.
+    # Stored spaces are compared with current ones, so a new field needs a default that is right for older files.
     obs_fields: dict[str, Field] = field(default_factory=dict)
     action_fields: dict[str, Field] = field(default_factory=dict)
-    """The parts of a Dict or Tuple action, in the order of its row."""
+    """The parts of a Dict or Tuple action, in their order in the flat action."""
     obs_dtype: str = field(default="float32", compare=False)
 
     @property
     def obs(self) -> Any:
-        """The `Field` of an observation, or a dict of them by name."""
+        """The shape and dtype of an observation as a `Field`, or a dict of them by name."""
         if self.obs_fields:
             return self.obs_fields.get("", self.obs_fields)
         if self.frame_stack:
@@ -206,7 +209,7 @@ class Spaces:
 
     @property
     def groups(self) -> list[tuple["Spaces", list[int]]]:
-        """Each distinct set of spaces among the agents, and the rows of the agents that have it."""
+        """The agents grouped by identical spaces, as pairs of the spaces and the agents' row indices."""
         each = list(self.agents.values())
         distinct = [spaces for row, spaces in enumerate(each) if spaces not in each[:row]]
         return [(spaces, [row for row, own in enumerate(each) if own == spaces]) for spaces in distinct]
@@ -231,7 +234,7 @@ class Spaces:
 
 
 def action_entries(action: gym.Space) -> dict[str, Any]:
-    """Those of `Spaces` that describe its actions."""
+    """The constructor arguments of `Spaces` that describe this action space."""
     parts = action_leaves(action)
     if not (parts and all(isinstance(part.space, Box | Discrete | MultiDiscrete | MultiBinary) for part in parts)):
         raise UserError(f"No script acts in {action}. Use Box, Discrete, MultiDiscrete or MultiBinary, nested or not.")
@@ -261,7 +264,7 @@ def action_entries(action: gym.Space) -> dict[str, Any]:
 
 
 def layout_of(space: gym.Space) -> str:
-    """What each flat position means. Models store this text, so it may not change, nor lean on gymnasium's repr."""
+    """Describe a space's structure. Models store this text, so it must not change or depend on gymnasium's repr."""
     if isinstance(space, Dict):
         return "Dict(" + ", ".join(f"{key}: {layout_of(part)}" for key, part in space.spaces.items()) + ")"
     if isinstance(space, Tuple | OneOf):

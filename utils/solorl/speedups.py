@@ -1,4 +1,4 @@
-"""What `run.compile` does to a script's updates, as --compile and --precision ask."""
+"""Implements `run.compile`: applies --compile and --precision to a script's updates."""
 
 from collections.abc import Callable
 from contextlib import ExitStack
@@ -26,7 +26,7 @@ from solorl.nn.sets import SetEncoder
 
 Update = Callable[..., Any]
 
-# Typical figures stand in for a stopwatch and for the state of the cache, so that a command always decides alike.
+# Fixed estimates, not measured times or the cache's state, so that the same command always makes the same choice.
 SECONDS_TO_COMPILE, SAVED_PER_CALL, SAVED_PER_NUMBER = 15.0, 1e-3, 3e-9
 COMPILING = "Note: compiling the updates, which can take a minute the first time. --no-compile skips it."
 
@@ -37,15 +37,15 @@ class Speedups:
     device: torch.device
     kept: dict[str, Any]
     pending: PendingMetrics
-    """It has the clock that the loop follows."""
+    """Used for its clock, which is the one that the loop currently follows."""
     allows_bfloat16: bool
     may_compile: bool
-    """Without being asked to."""
+    """Whether compiling may be chosen automatically, without --compile."""
     compiled: list[str]
-    """The updates that were, by name. A resumed run compiles them at once, and so rounds as an unbroken one does."""
+    """The names of the compiled updates. A resumed run compiles them at once, to round as an uninterrupted run does."""
     say: Callable[[str], None]
     record: Callable[..., None]
-    """Changes entries of the config."""
+    """Updates entries of the run's config."""
     precision: str = field(init=False, default="fp32")
     _is_used: bool = field(init=False, default=False)
 
@@ -63,7 +63,7 @@ class Speedups:
         return with_faster_float32(update) if has_faster_float32(self.device) else update
 
     def settle(self, cleanup: ExitStack) -> dict[str, Any]:
-        """Once the script has built everything. Gives the config's entries."""
+        """Call it once the script has built everything. Returns the entries for the run's config."""
         if self.args.compile and not self._is_used:
             self.say("Warning: --compile does nothing in this script.")
         if self.args.precision == "bf16" and self.precision == "fp32":
@@ -87,7 +87,7 @@ class Speedups:
         forecast, was_compiled = Forecast(self.kept, may_end_early), name in self.compiled
 
         current: Update
-        trains = was_compiled  # else its caller may need the gradient of what it returns
+        trains = was_compiled  # compile only what steps an optimiser; other results may need their gradient
 
         def counted(*inputs: Any, **named: Any) -> Any:
             nonlocal current, trains
@@ -104,15 +104,15 @@ class Speedups:
         return lambda *inputs, **named: current(*inputs, **named)
 
     def _changes(self) -> int:
-        """A count that any optimiser's step raises."""
+        """A counter that increases with every optimiser step."""
         optimizers = [part for part in self.kept.values() if isinstance(part, torch.optim.Optimizer)]
         weights = [p for optimizer in optimizers for group in optimizer.param_groups for p in group["params"]]
-        counts = [optimizer._count for optimizer in optimizers if isinstance(optimizer, Optimizer)]  # if it is fused
+        counts = [optimizer._count for optimizer in optimizers if isinstance(optimizer, Optimizer)]  # fused steps
         return sum(tensor._version for tensor in (*weights, *counts))
 
     def _compiled(self, update: Update, name: str) -> Update:
         if lacking := what_compiling_lacks("cpu"):
-            self.say(f"Note: compiled, these updates would be 1.3 to 2.5 times as fast. That needs {lacking}.")
+            self.say(f"Note: compiling would make these updates 1.3 to 2.5 times as fast. That needs {lacking}.")
             return update
 
         def record(names: set[str]) -> None:
@@ -120,22 +120,22 @@ class Speedups:
             self.record(compiled=self.compiled)
 
         def gave_up() -> None:
-            self.say(f"Note: torch cannot compile {name} whole, so it runs as it is.")
+            self.say(f"Note: torch cannot compile {name} as one graph, so it runs uncompiled.")
             record({*self.compiled} - {name})
 
         self.say(COMPILING)
         record({*self.compiled, name})
         try:
             return compile_update(update, self.device, self.kept, gave_up)
-        except OSError:  # of the cache's folder
+        except OSError:  # the cache folder cannot be used
             gave_up()
             return update
 
 
 class Forecast:
-    """Counts the calls of an update, to tell by how much compiling it would shorten the rest of the run.
+    """Counts the calls of an update, to estimate the time that compiling it would save over the rest of the run.
 
-    A run that `may_end_early` is not expected to make more calls than it has made.
+    If the run `may_end_early`, it is assumed to make at most as many more calls as it has made so far.
     """
 
     def __init__(self, kept: dict[str, Any], may_end_early: bool) -> None:
@@ -147,14 +147,14 @@ class Forecast:
             self._clock, self._first, self._latest, self._calls = clock, clock.now, clock.now, 0
             self._per_call = SAVED_PER_CALL + SAVED_PER_NUMBER * self._numbers_in(inputs)
         made, self._calls = self._calls, self._calls + 1
-        if clock.now == self._latest:  # only whole passes tell the rate
+        if clock.now == self._latest:  # the call rate is only known after a full iteration
             return 0.0
         self._latest = clock.now
         to_come = made / (clock.now - self._first) * (clock.total - clock.now)
         return self._per_call * (min(made, to_come) if self._may_end_early else to_come)
 
     def _numbers_in(self, inputs: Any) -> int:
-        """Of the layers' outputs. The smallest input has one number for each row."""
+        """Estimate the activations per call: batch size, taken from the smallest input, times the number of units."""
         opened = [vars(x) if hasattr(x, "__dataclass_fields__") else x for x in tree_leaves(inputs)]
         sizes = [x.numel() for x in tree_leaves(opened) if isinstance(x, Tensor) and x.ndim]
         units = sum(bias.numel() for name, bias in _networks(self._kept).named_parameters() if name.endswith("bias"))

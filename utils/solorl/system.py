@@ -29,7 +29,7 @@ SECONDS_OF_GRACE = 10.0
 
 @contextmanager
 def replacing(path: Path) -> Iterator[IO[bytes]]:
-    """A file that takes the place of `path` only once it is complete and on the disk."""
+    """Write `path` atomically: the yielded file replaces it only once it is complete and synced to disk."""
     partial = path.with_name(f".{path.name}.partial")
     try:
         path.parent.mkdir(parents=True, exist_ok=True)
@@ -39,7 +39,7 @@ def replacing(path: Path) -> Iterator[IO[bytes]]:
             os.fsync(file.fileno())
         _once_free(lambda: partial.replace(path))
     except (OSError, RuntimeError) as error:
-        cause = error if isinstance(error, OSError) else error.__context__  # torch.save raises its own on top
+        cause = error if isinstance(error, OSError) else error.__context__  # torch.save wraps the OSError
         if not isinstance(cause, OSError):
             raise
         raise CannotWrite(cause.errno, cause.strerror, path) from error
@@ -54,7 +54,7 @@ def write_bytes(path: Path, data: bytes) -> None:
 
 
 def delete(path: Path) -> None:
-    """If it is there."""
+    """Delete a file if it exists."""
     try:
         _once_free(lambda: path.unlink(missing_ok=True))
     except OSError as error:
@@ -72,7 +72,7 @@ def _once_free(change: Callable[[], object]) -> None:
 
 
 def allotted_cores() -> int | None:
-    """This run's share, if a sweep or a search has started it."""
+    """The number of cores that a sweep or a search has given this run, or None if neither started it."""
     return int(os.environ[SHARE]) if SHARE in os.environ else None
 
 
@@ -92,7 +92,7 @@ def memory_bytes() -> float:
 
 
 def _limits(controller: str, *names: str) -> list[list[int]]:
-    """The numbers in some files of our control group and those above it. Version 2's controller has no name."""
+    """The limits in the files `names` of this process's cgroup and its ancestors. For cgroup v2, `controller` is ""."""
     found = []
     for line in MEMBERSHIPS.read_text().splitlines() if MEMBERSHIPS.exists() else ():
         _, controllers, path = line.split(":", 2)
@@ -105,7 +105,7 @@ def _limits(controller: str, *names: str) -> list[list[int]]:
 
 
 def visible_gpus() -> list[str]:
-    """As CUDA_VISIBLE_DEVICES names them. Asking torch would take seconds."""
+    """The GPUs, by their names in CUDA_VISIBLE_DEVICES. This avoids importing torch, which takes seconds."""
     if (listed := os.environ.get("CUDA_VISIBLE_DEVICES")) is not None:
         return [name for name in listed.split(",") if name]
     try:
@@ -120,14 +120,15 @@ if hasattr(os, "register_at_fork"):  # else a signal to a forked child would rea
 
 
 def is_under_nohup(number: int) -> bool:
-    """Whether it is a hangup, which this process was started to ignore."""
+    """Whether the signal is SIGHUP and this process was started to ignore it."""
     return number == HANGUP and signal.getsignal(number) == signal.SIG_IGN
 
 
 class Signals:
-    """Once it listens, the first signal is kept for `check` to raise. A second Ctrl-C stops at once.
+    """Defers a stop signal until a safe point: after `listen`, the signal is recorded and `check` raises it.
 
-    A process that is not alone must stop together with the others, so only `received` tells of its signal.
+    A second Ctrl-C stops at once. Under torchrun (not `is_alone`) all processes must stop together, so `check` does not
+    raise and the caller reads `received`.
     """
 
     def __init__(self, is_alone: bool = True) -> None:
@@ -149,7 +150,7 @@ class Signals:
         if self.received and number == signal.SIGINT:
             raise KeyboardInterrupt
         self.received = number
-        for stream in self._terminals if number == HANGUP else ():  # writing to them would fail from now on
+        for stream in self._terminals if number == HANGUP else ():  # writing to a closed terminal would fail
             os.dup2(os.open(os.devnull, os.O_WRONLY), stream)
 
     def check(self) -> None:
@@ -161,9 +162,11 @@ class Signals:
 
 
 class Watchdog:
-    """Calls `save` from a thread of its own if, some time after a signal, the main one is still in a `with` block.
+    """Saves the run from a background thread if the main thread hangs after a stop signal.
 
-    The main thread cannot leave the block meanwhile. A handler would not do: it waits for native code to return.
+    If the main thread is inside `with watchdog:` SECONDS_OF_GRACE or more after the signal, `save` is called, and the
+    main thread cannot leave the block until that returns. A signal handler would not work, because Python runs handlers
+    only after native code returns.
     """
 
     def __init__(self) -> None:
@@ -188,7 +191,7 @@ class Watchdog:
             finally:
                 self._closed.set()
                 signal.set_wakeup_fd(before)
-                told.shutdown(socket.SHUT_WR)  # closing would not do, as a forked child may hold it open
+                told.shutdown(socket.SHUT_WR)  # close() is not enough, as a forked child may hold it open
                 thread.join()  # or it might free the run's tensors while Python exits, which aborts the process
 
     def _watch(self, heard: socket.socket, save: Callable[[int], None]) -> None:

@@ -8,7 +8,7 @@ from gymnasium.spaces import Box, Dict, Discrete, MultiBinary
 
 
 class BitFlip(gym.Env):
-    """Flip one bit a step until all match the goal's, as in Andrychowicz et al., 2017. A miss costs 1."""
+    """Flip one bit per step until all match the goal, as in Andrychowicz et al., 2017. The reward is -1 until then."""
 
     def __init__(self, bits: int = 15) -> None:
         self.observation_space = Dict(achieved_goal=MultiBinary(bits), desired_goal=MultiBinary(bits))

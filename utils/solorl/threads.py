@@ -1,4 +1,4 @@
-"""torch's CPU threads: how many a run takes, and giving way when other programs want the cores."""
+"""Chooses the number of torch's CPU threads, and drops to one while other programs compete for the cores."""
 
 import time
 from collections.abc import Iterable, Iterator
@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from torch import nn
 
-WEIGHTS_PER_THREAD = 32_768  # on a smaller share of a layer, handing the work over costs more than it saves
-ENVS_PER_THREAD = 256  # so many environments make batches that are worth sharing, however small the layers
+WEIGHTS_PER_THREAD = 32_768  # with fewer, the threading overhead exceeds the gain
+ENVS_PER_THREAD = 256  # batches this large gain from threads, however small the layers
 TASKS = Path("/proc/self/task")
 SECONDS_BETWEEN_LOOKS = 1.0
-CROWDED = 0.3  # of time spent waiting for a core, to time spent on one
-PATIENCE = 30  # of time on one thread, to the time that it took to find the cores crowded
+CROWDED = 0.3  # ratio of time spent waiting for a core to time spent running
+PATIENCE = 30  # stay on one thread for this many times the length of the last measurement
 
 
 @contextmanager
@@ -28,16 +28,17 @@ def torch_threads(count: int) -> Iterator[None]:
 
 
 def threads_that_fit(parts: Iterable[object], limit: int, num_envs: int = 1) -> int:
-    """As many as the largest CPU layer in `parts` keeps busy, or the batches from `num_envs` environments do."""
+    """The number of threads that the largest CPU layer in `parts`, or a batch of `num_envs` rows, can keep busy."""
     modules = nn.ModuleList(part for part in parts if isinstance(part, nn.Module))
     largest = max((weights.numel() for weights in modules.parameters() if weights.is_cpu), default=0)
     return max(1, min(limit, max(largest // WEIGHTS_PER_THREAD, bool(largest) * num_envs // ENVS_PER_THREAD)))
 
 
 class Crowding:
-    """Puts torch on one thread for a while whenever other programs keep its threads waiting for a core.
+    """Limits torch to one thread for a while whenever other programs keep its threads waiting for a core.
 
-    Threads spin while they wait for each other, in oneDNN whatever OpenMP is told, so sharing a core is very slow.
+    Threads spin while they wait for each other (oneDNN's do so whatever the OpenMP settings), so sharing a core is very
+    slow.
     """
 
     def __init__(self) -> None:
@@ -45,7 +46,7 @@ class Crowding:
         self._look_again(SECONDS_BETWEEN_LOOKS)
 
     def gives_way(self) -> bool:
-        """Call it between passes. Whether it has just gone down to one thread."""
+        """Call it once per iteration. Returns whether it has just dropped to one thread."""
         if time.monotonic() < self._due:
             return False
         ran, waited = _time_on_and_off_cores() - self._times
@@ -60,9 +61,9 @@ class Crowding:
 
 
 def _time_on_and_off_cores() -> np.ndarray:
-    """How long this process's threads have run, and how long they have waited to. Only Linux tells."""
+    """The total time that this process's threads have run, and have waited for a core. Zeros except on Linux."""
     total = np.zeros(2)
     for task in TASKS.glob("*"):
-        with suppress(OSError):  # it has just ended
+        with suppress(OSError):  # the thread has just ended
             total += [*map(int, (task / "schedstat").read_bytes().split()[:2])]
     return total

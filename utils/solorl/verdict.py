@@ -1,4 +1,4 @@
-"""Whether a run has learned, and if not, the likely cause. It only reads, and docs/troubleshooting.md has its rules."""
+"""Judges whether a run has learned, and suggests the likely cause if not. docs/troubleshooting.md lists the rules."""
 
 import math
 from collections.abc import Iterator
@@ -18,7 +18,7 @@ from solorl.spaces import UNBOUNDED, Spaces
 KL, Q_VALUES, EPSILON = "losses/approx_kl", "losses/q_values", "charts/epsilon"
 TAGS = (RETURN, EVALUATION, KL, Q_VALUES, EPSILON)
 FEW = 5  # episodes
-SPANS = 10  # of a learning curve
+SPANS = 10  # the number of segments in a learning curve
 LARGE_KL, SMALL_KL = 0.1, 1e-4
 ROUNDING = 1e-6  # metrics are stored in float32
 
@@ -30,7 +30,7 @@ class Mean(NamedTuple):
 
     @classmethod
     def of(cls, values: np.ndarray | list[float], spread: float = 0.0) -> "Mean":
-        """`spread` stands for the standard deviation of a lone value."""
+        """`spread` is used as the standard deviation if there is only one value."""
         return cls(fmean(values), float(np.std(values, ddof=1) if len(values) > 1 else spread) / math.sqrt(len(values)))
 
     def exceeds(self, other: "Mean", by: float = 0.0, errors: float = 2.0) -> bool:
@@ -60,9 +60,9 @@ class Evidence:
     metrics: dict[str, np.ndarray]
     """For each of TAGS, rows of step, seconds and value."""
     others: dict[str, list[Outcome]]
-    """The first of the same episodes, as played by the baselines, the "sampled" policy and an "earlier" one."""
+    """Results on the first of the same episodes for the baselines, the "sampled" policy and the "earlier" policy."""
     has_met_limit: bool = False
-    """Whether an evaluation along the way was within --cost-limit."""
+    """Whether any periodic evaluation was within --cost-limit."""
 
     @property
     def is_held_out(self) -> bool:
@@ -83,7 +83,7 @@ class Evidence:
 
     @cached_property
     def curve(self) -> list[Mean]:
-        """The returns in each tenth of training that has any. A run on a dataset has only its evaluations."""
+        """The mean return in each tenth of training that has episodes. An offline run uses its evaluations."""
         steps, _, values = self._history.T
         spans = np.ceil(SPANS * steps / steps.max(initial=1)).clip(min=1)
         groups = [values[spans == span] for span in np.unique(spans)]
@@ -91,13 +91,13 @@ class Evidence:
 
     @property
     def baselines(self) -> dict[str, float]:
-        """One that breaks the cost limit is no rival."""
+        """Each baseline's mean return. Those that exceed the cost limit are left out."""
         played, limit = {name: own for name, own in self.others.items() if name in BASELINES}, cost_limit_of(self.args)
         return {name: fmean(_returns(own)) for name, own in played.items() if not (limit and excess_cost(own, limit))}
 
     @property
     def range(self) -> float:
-        """From the worst return, of random play or of the run, to the best. Differences are measured against it."""
+        """The best return minus the worst, including random play's. Differences are judged relative to this."""
         values = [own.value for own in (*self.curve, self.score)]
         return max(values) - min(*values, self.baselines.get("random", math.inf))
 
@@ -126,18 +126,18 @@ class Evidence:
         return (before.value, late.value) if has_risen and not late.exceeds(self.curve[-1], errors=1) else None
 
     def lead_over(self, name: str) -> Mean:
-        """The same episodes have the same luck, which a difference cancels."""
+        """The final policy's mean lead over `name`. Pairing the episodes by seed cancels much of the noise."""
         ours, theirs = _returns(self.final), _returns(self.others[name])
         if len(theirs) >= max(FEW, min(len(ours), 10)):
             return Mean.of(ours[: len(theirs)] - theirs)
-        # A few episodes say little of their own spread, and with no other sign of it they tell nothing.
+        # Too few pairs to estimate their variance. Use the returns' own, or infinity if that is unknown too.
         known = len(ours) >= FEW or len(self._history) >= FEW
         spread = max(ours.std(), theirs.std(), self.spread * (len(ours) < FEW)) if known else math.inf
         return Mean(fmean(ours) - fmean(theirs), float(spread) * math.sqrt(1 / len(ours) + 1 / len(theirs)))
 
 
 def warnings_of(run: Evidence) -> list[str]:
-    """Symptoms, and then causes. Some causes are common in healthy runs too, so they are named only with a symptom."""
+    """List symptoms, and then causes. Causes that are also common in healthy runs are named only with a symptom."""
     failures = [*_below_a_baseline(run), *_collapsed(run)]
     has_failed = bool(failures) or run.never_improved  # an untrained network can beat random play by luck
     causes = [*_escapes_costs(run), *_bounds_too_wide(run), *_steps_of_wrong_size(run, has_failed)]
@@ -152,7 +152,10 @@ def _over_the_limit(run: Evidence) -> Iterator[str]:
     cost = Mean.of(_costs(run.final, limit))
     found = f"The mean cost is {cost.value:.4g} (standard error {cost.error:.2g}), over --cost-limit {limit.most:g}."
     if run.has_met_limit:
-        yield f"{found} The model met it in other episodes. More --eval-episodes would choose it more surely."
+        yield (
+            f"{found} The model met it in other episodes. More --eval-episodes would make model selection more "
+            "reliable."
+        )
     elif "sampled" in run.others and not excess_cost(run.others["sampled"], limit):
         yield f"{found} No evaluation met it, but the policy does when it samples. Evaluate it with --stochastic."
     else:
@@ -160,7 +163,10 @@ def _over_the_limit(run: Evidence) -> Iterator[str]:
 
 
 def _below_a_baseline(run: Evidence) -> Iterator[str]:
-    """A lead that is sure, but tiny beside the luck of an episode, is none."""
+    """Warn unless the policy clearly beats each baseline.
+
+    A lead that is tiny next to the returns' spread is ignored.
+    """
     rounding, slight = ROUNDING * abs(run.score.value), 0.05 * float(_returns(run.final).std())
     for name, value in sorted(run.baselines.items(), key=lambda item: -item[1]):
         if (lead := run.lead_over(name)).value <= max(1.5 * lead.error, slight) + rounding:
@@ -168,7 +174,10 @@ def _below_a_baseline(run: Evidence) -> Iterator[str]:
             more = " More --eval-episodes would tell." * (
                 len(run.final) < FEW or lead.value > max(lead.error / 2, slight) + rounding
             )
-            yield f"The policy is {how} {BASELINES[name]}, with {rounded(run.score.value)} to {rounded(value)}.{more}"
+            yield (
+                f"The policy is {how} {BASELINES[name]}: it scores {rounded(run.score.value)} against "
+                f"{rounded(value)}.{more}"
+            )
             return
 
 
@@ -197,28 +206,28 @@ def _worse_than_in_training(run: Evidence) -> Iterator[str]:
         )
     elif run.is_held_out:
         yield (
-            f"Training episodes score {rounded(run.curve[-1].value)}, far above the held-out ones. If the two compare, "
-            "the policy has memorised its training episodes. Vary them more, or stop early with --patience."
+            f"Training episodes score {rounded(run.curve[-1].value)}, far above the held-out ones. If the two are "
+            "comparable, the policy has memorised its training episodes. Vary them more, or stop early with --patience."
         )
     else:
         yield f"The last training episodes scored {rounded(run.curve[-1].value)}, far above the final policy."
 
 
 def _escapes_costs(run: Evidence) -> Iterator[str]:
-    """Reaching a goal ends an episode early too, but random play seldom does that, and it is often rewarded."""
+    """Detect a policy that fails on purpose. Reaching a goal ends episodes too, but seldom at random or unrewarded."""
     random = run.others.get("random", [])
     length, random_length = (fmean([own.length for own in each] or [0]) for each in (run.final, random))
     quits = fmean(own.terminated and own.total < 0 and own.last_reward <= 0 for own in run.final) >= 0.9
     if quits and length < 0.8 * random_length and fmean(own.terminated for own in random) >= 0.9:
         yield (
-            f"Episodes terminate at a loss at step {length:.3g}, and in random play at {random_length:.3g}. If "
-            "they end in failure, the policy is escaping the costs of going on. Raise the penalty for failing"
-            + (", or --gamma-warmup." if hasattr(run.args, "gamma_warmup") else ".")
+            f"Episodes terminate with a negative return after {length:.3g} steps, against {random_length:.3g} in "
+            "random play. If they end in failure, the policy is escaping the costs of staying alive. Raise the penalty "
+            "for failing" + (", or --gamma-warmup." if hasattr(run.args, "gamma_warmup") else ".")
         )
 
 
 def _bounds_too_wide(run: Evidence) -> Iterator[str]:
-    """The zero action is far better than random play, and the policy adds little to it with its tiny actions."""
+    """Warn if the zero action far outscores random play, and the policy's tiny actions add little to it."""
     if run.baselines.keys() != BASELINES.keys() or run.spaces.agents:
         return
     bound = np.maximum(np.abs(run.spaces.action_low), np.abs(run.spaces.action_high))
@@ -229,7 +238,7 @@ def _bounds_too_wide(run: Evidence) -> Iterator[str]:
         reach = float(f"{used.max():.1g}")
         yield (
             f"The policy's actions stay within about {reach:g} of 0, but exploration spreads over bounds of "
-            f"{bound.max():g}. Narrow those to the useful ones, as with --action-bounds {-reach:g} {reach:g}."
+            f"{bound.max():g}. Narrow the bounds, for example with --action-bounds {-reach:g} {reach:g}."
         )
 
 
@@ -247,11 +256,12 @@ def _steps_of_wrong_size(run: Evidence, has_failed: bool) -> Iterator[str]:
     elif ratio <= 0.1 or (len(kl) and kl.max() < SMALL_KL):
         yield "The policy has hardly moved. Raise --learning-rate."
     elif len(values) and abs(values[-1]) > 10 * _largest_value(run):
-        yield f"Values have diverged: {Q_VALUES} ends at {values[-1]:.3g}. Lower --learning-rate or --tau."
+        fix = "Lower --learning-rate" + " or --tau" * hasattr(run.args, "tau")
+        yield f"Values have diverged: {Q_VALUES} ends at {values[-1]:.3g}. {fix}."
 
 
 def _largest_value(run: Evidence) -> float:
-    """Roughly. Values look past a time limit, as far as the discount lets them."""
+    """A rough bound on true values. They bootstrap past a time limit, up to the discount's horizon."""
     returns = np.abs([*run.metrics[RETURN][:, 2], *_returns(run.final)])
     return returns.max() * max(1, min(_horizon(run.args), 1e6) / min(own.length for own in run.final))
 
@@ -263,8 +273,8 @@ def _horizon(args: Args) -> float:
 def _never_rewarded(run: Evidence) -> Iterator[str]:
     if len(returns := run.metrics[RETURN][:, 2]) >= SPANS and not np.ptp(returns):
         yield (
-            "Every training episode had the same return, so exploration never found a reward. Reward progress, "
-            "or use a script with hindsight or curiosity."
+            "Every training episode had the same return, so exploration never found a reward. Add a reward for "
+            "progress, or use a script with hindsight or curiosity."
         )
 
 
@@ -272,7 +282,7 @@ def _short_horizon(run: Evidence) -> Iterator[str]:
     length = max(fmean(own.length for own in each) for each in (run.final, *run.others.values()))
     if length > 2.5 * (horizon := _horizon(run.args)):
         yield (
-            f"Episodes last {length:,.0f} steps, and the discount looks only {horizon:,.0f} ahead. If actions matter "
+            f"Episodes last {length:,.0f} steps, but the discount's horizon is only {horizon:,.0f}. If actions matter "
             f"for longer, try --gamma {round(1 - 1 / length, math.ceil(math.log10(length))):g}."
         )
 
@@ -284,7 +294,7 @@ def _small_budget(run: Evidence) -> Iterator[str]:
 
 
 def _still_rising(run: Evidence) -> Iterator[str]:
-    """Training returns also rise as exploration fades, so the earlier policy has the last word, if it was played."""
+    """Training returns also rise as exploration decays, so compare with the earlier policy if it was evaluated."""
     if not (rise := run.late_rise):
         return
     if "earlier" in run.others:
@@ -297,5 +307,5 @@ def _still_rising(run: Evidence) -> Iterator[str]:
     if is_clear:
         yield (
             f"The return was still rising at the end, from {rounded(before)} to {rounded(after)} in the last third. "
-            f"Raise {BUDGET_FLAGS[run.args.budget_unit]}, which --resume can do."
+            f"Raise {BUDGET_FLAGS[run.args.budget_unit]}. You can do that with --resume."
         )

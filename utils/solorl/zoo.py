@@ -1,4 +1,4 @@
-"""From a hyperparameter file of the RL Baselines3 Zoo to a script's flags."""
+"""Translates an RL Baselines3 Zoo hyperparameter file into a script's flags."""
 
 import ast
 import json
@@ -10,7 +10,7 @@ from typing import Any
 from solorl.args import flag
 from solorl.errors import UserError, near_match, note
 
-# Stable-Baselines3's defaults, which hold wherever a recipe is silent.
+# Stable-Baselines3's defaults, for keys that a recipe does not set.
 ON_POLICY = {"gamma": 0.99, "ent_coef": 0.0, "vf_coef": 0.5, "max_grad_norm": 0.5}
 OFF_POLICY = {"gamma": 0.99, "buffer_size": 10**6, "learning_starts": 100, "gradient_steps": 1, "n_steps": 1}
 ACTOR_CRITIC = OFF_POLICY | {"learning_rate": 1e-3, "batch_size": 256, "tau": 0.005, "train_freq": 1}
@@ -34,14 +34,14 @@ RENAMED = {
     **{"exploration_initial_eps": "start_e", "exploration_final_eps": "end_e", "policy_delay": "policy_frequency"},
     **{"target_policy_noise": "policy_noise", "target_noise_clip": "noise_clip"},
 }
-SIZES = {"n_envs": "num_envs", "n_steps": "num_steps"}  # from which other flags are worked out
-# What solorl adds, turned off. A script that lacks such a flag behaves as if it had this value.
+SIZES = {"n_envs": "num_envs", "n_steps": "num_steps"}  # other flags are derived from these
+# Values that turn off solorl's additions. A script that lacks one of these flags behaves as if it had this value.
 PLAIN = {
     **{"norm_obs": False, "norm_reward": False, "anneal_lr": False, "anneal_clip": False, "gamma_warmup": 0},
     **{"double_q": False, "n_step": 1, "max_hold": 1, "layer_norm": False, "optimizer": "adam", "activation": "relu"},
     "anneal_steps": 1,
 }
-# With these values, or with any if there are none, a key changes nothing that is learned.
+# Keys that do not affect learning when they have one of these values, or any value if the tuple is empty.
 IDLE: dict[str, tuple[Any, ...]] = {
     **{"use_sde": (False,), "use_sde_at_warmup": (False,), "sde_sample_freq": (-1,), "clip_range_vf": (None,)},
     **{"target_entropy": ("auto",), "target_update_interval": (1,), "ortho_init": (True,), "n_critics": (2,)},
@@ -58,10 +58,13 @@ def is_zoo_file(values: dict[Any, Any]) -> bool:
 def flags_of_recipe(
     path: Path, sections: dict[Any, Any], env_id: str, algorithm: str, known: Collection[str], given: dict[str, str]
 ) -> dict[str, Any]:
-    """The values of flags, for a script that has the `known` ones. Others follow those that are `given` beside it."""
+    """Translate the recipe for `env_id` into the `known` flags.
+
+    Derived flags follow the command line's `given` ones.
+    """
     if algorithm not in DEFAULTS:
         raise UserError(
-            f"{path} is an RL Zoo file. Those go to the scripts of {', '.join(DEFAULTS)}, and to their sweeps."
+            f"{path} is an RL Zoo file, which only the scripts for {', '.join(DEFAULTS)} and their sweeps can read."
         )
     if (stem := path.stem.upper()) != algorithm and stem in {*DEFAULTS, "TQC", "QRDQN", "TRPO", "CROSSQ", "PPO_LSTM"}:
         raise UserError(f"{path} has the Zoo's recipes for {stem}, and this script is {algorithm}.")
@@ -82,21 +85,23 @@ def flags_of_recipe(
     if recipe.refused:
         refused = "".join(f"\n  {text}" for text in recipe.refused)
         rest = f"\nWithout those, it would differ in:{near}" if near else ""
-        raise UserError(f"This script cannot express these of {name} in {path}. Take them out to go on:{refused}{rest}")
+        raise UserError(
+            f"This script does not support these settings of {name} in {path}. Remove them to continue:{refused}{rest}"
+        )
     if near:
         note(f"Warning: this run differs from the recipe {name} of {path} in:{near}")
     return {name: value for name, value in recipe.flags.items() if name in known}
 
 
 class Recipe:
-    """Each method takes the keys that it has translated out of `_left`. Whatever stays there is `refused`."""
+    """Translates one recipe. Each method removes the keys that it handles from `_left`, and the rest are `refused`."""
 
     def __init__(self, section: dict[str, Any], algorithm: str, known: Collection[str]) -> None:
         self._algorithm, self._known = algorithm, known
         self._left: dict[str, Any] = {"n_envs": 1} | DEFAULTS[algorithm] | section
         self.flags: dict[str, Any] = dict(PLAIN)
         self.approximated: dict[str, str] = {}
-        """What is done otherwise, and any flag with which the user settles it."""
+        """Maps each setting that is only approximated to the flag that overrides it, or to ""."""
         self._environment()
         self._network()
         self._schedule("learning_rate", "learning_rate", "anneal_lr")
@@ -166,7 +171,7 @@ class Recipe:
         self._left |= options
 
     def _schedule(self, key: str, name: str, switch: str) -> None:
-        """lin_X falls from X to zero."""
+        """Translate a value that may be a schedule: lin_X decays linearly from X to zero."""
         is_falling = str(value := self._left.pop(key)).startswith("lin_")
         self.flags[name] = float(str(value).removeprefix("lin_"))
         if is_falling and switch in self._known:
@@ -203,7 +208,7 @@ class Recipe:
 
 
 def _evaluated(value: Any) -> Any:
-    """The Zoo runs such text as Python. Here it is only read, and a name such as nn.ReLU stays text."""
+    """Parse text that the Zoo would run as Python, without running it. A name such as nn.ReLU stays a string."""
 
     def read(node: ast.expr) -> Any:
         if isinstance(node, ast.Call) and ast.unparse(node.func) == "dict" and not node.args:

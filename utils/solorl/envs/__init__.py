@@ -1,1 +1,1 @@
-"""Making and stepping environments: one contract over several backends."""
+"""Creates and steps environments, behind one interface for all backends."""

@@ -1,8 +1,8 @@
-"""What steps the environments. A backend takes and gives new NumPy arrays, with one row for each sub-environment.
+"""The interface of the backends that step environments. They exchange new NumPy arrays, one row per sub-environment.
 
-It is a module in the table of integrations/__init__.py, whose name is among the choices of --env-backend. It has two
-functions of a `BackendRequest`: `unsupported_reason` says why it cannot take it, if so, and `start` gives a `Backend`.
-One that starts workers on this machine sets `HAS_WORKERS`. One that gives no NumPy arrays names its `ADAPTER`.
+A backend is a module that is listed in integrations/__init__.py under its --env-backend name. It defines two functions
+of a `BackendRequest`: `unsupported_reason` returns why it cannot serve the request, or "", and `start` returns a
+`Backend`. A module that starts local workers sets `HAS_WORKERS`. One whose arrays are not NumPy's names its `ADAPTER`.
 """
 
 from collections.abc import Callable, Sequence
@@ -28,7 +28,7 @@ from solorl.system import usable_cores
 
 @dataclass(frozen=True)
 class BackendRequest:
-    """What a run asks of a backend. `calls_envs` and `overlaps` (stepping during updates) are the script's."""
+    """What a run needs from a backend. `calls_envs` and `overlaps` (stepping during updates) come from the `Script`."""
 
     args: Args
     config: EnvConfig
@@ -42,7 +42,7 @@ class BackendRequest:
         return min(self.args.env_workers or cores, num_envs)
 
     def needs_each_env(self) -> str:
-        """The flag, if any, that needs a backend with a Python object for each sub-environment."""
+        """The first setting that needs a Python object for each sub-environment, or "" if none does."""
         needs: dict[str, Any]
         needs = {"--reset-options": self.config.reset_options, "--env-wrapper": self.config.env_wrapper}
         needs |= {"--action-bounds": self.config.action_bounds, "calls_envs=True": self.calls_envs}
@@ -55,26 +55,26 @@ class BackendRequest:
 
 
 class SubEnv(NamedTuple):
-    """What sets one sub-environment apart."""
+    """The settings that differ between sub-environments."""
 
     seed: int
     reset_options: dict[str, Any] | None = None
 
 
 class ResetResult(NamedTuple):
-    """What a reset gives. `fields` are "obs", and any others that a policy may act on, such as "mask"."""
+    """The result of a reset. `fields` holds "obs", and any other policy inputs such as "mask"."""
 
     fields: Fields
     info: Sequence[Info]
 
 
 class StepResult(NamedTuple):
-    """What a step gives, with raw rewards. Where an episode has ended, `fields` are already the next one's first."""
+    """The result of a step, with raw rewards. Where an episode has ended, `fields` already starts the next one."""
 
     fields: Fields
-    """All that the policy acts on, as {"obs": ..., "mask": ...}, with a row for each sub-environment."""
+    """The policy's inputs, as {"obs": ..., "mask": ...}, with a row for each sub-environment."""
     final_fields: Fields
-    """Those that the action led to. They differ from `fields` only where an episode has ended."""
+    """The fields that the action led to. They differ from `fields` only where an episode has ended."""
     reward: np.ndarray
     terminated: np.ndarray
     truncated: np.ndarray
@@ -89,24 +89,24 @@ class Backend(Protocol):
     def close(self) -> None: ...
 
     def step(self, actions: np.ndarray, rows: np.ndarray | None = None) -> StepResult:
-        """With `rows`, in rising order, only those sub-environments step, and `actions` and the outcome are theirs."""
+        """Step all sub-environments, or only `rows` (ascending). `actions` and the result then have only those rows."""
         raise NotImplementedError
 
     def send(self, actions: np.ndarray) -> Callable[[], StepResult]:
-        """A function that gives the step's outcome. A backend that simulates outside this thread starts at once."""
+        """Return a function that gives the step's result. A backend that simulates in the background starts at once."""
         return partial(self.step, actions)
 
     def apply(self, function: Callable[[gym.Env], Any]) -> list[Any] | None:
-        """The result for each sub-environment, or None where they are no Python objects."""
+        """Call `function` on each sub-environment. Returns None if they are not Python objects."""
         return None
 
     def when_free(self, job: Callable[[], None]) -> None:
-        """Do a job that opens another environment, as soon as that is possible. For most, it is at once."""
+        """Run a job that opens another environment, as soon as possible. Most backends can run it at once."""
         job()
 
 
 def choose_backend(request: BackendRequest) -> tuple[str, str]:
-    """The backend's name, and the reason if a quicker one is passed over."""
+    """Return the backend's name and, if a faster backend had to be skipped, the reason."""
     name, passed_over = str(request.args.env_backend), ""
     if name == "auto":
         name = BATCHED_BACKENDS.get((spec := request.config.spec()).id, "envpool" if spec.entry_point else "native")
@@ -122,7 +122,7 @@ def choose_backend(request: BackendRequest) -> tuple[str, str]:
 
 
 class IsolatedBackend(Backend):
-    """Gives a user's environments global random generators of their own, around every call."""
+    """Runs every call to a user's environments with their own global random generators."""
 
     def __init__(self, start: Callable[[], Backend], seed: int) -> None:
         self._rng = ForkedRng(seed)
@@ -149,9 +149,9 @@ class IsolatedBackend(Backend):
 
 
 class ExclusiveBackend(Backend):
-    """For a simulator of which only one can be open. It is closed for a job between two episodes.
+    """For a simulator that allows only one open instance. It is closed between two episodes to run a `when_free` job.
 
-    That moment lies inside `step`, which must return the next episode's first observation.
+    This happens inside `step`, which must return the next episode's first observation.
     """
 
     def __init__(self, start: Callable[[], Backend]) -> None:

@@ -15,20 +15,21 @@ from solorl.seeding import ForkedRng, seed_globals
 from solorl.spaces import Spaces
 
 SAME_STARTS = (
-    "The environment's starts vary, but not with its seed: something outlasts reset(). So all environments and seeds "
-    "get the same episodes in the same order. Draw them from self.np_random, after super().reset(seed=seed)."
+    "The environment's initial states vary, but not with the seed: some state outlasts reset(). So all environments "
+    "and seeds get the same episodes in the same order. Draw initial states from self.np_random, after "
+    "super().reset(seed=seed)."
 )
 LARGE_REWARD, SMALL_REWARD = 1e3, 1e-3
-ENOUGH = 200  # rewards other than 0, before they all count as small
+ENOUGH = 200  # non-zero rewards to see before warning that all are small
 
 
 def describe_reading(schema: Schema) -> list[str]:
-    """How each part of an observation is read, unless it is a plain vector."""
+    """Lines that say how each part of the observation is read. A plain vector gets none."""
     return [f"Observation{f' {name}' if name else ''}: {how}" for name, how in schema.notes.items() if how]
 
 
 def note_evaluation(env_id: str) -> None:
-    """Where it is not the task that was asked for, or is no check on the backend."""
+    """Tell the user if evaluation uses another id than training, or is not independent of the training backend."""
     if env_id.startswith("envpool/"):
         note(
             f"Note: {env_id} is not known to match a gymnasium task, so its evaluation is envpool's own. An "
@@ -50,7 +51,7 @@ def require_same_spaces(eval_config: EnvConfig, trained: Spaces) -> None:
 
 
 def subenvs_repeat_each_other(config: EnvConfig) -> bool:
-    """As when it fixes its own seed, or walks through its data in order."""
+    """Whether all copies would play the same episodes, as when the environment seeds itself or reads data in order."""
 
     def starts(seed: int) -> list[Any]:
         seen = []
@@ -65,7 +66,7 @@ def subenvs_repeat_each_other(config: EnvConfig) -> bool:
 
 
 def can_be_open_together(first: EnvConfig, second: EnvConfig) -> bool:
-    """Each is known to work alone."""
+    """Whether both environments can be open at once. Each is already known to work alone."""
     with ForkedRng(0), ExitStack() as cleanup:
         (one := cleanup.enter_context(closing(first.make()))).reset(seed=0, options=first.options_of(0))
         try:
@@ -76,7 +77,7 @@ def can_be_open_together(first: EnvConfig, second: EnvConfig) -> bool:
 
 
 class RewardSize:
-    """Warns of rewards that are too large or too small for a script that takes them as they are."""
+    """Warns once if rewards are too large or too small for a script that does not normalise them."""
 
     def __init__(self, is_clipped: bool) -> None:
         self._limit, self._largest, self._seen, self._has_warned = np.inf if is_clipped else LARGE_REWARD, 0.0, 0, False
@@ -88,6 +89,7 @@ class RewardSize:
         if is_extreme and not self._has_warned:
             self._has_warned = True
             note(
-                f"Warning: the largest reward so far has size {self._largest:g}. This script does not normalise "
-                "rewards, and learns well only when they are near 1. Rescale them, or turn on any --norm-reward."
+                f"Warning: the largest reward so far has magnitude {self._largest:g}. This script does not normalise "
+                "rewards, and learns well only when they are near 1. Rescale them, or use --norm-reward if the script "
+                "has it."
             )

@@ -1,4 +1,4 @@
-"""Image observations, as stacks of the latest few frames."""
+"""Frame stacking for image observations."""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -17,9 +17,9 @@ from solorl.spaces import Leaf
 
 
 class FrameSchema(Schema):
-    """`stack` square frames, oldest first, joined along the channels: [stack * channels, size, size].
+    """Observations of `stack` square frames, oldest first, joined along the channels: [stack * channels, size, size].
 
-    A frame is an image of bytes in `image_space`, resized, and stretched from its bounds to 0 and 255 unless `is_raw`.
+    A frame is a uint8 image from `image_space`, resized. Unless `is_raw`, its bounds are rescaled to 0 and 255.
     """
 
     def __init__(self, env: gym.Env, size: int, stack: int, read_as: Sequence[str], is_raw: bool) -> None:
@@ -44,14 +44,14 @@ class FrameSchema(Schema):
         return xp.array(obs, "uint8")
 
     def takes(self, space: gym.Space) -> bool:
-        """Whether it is the images' space, where grey ones may lack their last axis."""
+        """Whether `space` matches `image_space`. Greyscale images may lack the channel axis."""
         own = self.image_space
         return space == own or (
             own.shape[2:] == (1,) and space == Box(own.low[..., 0], own.high[..., 0], dtype=np.uint8)
         )
 
     def stacks_of(self, images: np.ndarray) -> np.ndarray:
-        """The observations of an episode with these images."""
+        """The stacked observations of an episode that consists of these images."""
         first, *others = map(self.to_frame, np.reshape(images, (len(images), *self.image_space.shape)))
         return np.array([*accumulate(others, next_stack, initial=first_stack(first, self.spaces.frame_stack))])
 
@@ -81,7 +81,7 @@ class FrameSchema(Schema):
 
 
 def first_stack(frame: np.ndarray, stack: int) -> np.ndarray:
-    """An episode's first frame stands in for those before it too."""
+    """The first observation of an episode, which repeats its first frame."""
     return np.concatenate([frame] * stack, axis=-3)
 
 
@@ -90,7 +90,7 @@ def next_stack(frames: np.ndarray, frame: np.ndarray) -> np.ndarray:
 
 
 class Frames(gym.Wrapper):
-    """Gives the observations that `schema` describes."""
+    """Resizes and stacks an environment's images as `schema` describes."""
 
     def __init__(self, env: gym.Env, schema: FrameSchema) -> None:
         super().__init__(env)

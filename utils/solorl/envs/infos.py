@@ -1,4 +1,4 @@
-"""Infos: keeping each as it was given, and reducing their entries over an episode for --log-info."""
+"""Copies step infos, and reduces their entries over an episode for --log-info."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -11,7 +11,7 @@ import numpy as np
 from solorl.errors import UserError, note
 
 Info = dict[str, Any]
-INITIAL_TOTALS = np.array([[0], [0], [-math.inf], [math.inf]])  # of the steps, the sum, the highest and the lowest
+INITIAL_TOTALS = np.array([[0], [0], [-math.inf], [math.inf]])  # step count, sum, maximum and minimum
 REDUCTIONS = ("sum", "max", "min", "mean", "any")
 
 
@@ -25,7 +25,7 @@ def snapshot(value: Any) -> Any:
 
 
 class InfoRows(Sequence[Info]):
-    """One info for each environment, from a vector's dict of columns. A row is built only when it is asked for."""
+    """One info per environment, as a view of a vector environment's dict of columns. Rows are built on demand."""
 
     def __init__(self, columns: Info, count: int) -> None:
         self._columns, self._rows = columns, range(count)
@@ -49,7 +49,7 @@ def _row_of(columns: Info, i: int) -> Info:
 
 
 class LazySequence(Sequence[Any]):
-    """A sequence that is made only if it is looked at."""
+    """A sequence that is built on first access."""
 
     def __init__(self, make: Callable[[], Sequence[Any]]) -> None:
         self._make = make
@@ -66,7 +66,7 @@ class LazySequence(Sequence[Any]):
 
 
 def column(infos: Sequence[Info], name: str) -> np.ndarray | list[Any]:
-    """Each info's entry, or None. A batched simulator's numbers come as its own array, with no row built."""
+    """Each info's entry `name`, or None. A batched simulator's numeric column is returned without building rows."""
     infos = infos._made if isinstance(infos, LazySequence) else infos
     if isinstance(infos, InfoRows) and f"_{name}" not in infos._columns:
         values = infos._columns.get(name)
@@ -76,7 +76,7 @@ def column(infos: Sequence[Info], name: str) -> np.ndarray | list[Any]:
 
 
 def empty_reset_infos(ended: np.ndarray, count: int) -> list[Info | None]:
-    """The reset infos of a backend whose resets say nothing."""
+    """The reset infos for a backend that has none: {} where an episode has ended, and None elsewhere."""
     infos: list[Info | None] = [None] * count
     for row in ended.tolist():
         infos[row] = {}
@@ -84,18 +84,18 @@ def empty_reset_infos(ended: np.ndarray, count: int) -> list[Info | None]:
 
 
 def parse_key(key: str) -> tuple[str, str]:
-    """The info's entry, and how it is reduced over an episode's steps, if it is."""
+    """Split a --log-info key into the info's entry and its reduction over an episode, which is "" if there is none."""
     name, _, reduction = key.rpartition(":")
     return (name, reduction) if name and reduction in REDUCTIONS else (key, "")
 
 
 class InfoLog:
-    """The numbers that --log-info names, from last infos and their `Totals`. Each is the mean over those with it."""
+    """Reads the --log-info values from final infos and their `Totals`, averaging over the infos that have one."""
 
     def __init__(self, keys: Sequence[str]) -> None:
         self.keys = keys
         self._noted: set[str] = set()
-        self._successes: set[str] = set()  # keys that have had a value, and for which having none is a failure
+        self._successes: set[str] = set()  # success keys seen so far; once seen, a missing value counts as 0
 
     def values(self, infos: Sequence[Info]) -> dict[str, float]:
         values = {}
@@ -126,7 +126,7 @@ class InfoLog:
 
 
 class Totals:
-    """The reductions so far, in the current episode of each of `count` environments, over steps that had the entry."""
+    """The running --log-info reductions of each environment's current episode, over the steps that had the entry."""
 
     def __init__(self, keys: Sequence[str], count: int) -> None:
         self._keys = {key: parse_key(key) for key in keys if parse_key(key)[1]}

@@ -1,4 +1,4 @@
-"""From an id, or from what was given in Python, to gymnasium's spec for building the environment."""
+"""Resolves an environment id, or an object given in Python, to a gymnasium spec."""
 
 import difflib
 import dis
@@ -19,19 +19,19 @@ from gymnasium.envs.registration import EnvSpec, load_env_creator
 from solorl.errors import UserError, install_hint
 from solorl.integrations import FINDERS, integration
 
-# The ids of specs that gymnasium.make has no part in: any class or function, and what another library has registered.
+# Ids of specs that bypass gymnasium.make: a plain class or function, and another library's environment.
 FACTORY, PETTINGZOO = "solorl/Factory", "solorl/Foreign"
-# The ids of specs for one copy of a batched simulator, and the backend that steps many.
+# Ids of specs for a single copy of a batched simulator. BATCHED_BACKENDS has the backend that steps many.
 JAX, ENVPOOL = "solorl/Jax", "solorl/Pool"
 BATCHED_BACKENDS = {JAX: "jax", ENVPOOL: "envpool"}
 EXTRAS = {"pettingzoo": "multiagent", "mpe2": "multiagent", "minigrid": "minigrid", "shimmy": "dm-control"}
 EXTRAS |= {"dm_control": "dm-control", "gymnasium_robotics": "robotics"}
-# The modules to import for a family of ids, which then need no module in front.
+# Id prefixes whose modules are imported automatically, so that users need no "module:" in front.
 FAMILIES = {"MiniGrid-": ["minigrid"], "BabyAI-": ["minigrid"], "dm_control/": ["dm_control", "shimmy"]}
 
 
 def module_of(env_id: str) -> str:
-    """The module that the id has imported: what stands before its colon, or all of it if it names a module."""
+    """The module that an id needs imported: the part before its colon, the whole id if that is a module, or ""."""
     if ":" in env_id or env_id in gym.registry or not all(part.isidentifier() for part in env_id.split(".")):
         return env_id.rpartition(":")[0]
     is_module = "." in env_id or find_spec(env_id) or PathFinder.find_spec(env_id, [os.fspath(Path.cwd())])
@@ -39,7 +39,7 @@ def module_of(env_id: str) -> str:
 
 
 def is_supported(module: str) -> bool:
-    """Whether it is part of an environment package that solorl supports, or is no module at all."""
+    """Whether the module belongs to an environment package that solorl supports. True for "" too."""
     return module == "solorl.tasks" or module.partition(".")[0] in ("", "gymnasium", "ale_py", *EXTRAS)
 
 
@@ -65,13 +65,14 @@ def import_module(module: str) -> ModuleType:
         if not f"{module}.".startswith(f"{error.name}."):
             raise  # the module is there, and one of its own imports failed
         raise UserError(
-            f"There is no module {module} in {Path.cwd()} or the installed packages. Run from its folder."
+            f"There is no module {module} in {Path.cwd()} or the installed packages. Run the command from the folder "
+            "that contains it."
         ) from error
 
 
 def spec_for_id(env_id: str, kwargs: dict[str, Any], adapter: str) -> EnvSpec:
-    """`kwargs` are for the environment, and `adapter` is the one that the script's `Args` name."""
-    finders = [*map(integration, FINDERS)]  # before the user's module, which may start a library that they set up
+    """Find the spec for an id. `kwargs` are the environment's, and `adapter` is the script's `Args.env_adapter`."""
+    finders = [*map(integration, FINDERS)]  # first, as they configure libraries that the user's module may start
     module_name = module_of(env_id)
     module = import_module(module_name) if module_name else None
     if module_name == env_id:
@@ -100,7 +101,9 @@ def _advice(name: str, module: str, ids: list[str]) -> str:
     near = [known[match] for match in difflib.get_close_matches(name.lower(), known)]
     hint = f"Did you mean {' or '.join(near)}? " if near else ""
     if not module:
-        return hint + f"Your own needs its module in front, as in my_envs:Maze-v0, and envpool's is envpool/{name}."
+        return (
+            hint + f"Put your environment's module first, as in my_envs:Maze-v0, or use envpool/{name} for envpool's."
+        )
     if "gym" in sys.modules:
         return f"{module} imports the old gym. Write `import gymnasium as gym`, and follow gymnasium's API."
     return f"{hint}Importing {module} did not register it, and it has no class or function of that name."
@@ -117,12 +120,14 @@ def spec_for_object(given: Any, env_kwargs: dict[str, Any]) -> EnvSpec:
     if isinstance(given, str):
         raise UserError(f"env takes an environment or a function that makes one. For an id, write env_id={given!r}.")
     if env_kwargs and not callable(given):
-        raise UserError("env_kwargs cannot reach an environment that is already built. Give its class or a function.")
+        raise UserError(
+            "env_kwargs cannot apply to an environment that is already built. Pass its class or a function as env."
+        )
     return EnvSpec(FACTORY, _Given(given))
 
 
 def accepted_kwargs(given: Any, stored: dict[str, Any]) -> dict[str, Any]:
-    """Those of a run's arguments that a function takes and has not bound itself."""
+    """The stored keyword arguments that the factory `given` accepts and has not bound already."""
     if not callable(given):
         return {}
     bound = getattr(given, "keywords", {})
@@ -130,11 +135,14 @@ def accepted_kwargs(given: Any, stored: dict[str, Any]) -> dict[str, Any]:
 
 
 class _Given:
-    """Builds what was given, and has its signature. A video's render mode goes only to a function that names it."""
+    """Wraps a user's environment or factory, with the factory's signature.
+
+    It passes render_mode only if that names it.
+    """
 
     def __init__(self, given: Any) -> None:
         self._given = given
-        with suppress(TypeError, ValueError):  # an object has none, nor has some native code
+        with suppress(TypeError, ValueError):  # instances and some native code have no signature
             self.__signature__ = inspect.signature(given)
 
     def __call__(self, **kwargs: Any) -> Any:
@@ -146,7 +154,7 @@ class _Given:
 
 
 def explain_failure(error: Exception, env_id: str, env_kwargs: dict[str, Any], spec: EnvSpec) -> None:
-    """Raise a message in place of the `error` from building `spec`, unless it comes from the environment's own code."""
+    """If building `spec` failed for a known reason, raise a UserError. Errors in the environment's own code return."""
     if isinstance(error, gym.error.DependencyNotInstalled):
         hint = install_hint("box2d") if ".box2d." in str(spec.entry_point) else str(error)
         raise UserError(f"{env_id} needs a package that is not installed. {hint}") from error
@@ -164,7 +172,7 @@ def creator_of(entry_point: Any) -> Any:
 
 
 def takes(creator: Any, name: str) -> bool:
-    """Whether its signature has a place for that keyword. Native code may have none to tell by."""
+    """Whether `creator` accepts the keyword `name`. Assumed so for native code that has no signature."""
     try:
         parameters = inspect.signature(creator).parameters
     except ValueError:
@@ -178,7 +186,7 @@ def _mistake_in_arguments(error: BaseException, env_kwargs: dict[str, Any], spec
         if name in env_kwargs:
             return f"takes no argument {name!r}. Correct --env-kwargs."
         if name == "render_mode":
-            return "takes no render_mode, so --capture-video cannot film it."
+            return "takes no render_mode, so --capture-video cannot record it. Add that argument, or drop the flag."
     if not spec.entry_point:
         return ""
     parameters = inspect.signature(creator).parameters
@@ -188,18 +196,18 @@ def _mistake_in_arguments(error: BaseException, env_kwargs: dict[str, Any], spec
     if unset := ", ".join(repr(p.name) for p in required if p.name not in spec.kwargs):
         return f"needs a value for {unset}. Give it with --env-kwargs."
     if spec.id not in (FACTORY, PETTINGZOO) and isinstance(creator, type) and not issubclass(creator, gym.Env):
-        return "is not a gymnasium.Env. Its class must derive from that."
+        return "is not a gymnasium.Env. Make its class a subclass of that."
     passed_on = [name for name in spec.kwargs if name not in parameters]
     if passed_on and _was_raised_by_passing_on(error):
         if "render_mode" in passed_on and not env_kwargs:
-            return "takes no render_mode, so --capture-video cannot film it."
+            return "takes no render_mode, so --capture-video cannot record it. Add that argument, or drop the flag."
         return f"cannot take one of its arguments. Correct --env-kwargs. {error.__context__ or error}"
     return ""
 
 
 def _was_raised_by_passing_on(error: BaseException) -> bool:
-    """Whether a call with **kwargs was itself refused, so that no line of the function that it calls has run."""
-    while isinstance(error.__context__, TypeError):  # gymnasium.make raises its own on top
+    """Whether the error came from binding the arguments of a **kwargs call, before the called function ran."""
+    while isinstance(error.__context__, TypeError):  # gymnasium.make wraps the original error
         error = error.__context__
     last = error.__traceback__
     while last and last.tb_next:

@@ -1,4 +1,4 @@
-"""From the environment flags to one gymnasium environment. Backends and evaluation both build theirs here."""
+"""Builds one gymnasium environment from the environment flags, for both the backends and evaluation."""
 
 import warnings
 from collections.abc import Callable, Container, Sequence
@@ -47,15 +47,15 @@ from solorl.script import advice
 from solorl.seeding import ForkedRng
 from solorl.spaces import Spaces
 
-CUT_OFF = 10_000  # steps at which an episode is cut off, where the environment has no time limit
+CUT_OFF = 10_000  # the episode length limit for an environment that has no time limit
 ONE_COPY = "With an environment object, num_envs must be 1. For more, give a function that makes a new one."
-PRIVILEGED = "privileged_state"  # what Playground's simulator knows and its robot does not
-# Ids that gymnasium has retired, and the task that behaves like each. They train only on a backend that has them.
+PRIVILEGED = "privileged_state"  # MuJoCo Playground's simulator state, which a real robot cannot observe
+# Ids that gymnasium has removed, and their equivalents. The old ids train only on a backend that still has them.
 SUCCESSORS = {f"{name}-v3": f"{name}-v4" for name in ("HalfCheetah", "Hopper", "Swimmer", "Walker2d")}
 
 
 class EnvProbe(NamedTuple):
-    """One environment, closed again, and what its first reset gave."""
+    """A sample environment, already closed, and the results of its first reset."""
 
     env: gym.Env
     schema: Schema
@@ -71,7 +71,7 @@ class EnvProbe(NamedTuple):
 
 @dataclass(frozen=True)
 class EnvConfig:
-    """All that it takes to build and reset the environment. An adapter's subclass adds its own flags and wrappers."""
+    """Everything needed to build and reset the environment. An adapter's subclass adds its own flags and wrappers."""
 
     adapter: ClassVar[str] = ""
     env_id: str
@@ -84,15 +84,15 @@ class EnvConfig:
     read_as: Sequence[str] = ()
     log_info: Sequence[str] = ()
     obs_form: str = "flat"
-    """Whether an observation is one "flat" row, or has its "images" or all its parts as "fields". See `Schema`."""
+    """How observations are split into fields: "flat", "images", "fields" or "raw". See `Schema`."""
     given: Any = None
     """An environment or a function that makes one, in place of the id."""
     reference_returns: Sequence[float] = ()
-    """Those that a normalised score counts as 0 and 100."""
+    """The returns that correspond to normalised scores of 0 and 100."""
 
     @staticmethod
     def of(args: Args, obs_form: str = "flat") -> "EnvConfig":
-        """By way of JSON, so that training gets the very values that a stored run will."""
+        """Build it from the flags by way of JSON, so that training sees exactly the values that a reloaded run will."""
         kind, stored = _config_type(args.env_adapter), to_stored(args)
         require_values(stored)
         flags = {f.name: decoded(stored[f.name]) for f in fields(kind) if f.name in stored}
@@ -110,37 +110,37 @@ class EnvConfig:
 
     @property
     def is_builtin(self) -> bool:
-        """Whether it is gymnasium's own code or a batched simulator alone, which is known to keep to itself."""
+        """Whether it is an unwrapped gymnasium or solorl environment, which is known to touch no global state."""
         return not self.env_wrapper and str(self.spec().entry_point).startswith(("gymnasium.", "solorl."))
 
     def settled_flags(self) -> dict[str, Any]:
-        """The values of flags that were left for the environment to decide."""
+        """The values of flags whose defaults depend on the environment."""
         return {}
 
     def __str__(self) -> str:
         return self.env_id
 
     def reading_also(self, words: Sequence[str]) -> Self:
-        """With further words for --read-as."""
+        """A copy with more values for --read-as."""
         return replace(self, read_as=(*self.read_as, *words))
 
     def options_of(self, number: int) -> dict[str, Any]:
-        """The reset options of a copy in training, or of an episode in evaluation."""
+        """The reset options of sub-environment `number` in training, or of episode `number` in evaluation."""
         options = self.reset_options
         return options[number % len(options)] if isinstance(options, list) else options
 
     def modules(self, env: gym.Env) -> list[str]:
-        """Those that its id, its wrappers and the class of `env`, which it has made, come from."""
+        """The modules that provide the id, the wrappers, and the class of `env`, which `make` has built."""
         wrappers = (wrapper.__module__ for wrapper, _ in load_wrappers(self.env_wrapper))
         names = {module_of(self.env_id) if self.given is None else "", type(core_of(env)).__module__, *wrappers}
         return sorted(names - {"", "__main__"})
 
     def id_runs_code(self, imported: Container[str] = ()) -> bool:
-        """Whether a model file may not choose this id. Finding out imports no module of the user's."""
+        """Whether this id can run arbitrary code, and so cannot be trusted in a model file. Imports no user module."""
         if self.given is not None or self.env_id == NO_ENV:
             return False
         if "GymV" in self.env_id or any(name.startswith("solorl_") for name in self.env_kwargs):
-            return True  # their arguments name a module in turn
+            return True  # their arguments can name another module
         if not is_supported(module := module_of(self.env_id)) and module not in imported:
             return True
         # envpool's arguments can name a program, as ViZDoom's vzd_path does.
@@ -148,28 +148,28 @@ class EnvConfig:
         return self.spec().id == FACTORY or (self.spec().id == ENVPOOL and names_files)
 
     def flags_that_run_code(self) -> list[str]:
-        """What a command line must name again, since a model file may not choose code to run."""
+        """The flags that the user must repeat on the command line, since a model file may not choose code to run."""
         return (["--env-id", self.env_id] if self.id_runs_code() else []) + (
             ["--env-wrapper", *self.env_wrapper] if self.env_wrapper else []
         )
 
     def last_infos(self, info: Info) -> Sequence[Info]:
-        """Where --log-info looks, given an episode's last info."""
+        """The infos that --log-info reads, given an episode's last info."""
         return [info]
 
     def agent_returns(self, env: gym.Env) -> dict[str, float]:
-        """In the episode so far, if there are several agents."""
+        """Each agent's return in the current episode. Empty for a single agent."""
         return {}
 
     def require_playable(self, policy: Any = None) -> None:
-        """Before training, refuse an evaluation, of `policy` if there is one yet, that could only fail at the end."""
+        """Raise before training if the final evaluation is bound to fail. `policy` is given once it exists."""
 
     def for_evaluation(self, env: gym.Env, policy: Any) -> gym.Env:
-        """An environment from `make`, with anyone else who plays in it."""
+        """Prepare an environment from `make` for evaluating `policy`, by adding any opponents."""
         return env
 
     def registered(self) -> EnvSpec:
-        """The spec as it is found, before the flags apply."""
+        """The registered spec, before the flags apply."""
         if self.given is not None:
             return spec_for_object(self.given, self.env_kwargs)
         spec = gym.registry.get(SUCCESSORS.get(self.env_id, self.env_id))
@@ -186,7 +186,7 @@ class EnvConfig:
         return replace(spec, kwargs=kwargs, max_episode_steps=self.max_episode_steps or limit, disable_env_checker=True)
 
     def maker(self, **kwargs: Any) -> Callable[[], gym.Env]:
-        """Builds the environment in any process that it is sent to."""
+        """A function that builds the environment, and can be sent to another process."""
         spec = self.spec()
         wrap = partial(wrapped, wrappers=load_wrappers(self.env_wrapper)) if self.env_wrapper else None
         return partial(self._build, replace(spec, kwargs=spec.kwargs | kwargs), wrap)
@@ -204,7 +204,7 @@ class EnvConfig:
         return KeptOpen(adapted) if env is self.given else adapted
 
     def adapt(self, env: Any, spec: EnvSpec, wrap: Callable[[Any], Any] | None) -> gym.Env:
-        """From what the id built to what backends and the evaluator step."""
+        """Wrap the newly built environment into the one that backends and the evaluator step."""
         if not isinstance(env, gym.Env):
             raise wrong_kind(self.env_id, env)
         refuse_misleading(env := wrap(Guard(env)) if wrap else env)
@@ -215,13 +215,13 @@ class EnvConfig:
         return schema_of(env, self.obs_form, self.read_as)
 
     def default_read_as(self, env: gym.Env, obs: Any) -> list[str]:
-        """The words for --read-as that an environment from `make` needs, given one or more of its observations."""
+        """The --read-as values to add automatically for an environment from `make`, given sample observations."""
         if self.spec().id in BATCHED_BACKENDS and PRIVILEGED in getattr(env.observation_space, "spaces", ()):
             return [] if any(word.startswith(f"{PRIVILEGED}=") for word in self.read_as) else [f"{PRIVILEGED}=skip"]
         return [] if self.is_builtin else schema_of(env).words_needed(obs, self.read_as)
 
     def example(self) -> EnvProbe:
-        self.maker()  # imports the user's modules, which may draw random numbers, and only do so once
+        self.maker()  # import the user's modules outside ForkedRng, as they may draw random numbers on first import
         with ForkedRng(0), closing(self.make()) as env:
             obs, info = env.reset(seed=0, options=self.options_of(0))
             (schema := schema_of(env)).require_parts(self.read_as)
@@ -232,7 +232,7 @@ class EnvConfig:
 
 
 def wrong_kind(env_id: str, env: Any) -> UserError:
-    """For an environment that needs a script with other `Args`."""
+    """The error for an environment that needs a script with another kind of `Args`."""
     if integration("multiagent").takes_turns(env):
         return WrongScript(f"{env_id} is turn-based. {advice('GameArgs')}")
     if integration("multiagent").is_team(env):
@@ -243,14 +243,14 @@ def wrong_kind(env_id: str, env: Any) -> UserError:
 
 
 def settle_env_id(args: Args, stored_backend: str = "") -> None:
-    """A backend's own version of a task gets an id of its own, which no resume or report takes for the original's."""
+    """Give envpool's version of a task its own id, so that resumes and reports do not confuse it with the original."""
     is_envpool = "envpool" in (args.env_backend, stored_backend)
     if is_envpool and args.env is None and (args.resume is None or "env_id" in given_names(args)):
         args.env_id = integration("pool_tasks").id_for(args.env_id)
 
 
 def fit_args_to_env(args: Args) -> None:
-    """Settle the name and the number of environments, unless they were asked for."""
+    """For an `env` given in Python, set `env_id` and `num_envs` to match, unless the user has set them."""
     asked = given_names(args)
     if "env_id" not in asked:
         args.env_id = name_of(args.env)
@@ -261,7 +261,7 @@ def fit_args_to_env(args: Args) -> None:
         args.__post_init__()
         if args.num_envs > 1:
             raise UserError("This script needs several environments. Give env a function that makes a new one.")
-        note("Note: env is an object, so num_envs is 1. Give a function that makes it, to train on more at once.")
+        note("Note: env is an object, so num_envs is 1. To train on several at once, pass a function that makes one.")
 
 
 def _config_type(adapter: str) -> type[EnvConfig]:
@@ -289,7 +289,7 @@ def _mujoco_warning(message: str) -> None:
 
 
 def evaluation_config(config: EnvConfig, args: Args) -> EnvConfig:
-    """`config` itself, or the held-out environment's. Wrappers, reset options and the time limit carry over."""
+    """`config` itself, or that of the held-out environment. Wrappers, reset options and the time limit carry over."""
     if all(getattr(args, name) is None for name in ("eval_env", "eval_env_id", "eval_env_kwargs")):
         return config
     given, env_id = args.eval_env, args.eval_env_id

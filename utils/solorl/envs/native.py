@@ -1,4 +1,4 @@
-"""An id's own vector class: the backend that steps it, and one of its rows as a plain environment."""
+"""The native backend, which steps an id's own vector class, and an adapter from such a class to one environment."""
 
 from collections.abc import Sequence
 from operator import itemgetter
@@ -28,12 +28,12 @@ def unsupported_reason(request: BackendRequest) -> str:
     if not request.config.spec().vector_entry_point:
         return f"{request.config.env_id} registers no vector_entry_point"
     if request.config.adapter:
-        return "this script's environments are adapted one at a time"
+        return "this script needs to wrap each environment separately"
     return (needs := request.needs_each_env()) and f"{needs} cannot reach the environments inside a vector class"
 
 
 def reason_for_sync(request: BackendRequest) -> str:
-    """A class that spends a row's next step on its reset has no real transition to give for it."""
+    """Why to use sync instead, or "". With next-step autoreset, the step that resets is not a real transition."""
     with ForkedRng(0):
         vector, mode = make_vector(request.config.spec(), 1)
         vector.close()
@@ -47,7 +47,7 @@ def start(request: BackendRequest, subenvs: Sequence[SubEnv]) -> Backend:
 
 
 class NativeBackend(Backend):
-    """For a class that resets in the same step, or when it is told to."""
+    """Steps a vector class whose autoreset mode is SAME_STEP or DISABLED."""
 
     def __init__(self, request: BackendRequest, subenvs: Sequence[SubEnv]) -> None:
         config, example = request.config, request.example
@@ -56,7 +56,9 @@ class NativeBackend(Backend):
         if (spaces := Schema(*single, config.obs_form, config.read_as).spaces) != example.spaces:
             raise UserError(f"The vector class of {spec.id} has {spaces}, but a single one has {example.spaces}.")
         if example.masks != "ignored" and hasattr(self._vector.unwrapped, "action_masks"):
-            raise UserError('--env-backend native reads no action_masks(). Use info["action_mask"], or sync.')
+            raise UserError(
+                '--env-backend native cannot call action_masks(). Put the mask in info["action_mask"], or use sync.'
+            )
         self._reader, self._time_limit = Reader(example.schema, example.masks), spec.max_episode_steps
         self._is_plain = isinstance(example.env.observation_space, Box) and example.masks != "given"
         self._seed: int | None = subenvs[0].seed
@@ -68,7 +70,7 @@ class NativeBackend(Backend):
         return list(InfoRows(snapshot(info), count)) if info else [{} for _ in range(count)]
 
     def _read(self, obs: Any, infos: list[Info], rows: Any = slice(None), done: np.ndarray | None = None) -> Fields:
-        """The fields of some rows. `done` is [terminated or truncated, env], for rows that start no episode."""
+        """The fields of `rows`. `done` is [2, env], terminated and then truncated, or None for new episodes."""
         if self._is_plain and np.shape(obs) == self._vector.observation_space.shape:
             return {"obs": np.ascontiguousarray(self._reader.schema.encode(obs, (len(infos),))[rows])}
         each = list(iterate(self._vector.observation_space, obs))
@@ -140,7 +142,7 @@ def batched(vector: VectorEnv, actions: Any) -> Any:
 
 
 def split_final(info: Info) -> tuple[Any, Info, Info]:
-    """Under SAME_STEP, a row's info holds the last observation, the last info and the reset's info."""
+    """Split a SAME_STEP info into the final observation, the final info and the reset's info."""
     if info.get("final_obs") is None:
         raise UserError('A vector class that resets in the same step must give info["final_obs"] when an episode ends.')
     return info.pop("final_obs"), info.pop("final_info", None) or {}, info

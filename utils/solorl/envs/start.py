@@ -1,4 +1,4 @@
-"""Starting a run's environments: choosing the backend, saying what was chosen, and putting `Envs` around it."""
+"""Starts a run's environments: chooses the backend, reports the choice, and wraps it in `Envs`."""
 
 from functools import partial
 
@@ -27,9 +27,9 @@ from solorl.system import Signals
 def start_envs(
     request: BackendRequest, script: Script, eval_config: EnvConfig, share: range, clock: Clock, signals: Signals
 ) -> tuple[Envs, str, int]:
-    """The environments, their backend's name, and the cores that they use while the script updates.
+    """Return the environments, the backend's name, and the number of cores that it uses during updates.
 
-    `share` are the numbers of the sub-environments that this process steps: all, except under torchrun.
+    `share` holds the indices of the sub-environments that this process steps: all of them, except under torchrun.
     """
     args, config, example = request.args, request.config, request.example
     args_base = {"teams": "TeamArgs", "games": "GameArgs", "search": "GameArgs"}.get(config.adapter, "Args")
@@ -74,7 +74,7 @@ def _introduce(request: BackendRequest, backend: str, eval_config: EnvConfig) ->
 
 
 def _reward_check(request: BackendRequest, script: Script) -> RewardSize | None:
-    """For a user's task, in a script that takes rewards as they come."""
+    """A check on the size of rewards, if the environment is the user's and the script does not normalise them."""
     scales = script.scales_rewards
     is_stock = request.config.is_builtin and ":" not in request.config.env_id
     if is_stock or (getattr(request.args, scales, False) if isinstance(scales, str) else scales):

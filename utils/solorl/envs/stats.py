@@ -1,4 +1,4 @@
-"""Counting steps, and adding up the episodes that finish until a run collects them."""
+"""Counts steps, and accumulates the statistics of finished episodes until the run collects them."""
 
 import time
 from collections import deque
@@ -16,8 +16,8 @@ from solorl.envs.check import RewardSize
 from solorl.envs.infos import Info, InfoLog, Totals
 from solorl.errors import note
 
-MOST_EPISODES, WINDOW = 2000, 100  # more episodes than that within so many vector steps are logged as means
-GROUP = 100  # episodes in each mean; groups of one size weigh every episode alike
+MOST_EPISODES, WINDOW = 2000, 100  # once more episodes than this end within WINDOW vector steps, log group means
+GROUP = 100  # episodes per logged mean; a fixed size gives every episode the same weight
 
 
 class Episode(NamedTuple):
@@ -29,9 +29,9 @@ class Episode(NamedTuple):
 
 
 class EpisodeStatistics:
-    """Sums the episodes of the sub-environments that this process steps, which are its `share` of the run's.
+    """Tracks episode returns and lengths for the sub-environments that this process steps, whose indices are `share`.
 
-    `clock` counts the steps of all. `rows` number this process's sub-environments from 0.
+    `clock` counts the steps of all processes. `rows` index this process's sub-environments from 0.
     """
 
     def __init__(self, request: BackendRequest, share: range, clock: Clock, rewards: RewardSize | None = None) -> None:
@@ -52,7 +52,7 @@ class EpisodeStatistics:
         self.episodes_per_point = checkpoint.get("episodes_per_point", 1)
 
     def advance_clock(self, steps: int) -> int:
-        """Put one vector step on the clock. Returns the count before it."""
+        """Add one vector step to the clock, and return the count before it."""
         step_before, self.clock.sent = self.clock.now, 0
         self.clock.now += steps + self._envs_on_other_ranks
         return step_before
@@ -61,13 +61,13 @@ class EpisodeStatistics:
         self.clock.sent = len(self.share) + self._envs_on_other_ranks
 
     def step_number(self, step_before: int, batch_index: int) -> int:
-        """Each sub-environment's step has a number of its own, by its index among those that were stepped."""
+        """The global step number of one transition, given its index among the sub-environments that were stepped."""
         return step_before + self.share.start + batch_index + 1
 
     def add(
         self, step_before: int, rows: np.ndarray | None, reward: np.ndarray, ended: np.ndarray, infos: Sequence[Info]
     ) -> None:
-        """One vector step of all sub-environments, or of some `rows`. `ended` indexes that batch."""
+        """Record one vector step of all sub-environments, or only of `rows`. `ended` indexes that batch."""
         if self._rewards:
             self._rewards.add(reward)
         if rows is None:
@@ -96,7 +96,7 @@ class EpisodeStatistics:
         return {f"info/{key}": x for key, x in self._info_log.values(self._config.last_infos(last_info)).items()}
 
     def _finish(self, episodes: np.ndarray, info_metrics: list[dict[str, float]]) -> None:
-        """`episodes` is [step or return or length, episode]."""
+        """Record finished episodes. `episodes` is [3, episode]: final step, return and length."""
         self._episodes_in_window += episodes.shape[1]
         if self._episodes_in_window > MOST_EPISODES and self.episodes_per_point == 1:
             self.episodes_per_point = GROUP
@@ -131,17 +131,17 @@ class EpisodeStatistics:
         return finished
 
     def flush(self) -> None:
-        """For JAX, whose steps are counted at once and added later, so as not to wait for the device."""
+        """Record any deferred steps. Only JAX defers them, to avoid waiting for the device."""
 
     def restart(self) -> None:
-        """Drop the episodes that are under way."""
+        """Discard the episodes in progress."""
         self.flush()
         self._returns[:] = self._lengths[:] = 0
         self._totals.restart()
 
 
 class Scores:
-    """The raw returns of the episodes that each sub-environment has finished since they were last taken."""
+    """The raw returns of the episodes that each sub-environment has finished since the last `take`."""
 
     def __init__(self, count: int, flush: Callable[[], None]) -> None:
         (self._sums, self._counts), self._flush = np.zeros((2, count)), flush
@@ -151,7 +151,7 @@ class Scores:
         self._counts[rows] += 1
 
     def take(self) -> Tensor | None:
-        """Each one's mean. None while any has yet to finish an episode, since short episodes come first."""
+        """Each sub-environment's mean return. None until all have finished an episode, as short ones would bias it."""
         self._flush()
         if not self._counts.all():
             return None

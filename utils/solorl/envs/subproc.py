@@ -31,7 +31,7 @@ unsupported_reason = BackendRequest.lacks_id
 
 
 class Shard:
-    """A worker's side. It answers in bytes, with an exception in place of a result if it failed."""
+    """The worker's side. It replies with a pickled result, or a pickled exception if the call failed."""
 
     def __init__(self, pickled_shard: bytes) -> None:
         self._pickled_shard = pickled_shard
@@ -42,7 +42,7 @@ class Shard:
             if self._backend is None:
                 make_shard, subenvs = cloudpickle.loads(self._pickled_shard)
                 seed_globals(subenvs[0].seed)
-                torch.set_num_threads(1)  # it resizes images, and the other workers need the other cores
+                torch.set_num_threads(1)  # torch resizes images here, and the other workers need their cores
                 self._backend = make_shard(subenvs)
             method, *given = pickle.loads(request)
             return _packed(getattr(self._backend, method)(*given))
@@ -68,16 +68,16 @@ def _packed(reply: Any) -> bytes:
 
 
 class ShardedBackend(Backend):
-    """The run's side. A subclass starts a `Shard` for each of `pickled_shards`, and carries the bytes."""
+    """The learner's side. A subclass starts a `Shard` for each of `pickled_shards`, and transports the messages."""
 
     def __init__(self, make_shard: MakeShard, subenvs: Sequence[SubEnv], workers: int) -> None:
         shares = np.array_split(range(len(subenvs)), min(workers, len(subenvs)))
         self._edges = np.cumsum([0, *map(len, shares)])
-        # cloudpickle carries a class defined in a notebook too.
+        # cloudpickle also handles classes defined in a notebook.
         self.pickled_shards = [cloudpickle.dumps((make_shard, [subenvs[i] for i in share])) for share in shares]
 
     def _post(self, requests: dict[int, bytes]) -> Callable[[], list[bytes]]:
-        """Send each worker its request. What this returns waits for their answers."""
+        """Send each worker its request, and return a function that waits for the replies."""
         raise NotImplementedError
 
     def _ask_all(self, request: bytes) -> list[Any]:
@@ -142,7 +142,7 @@ class AsyncBackend(ShardedBackend):
 
     def _post(self, requests: dict[int, bytes]) -> Callable[[], list[bytes]]:
         for i, request in requests.items():
-            with suppress(ConnectionError), _as_ctrl_c():  # a dead worker is reported with its answer
+            with suppress(ConnectionError), _as_ctrl_c():  # `_answer` reports a dead worker
                 self._pipes[i].send_bytes(request)
         return lambda: [self._answer(i) for i in requests]
 
@@ -165,7 +165,7 @@ class AsyncBackend(ShardedBackend):
 
 @contextmanager
 def _as_ctrl_c() -> Iterator[None]:
-    """On Windows, Ctrl-C breaks off a wait on a pipe, whatever its handler does."""
+    """On Windows, Ctrl-C interrupts a wait on a pipe whatever the handler does, so treat that as a stop signal."""
     try:
         yield
     except InterruptedError:
@@ -174,7 +174,7 @@ def _as_ctrl_c() -> Iterator[None]:
 
 @contextmanager
 def _ignoring_ctrl_c() -> Iterator[None]:
-    """A process started in here inherits that, and so keeps quiet if Ctrl-C comes while it is still importing."""
+    """Processes started in this block inherit the ignored SIGINT, so Ctrl-C during their imports prints nothing."""
     with ExitStack() as cleanup:
         if threading.current_thread() is threading.main_thread():
             cleanup.callback(signal.signal, signal.SIGINT, signal.signal(signal.SIGINT, signal.SIG_IGN))
@@ -184,8 +184,8 @@ def _ignoring_ctrl_c() -> Iterator[None]:
 def _serve(pipe: Any, pickled_shard: bytes) -> None:
     """Answer requests until the pipe closes, which it also does when the run is killed."""
     for number in STOPS:
-        # These reach the whole process group, and the run wants to save first. SIG_IGN would pass to child processes,
-        # except on Windows, where a handler would break off the wait.
+        # These signals reach the whole process group, but the learner must save first. Use a no-op handler, as child
+        # processes would inherit SIG_IGN. On Windows a handler would interrupt the wait, so use SIG_IGN.
         if not is_under_nohup(number):
             signal.signal(number, signal.SIG_IGN if os.name == "nt" else lambda *_: None)
     threading.Thread(target=_exit_with_parent, daemon=True).start()
@@ -195,7 +195,7 @@ def _serve(pipe: Any, pickled_shard: bytes) -> None:
 
 
 def _exit_with_parent() -> None:
-    """A worker whose environment hangs would never see its pipe close."""
+    """Exit when the parent dies. A worker whose environment hangs would never see its pipe close."""
     if run := multiprocessing.parent_process():
         run.join()
         time.sleep(SECONDS_TO_CLOSE)

@@ -19,7 +19,7 @@ unsupported_reason = BackendRequest.lacks_id
 
 
 def factory(request: BackendRequest) -> Callable[[Sequence[SubEnv]], Backend]:
-    """Starts sub-environments in any process that it is sent to."""
+    """A function that starts sub-environments, and can be sent to another process."""
     return partial(SyncBackend, request.config.maker(), request.example.masks)
 
 
@@ -34,7 +34,10 @@ class SyncBackend(Backend):
             for _ in subenvs:
                 self._envs.append(make_env())
         except Exception as error:
-            error.add_note(f"That was environment {len(self._envs) + 1}. If only one can be open, add --num-envs 1.")
+            error.add_note(
+                f"This happened while making environment {len(self._envs) + 1}. If only one can be open, add "
+                "--num-envs 1."
+            )
             self.close()
             raise
         if len({id(core_of(env)) for env in self._envs}) < len(subenvs):
@@ -59,7 +62,7 @@ class SyncBackend(Backend):
         fields, final, infos, reset_infos = [], [], [], []
         for i, k in enumerate(range(len(actions)) if rows is None else rows.tolist()):
             obs, reward, terminated, truncated, info = self._envs[k].step(actions[i])
-            rewards[i : i + 1] = reward  # the slice also takes an array of one
+            rewards[i : i + 1] = reward  # a slice also accepts an array of size 1
             terminations[i], truncations[i] = bool(terminated), bool(truncated)
             final.append(self._readers[k](obs, info, terminated, truncated))
             infos.append(snapshot(info))

@@ -1,4 +1,4 @@
-"""The vector interface that scripts see, whatever the backend. It checks each step, and counts it in `stats`."""
+"""The vector environment that scripts see, whatever the backend. It validates each step, and records it in `stats`."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -20,31 +20,31 @@ from solorl.masks import MaskReader
 from solorl.records import Fields, Transition, by_path, map_fields
 from solorl.system import Signals
 
-# Of the message about a value that is not finite, by its source. The field's name goes in.
+# Phrases for the error about a non-finite value, by its source. {} is the field's name.
 SUBJECTS = {"policy": "the policy's {} for", "step": "the {} from", "reset": "the first {} from"}
 
 
 @dataclass
 class Step:
-    """What one action in each environment led to. Every row is a real transition."""
+    """The result of one action in each environment. Every row is a real transition, never an autoreset step."""
 
     obs: Tensor
-    """The observation to act on next: a new episode's first, where one has just ended."""
+    """The observation to act on next. Where an episode has just ended, it is the first of the new episode."""
     reached_obs: Tensor
-    """The observation that the action really led to: gymnasium's final_obs where an episode ended, else `obs`."""
+    """The observation that the action led to: gymnasium's final_obs where an episode ended, and `obs` elsewhere."""
     reward: Tensor
     terminated: Tensor
     truncated: Tensor
     info: Sequence[Info]
-    """What each environment said of this transition."""
+    """Each environment's info for this step."""
     reset_info: Sequence[Info | None]
-    """What its reset said, where `obs` starts a new episode."""
+    """Each environment's reset info where `obs` starts a new episode, and None elsewhere."""
     acted_mask: Tensor | None = None
-    """The mask before the action. `Envs` sets acted_ and reached_ for each field beside the observation."""
+    """The mask before the action. `Envs` sets acted_NAME and reached_NAME for every field but the observation."""
     reached_mask: Tensor | None = None
 
     def transition(self, obs: Tensor, action: Tensor, **more: Any) -> Transition:
-        """The record to learn from, given the observation and the action that this step came from."""
+        """Build the `Transition`, given the observation and action that led to this step. `more` adds fields."""
         done, masks = (self.terminated, self.truncated), (self.acted_mask, self.reached_mask)
         record = Transition(obs, action, self.reward, self.reached_obs, *done, *masks)
         vars(record).update(more)
@@ -52,14 +52,15 @@ class Step:
 
 
 class Envs:
-    """Environments that take and give tensors on the training device, one row each, and reset themselves.
+    """A vector environment that resets automatically. It takes and returns tensors on the training device.
 
-    A script gets them as `run.envs`, and can read `spaces` and `num_envs`. `scores.take()` gives each environment's
-    mean raw return since the last call, once all of them have finished an episode.
+    A script gets it as `run.envs`, and can read `spaces` and `num_envs`. Every tensor has one row per environment.
+    `scores.take()` returns each environment's mean raw return since the last result, or None until all of them have
+    finished an episode.
     """
 
     reset_info: Sequence[Info] = ()
-    """What the latest call of `reset` said."""
+    """Each environment's info from the latest call of `reset`."""
     clips_rewards = False
     stats_type: Any = EpisodeStatistics
 
@@ -69,30 +70,30 @@ class Envs:
         self.has_masks, self.has_time_limit = example.masks == "given", example.has_time_limit
         self.stats, self.scores = stats, stats.scores
         self.latest: Fields = {"obs": example.spaces.blank_obs(self.num_envs)}  # the backend's fields, in NumPy
-        self.fields: dict[str, Tensor] = {}  # those but "obs", as tensors
-        self.failure: Exception | None = None  # what a step has raised
+        self.fields: dict[str, Tensor] = {}  # the same as tensors, without "obs"
+        self.failure: Exception | None = None  # the exception that a step raised, if any
         self._backend, self._signals, self._schema = backend, signals, example.schema
         self._masks = MaskReader(example.schema, self.spaces.action_choices, None)
-        # gymnasium's own tasks check an action's range, and with a single one that would be a fair share of a step.
+        # gymnasium's own tasks check the action's range. With one environment, a second check is a noticeable cost.
         checks_itself = type(example.env.unwrapped).__module__.startswith("gymnasium.") and request.args.num_envs == 1
         self._choices = np.array(() if checks_itself else self.spaces.action_choices, np.uint64)
-        upload = partial(to_remembering_tensor, device=device)  # a replay of frames wants each step back
+        upload = partial(to_remembering_tensor, device=device)  # a frame replay reads each step back to the CPU
         self._to_tensor: Any = torch.from_numpy if device.type == "cpu" else upload
         self._sent: Callable[[], StepResult] | None = None
         self._is_closed = False
 
     @property
     def mask(self) -> Tensor | None:
-        """The choices that the latest observations allow, if the environment gives masks."""
+        """The action mask for the latest observations, or None if the environment provides no masks."""
         return self.fields.get("mask")
 
     @property
     def longest_episode(self) -> int:
-        """The steps of the run's longest finished episode, or 0."""
+        """The length of the run's longest finished episode, or 0 if none has finished."""
         return self.stats.longest_episode
 
     def reset(self) -> Tensor:
-        """Start a new episode everywhere. Returns [num_envs, *obs_shape]."""
+        """Start a new episode in every environment, and return the observations as [num_envs, *obs_shape]."""
         self._require_idle()
         with self._signals.saves_if_hung:
             self.latest, self.reset_info = self._backend.reset()
@@ -102,37 +103,37 @@ class Envs:
         return self.fields.pop("obs")
 
     def step(self, action: Tensor) -> Step:
-        """Take [num_envs, action_size], as `Spaces` describes it."""
+        """Step every environment. `action` is [num_envs, action_size], in the form that `Spaces` describes."""
         return self._as_step(self.step_rows(to_array(action)))
 
     def send(self, action: Tensor) -> None:
-        """Begin a step, which `receive` ends. Environments outside this thread take it while the script goes on."""
+        """Start a step, which `receive` finishes. A backend that simulates outside this thread runs it meanwhile."""
         self._sent = self._backend.send(self._to_env_actions(to_array(action)))
         self.stats.mark_sent()
 
     def receive(self) -> Step:
-        """The step that `send` began. It counts from now."""
+        """Wait for the step that `send` started, and return it. Only now does it count towards the budget."""
         return self._as_step(self._run_step(self._take_sent(), None))
 
     def call(self, name: str, *args: Any, **kwargs: Any) -> list[Any]:
-        """Each environment's result of the method `name`, or its value of that attribute."""
+        """Call the method `name` on each environment, or read that attribute, and return the results."""
         return self.apply(partial(get_attr, name, args, kwargs))
 
     def set_attr(self, name: str, value: Any) -> None:
-        """Set an attribute that every environment has."""
+        """Set an existing attribute on every environment."""
         self.apply(partial(set_attr, name, value))
 
     def apply(self, function: Callable[[Any], Any]) -> list[Any]:
-        """The result of `function` for each environment, in the process that has it."""
+        """Call `function(env)` on each environment, in the process that holds it, and return the results."""
         self._require_idle()
         if (results := self._backend.apply(function)) is None:
-            raise UserError("This backend has no Python environments to reach. Give solorl.Script calls_envs=True.")
+            raise UserError("This backend has no Python environments to call. Set calls_envs=True in solorl.Script.")
         return results
 
-    # The rest is for solorl itself.
+    # The methods below are internal to solorl.
 
     def step_rows(self, actions: np.ndarray, rows: np.ndarray | None = None) -> StepResult:
-        """Step in NumPy, for populations: only the environments numbered in `rows`. The caller updates `latest`."""
+        """Step only the environments in `rows`, with NumPy arrays. For populations; the caller updates `latest`."""
         return self._run_step(partial(self._backend.step, self._to_env_actions(actions, rows), rows), rows)
 
     @property
@@ -154,7 +155,7 @@ class Envs:
         return get_result
 
     def _to_env_actions(self, actions: np.ndarray, rows: np.ndarray | None = None) -> np.ndarray:
-        """The policy's actions, checked and in the environment's own form."""
+        """Validate the policy's actions, and convert them to the environment's form."""
         self._require_idle()
         self._require_finite({"action": actions}, "policy", rows)
         if len(self._choices):
@@ -174,7 +175,7 @@ class Envs:
         return outcome
 
     def _wait_for(self, get_result: Callable[[], Any]) -> Any:
-        """The script's state is consistent meanwhile, so a signal or a failure may save and stop the run here."""
+        """Wait for the backend. The script's state is consistent here, so a signal or a failure may save the run."""
         self._signals.check()
         try:
             with self._signals.saves_if_hung:
@@ -194,18 +195,21 @@ class Envs:
         return step
 
     def _reward_and_done(self, outcome: StepResult) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Those to learn from, which an adapter may change. The statistics have had the raw ones."""
+        """The reward and flags to learn from, which an adapter may change. The statistics get the raw ones."""
         return outcome.reward, outcome.terminated, outcome.truncated
 
     def _require_idle(self) -> None:
         if self._sent:
-            raise RuntimeError("A step is under way. Call envs.receive before anything else on the environments.")
+            raise RuntimeError("A step is under way. Call envs.receive before any other use of the environments.")
 
     def _require_in_range(self, actions: np.ndarray) -> None:
-        """Many environments would take -1 for their last choice."""
+        """Check discrete actions, since many environments would silently treat -1 as their last choice."""
         chosen = actions.reshape(len(actions), -1)[:, : len(self.spaces.action_choices)]
         if (chosen.astype(np.int64, copy=False).view(np.uint64) >= self._choices).any():  # unsigned, -1 is huge
-            raise UserError(f"The script chose {chosen.tolist()}, outside {self.spaces.action_layout} counted from 0.")
+            raise UserError(
+                f"The script chose the actions {chosen.tolist()}, which are not valid zero-based indices for "
+                f"{self.spaces.action_layout}."
+            )
 
     def _require_allowed(self, actions: np.ndarray, masks: np.ndarray) -> None:
         self._masks.require_allowed(actions, masks)
@@ -214,7 +218,7 @@ class Envs:
         for name, x in fields.items():
             if type(x) is dict:
                 self._require_finite(by_path({name: x}), source, rows)
-            # The sum of squares is the quickest way to see that all is well.
+            # A finite sum of squares is the fastest proof that all entries are finite.
             elif x.dtype.kind == "f" and not math.isfinite(np.vdot(x, x)) and not np.isfinite(x).all():
                 row, *entry = where = tuple(np.argwhere(~np.isfinite(x))[0].tolist())
                 found = f"{x[where]} in entry {self._name_of(entry)}" if entry else x[where]

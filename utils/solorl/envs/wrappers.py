@@ -1,4 +1,4 @@
-"""The wrappers around every environment, the user's own, and reaching an attribute through them."""
+"""solorl's own wrappers, the loading of --env-wrapper, and attribute access through wrappers."""
 
 import inspect
 import json
@@ -22,16 +22,16 @@ OLD_API = (
     "and step(action) must return (obs, reward, terminated, truncated, info)."
 )
 REFUSED = {
-    gym.wrappers.NormalizeObservation: "no model could hold its running statistics. The scripts have --norm-obs.",
-    gym.wrappers.NormalizeReward: "no checkpoint could hold its running statistics, and scores would be scaled too.",
-    gym.wrappers.Autoreset: "it adds a step that is no transition. Every backend resets by itself.",
+    gym.wrappers.NormalizeObservation: "the model could not store its running statistics. Use --norm-obs instead.",
+    gym.wrappers.NormalizeReward: "a checkpoint could not store its running statistics, and scores would be scaled.",
+    gym.wrappers.Autoreset: "its reset step is not a real transition, and every backend resets by itself.",
 }
 Wrapper = tuple[Callable[..., Any], dict[str, Any]]
 MISSING = object()
 
 
 class CostInInfo(gym.Wrapper):
-    """Takes Safety-Gymnasium's step too, whose third of six values is a cost, and moves that into the info."""
+    """Accepts Safety-Gymnasium's six-value step, and moves its third value, the cost, into the info."""
 
     def step(self, action: Any) -> tuple[Any, SupportsFloat, bool, bool, dict]:
         result: Any = self.env.step(action)
@@ -42,7 +42,7 @@ class CostInInfo(gym.Wrapper):
 
 
 def taking_six_values(env: gym.Env) -> gym.Env:
-    """gymnasium's TimeLimit unpacks five, so the conversion goes beneath it."""
+    """Insert `CostInInfo` beneath each TimeLimit, which can only unpack five values."""
     for layer in _layers(env):
         if type(layer) is gym.wrappers.TimeLimit:
             layer.env = CostInInfo(layer.env)
@@ -50,9 +50,9 @@ def taking_six_values(env: gym.Env) -> gym.Env:
 
 
 class Guard(CostInInfo):
-    """Refuses the old gym API. Passes a seed on to the spaces too, which environments sample for random starts.
+    """Rejects the old gym API, and seeds the spaces on reset, as environments may sample initial states from them.
 
-    The outermost one holds the `schema` by which the environment is read.
+    The outermost Guard holds the environment's `schema`.
     """
 
     def __init__(self, env: gym.Env, schema: Schema | None = None) -> None:
@@ -87,17 +87,17 @@ class Guard(CostInInfo):
             ):
                 raise UserError(OLD_API) from error
             raise
-        if self.solorl_schema:  # further in, a wrapper may yet turn several objectives into one reward
+        if self.solorl_schema:  # only the outermost checks, as a wrapper may combine a vector reward
             require_one_reward(reward)
         return obs, reward, terminated, truncated, info
 
     def close(self) -> None:
-        with suppress(SystemExit):  # a game's close() often ends in sys.exit(), and means no more than itself
+        with suppress(SystemExit):  # a game's close() often calls sys.exit(), which must not end the run
             self.env.close()
 
 
 def _layers(env: Any) -> Iterator[Any]:
-    """From the outermost wrapper inwards, through a team's adapter and PettingZoo's wrappers too."""
+    """Iterate from the outermost wrapper inwards, including a team's adapter and PettingZoo's wrappers."""
     while env is not None:
         yield env
         env = vars(env).get("env", vars(env).get("aec_env"))
@@ -108,13 +108,13 @@ def require_one_reward(reward: Any) -> None:
         return
     if isinstance(reward, dict | str | None) or np.size(reward) != 1:
         raise UserError(
-            f"The environment's reward is {reward!r}, where one number belongs. To weigh several objectives, return "
+            f"The environment's reward is {reward!r}, but it must be one number. To combine several objectives, return "
             "their weighted sum from step, or from a gymnasium.RewardWrapper that you name in --env-wrapper."
         )
 
 
 class NarrowActions(gym.Wrapper):
-    """Declares bounds that lie within the environment's own. Actions keep their units."""
+    """Narrows the declared action bounds for --action-bounds. Actions are not rescaled."""
 
     def __init__(self, env: gym.Env, low: float, high: float) -> None:
         super().__init__(env)
@@ -123,36 +123,36 @@ class NarrowActions(gym.Wrapper):
         self.declared_space = space
         lows, highs = (x.astype(space.dtype) for x in (np.maximum(space.low, low), np.minimum(space.high, high)))
         if (lows >= highs)[space.low < space.high].any():
-            raise UserError(f"--action-bounds {low:g} {high:g} leaves nothing of a dimension of {space}.")
+            raise UserError(f"--action-bounds {low:g} {high:g} leaves nothing of one dimension of {space}. Widen them.")
         self.action_space = gym.spaces.Box(
             np.minimum(lows, space.high), np.maximum(highs, space.low), dtype=space.dtype
         )
 
 
 class KeptOpen(gym.Wrapper):
-    """An environment that was given as an object is its owner's to close."""
+    """Ignores `close`, because a user who passes an environment object closes it themselves."""
 
     def close(self) -> None:
         pass
 
 
 def core_of(env: Any) -> Any:
-    """The user's own object, inside a team's adapter too."""
+    """The user's unwrapped environment, also when it is inside a team's adapter."""
     return getattr(env.unwrapped, "solorl_core", env.unwrapped)
 
 
 def refuse_misleading(env: gym.Env) -> None:
-    """Wherever they came from: the flag, a factory or the registration."""
+    """Reject the wrappers in REFUSED, whether they came from the flag, a factory or the registration."""
     while isinstance(env, gym.Wrapper):
         for kind, reason in REFUSED.items():
             is_frozen = not getattr(env, "update_running_mean", True)
             if isinstance(env, kind) and not is_frozen:
-                raise UserError(f"Take {kind.__name__} off the environment: {reason}")
+                raise UserError(f"Remove {kind.__name__} from the environment: {reason}")
         env = env.env
 
 
 def own_time_limit(env: gym.Env) -> int | None:
-    """The shortest among its wrappers, where a function or an object may have brought one along."""
+    """The shortest TimeLimit among the wrappers, such as one added by the user's factory, or None."""
     limits = []
     while isinstance(env, gym.Wrapper):
         limits += [env._max_episode_steps] if isinstance(env, gym.wrappers.TimeLimit) else []
@@ -223,9 +223,9 @@ def set_attr(name: str, value: Any, env: Any) -> None:
 
 
 def _owner(env: Any, name: str) -> Any:
-    """Some wrappers pass reading on to what they wrap, but not writing, so `hasattr` would stop too soon.
+    """The layer that defines the attribute. Some wrappers forward reads but not writes, so `hasattr` stops too soon.
 
-    gymnasium's `get_wrapper_attr` would also stop at a team's adapter, and PettingZoo's wrappers have none.
+    gymnasium's `get_wrapper_attr` would also stop at a team's adapter, and PettingZoo's wrappers lack it.
     """
     for layer in _layers(env):
         if inspect.getattr_static(layer, name, MISSING) is not MISSING:

@@ -1,1 +1,1 @@
-"""What scripts build their networks and updates from."""
+"""Building blocks for scripts' networks and updates."""

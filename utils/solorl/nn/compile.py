@@ -1,4 +1,4 @@
-"""Compiling an update, with no change to its script."""
+"""Compiles an update function with torch.compile, without changes to the script."""
 
 from collections.abc import Callable
 from typing import Any
@@ -11,20 +11,20 @@ from solorl.errors import note
 from solorl.nn.optim import Optimizer
 
 TOO_MANY_VARIANTS = (
-    "an update has been compiled {} times over, and runs uncompiled from here on. It depends on a Python number or a "
+    "an update has been compiled {} times, and runs uncompiled from here on. It depends on a Python number or a "
     "shape that keeps changing. Pass numbers as tensors; TORCH_LOGS=recompiles shows which."
 )
-# With torch's own generator, compiling changes only the rounding. Its guards have checked the sizes already.
-# tanh is quicker when written with exp.
+# With torch's own generator, compiling changes only the rounding. The guards have checked the sizes already, and tanh
+# is faster when written with exp.
 CPU_OPTIONS: dict[str, Any] = {"fallback_random": True, "size_asserts": False, "cpp.use_decompose_tanh": True}
 
 
 def compile_update(
     update: Callable[..., Any], device: torch.device, kept: dict[str, Any], gave_up: Callable[[], None] | None = None
 ) -> Callable[..., Any]:
-    """One graph for the loss, its gradient and the step. `kept` is all that the step may change in place.
+    """Compile the loss, its gradient and the optimiser step as one graph. `kept` is all that may change in place.
 
-    With `gave_up`, an update that cannot be compiled whole calls that, and runs as it is.
+    If `gave_up` is given and the update does not compile as one graph, it is called and the update runs uncompiled.
     """
     from torch._dynamo import config
     from torch._dynamo.exc import FailOnRecompileLimitHit, TorchDynamoException
@@ -34,20 +34,20 @@ def compile_update(
             gave_up()
         return update
 
-    # A backward pass that is compiled apart can read running statistics that the forward pass has since overwritten.
+    # A separately compiled backward pass can read running statistics that the forward pass has since overwritten.
     config.trace_autograd_ops = True
 
     groups = [group for part in kept.values() for group in getattr(part, "param_groups", ())]
     for group in groups:
         group.setdefault("initial_lr", float(group["lr"]))
-        # A number would be baked in. A tensor stays the same one, which an update compiled earlier may hold.
+        # A float would be baked into the graph. An existing tensor is reused, as an earlier graph may refer to it.
         group["lr"] = torch.as_tensor(group["lr"], dtype=torch.float32, device=group["params"][0].device)
 
     def detached(*args: Any, **kwargs: Any) -> Any:
-        # A result that still asked for a gradient would split the graph.
+        # A result that requires a gradient would split the graph.
         return tree_map_only(Tensor, Tensor.detach, update(*args, **kwargs))
 
-    # torch counts variants by code object, so all updates of all runs in this process would share one allowance.
+    # torch counts recompiles per code object, so without a copy all updates in this process would share one limit.
     detached.__code__ = detached.__code__.replace()
     if device.type == "cuda":
         current = captured(detached, kept)
@@ -67,7 +67,7 @@ def compile_update(
             return result
         except FailOnRecompileLimitHit:
             note(f"Warning: {TOO_MANY_VARIANTS.format(config.recompile_limit)}")
-        except TorchDynamoException:  # a whole graph fails before any of it has run
+        except TorchDynamoException:  # with fullgraph, it fails before any of the update has run
             if not gave_up:
                 raise
             gave_up()
@@ -78,10 +78,10 @@ def compile_update(
 
 
 def captured(update: Callable[..., Any], kept: dict[str, Any]) -> Callable[..., Any]:
-    """The compiler does the capture. Unlike a bare CUDA graph, it notices when a Python value in `update` changes."""
+    """Capture a CUDA graph through torch.compile, which unlike a bare graph notices when a Python value changes."""
     from torch._dynamo import mark_static_address
 
-    # It captures only if all that changes in place is known to stay at its address, as modules' tensors are.
+    # Capture needs every tensor that changes in place to have a static address, as modules' tensors do.
     states = [part.state_dict() if isinstance(part, torch.optim.Optimizer) else part for part in kept.values()]
     rates = [group["lr"] for part in kept.values() for group in getattr(part, "param_groups", ())]
     for tensor in tree_leaves([states, rates]):

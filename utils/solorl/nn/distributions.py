@@ -1,4 +1,4 @@
-"""From a network's outputs to an action within its bounds."""
+"""Turns a network's outputs into actions within the environment's bounds."""
 
 import math
 from collections.abc import Callable
@@ -12,9 +12,10 @@ from solorl.spaces import UNBOUNDED, Spaces
 
 
 class ActionScaler(nn.Module):
-    """Maps [-1, 1] onto each dimension's own bounds and clips to them.
+    """Maps [-1, 1] onto each action dimension's bounds, and clips to them.
 
-    A dimension that is open on a side is only clipped, or refused under `require_bounds`.
+    A dimension with an infinite bound is not scaled: 0 maps to the allowed value nearest 0, and the result is clipped.
+    With `require_bounds`, such a dimension is an error.
     """
 
     low: Tensor
@@ -31,7 +32,7 @@ class ActionScaler(nn.Module):
             i = int(bounded.int().argmin())
             raise UserError(
                 f"Action dimension {i} runs from {low[i]:g} to {high[i]:g}. This script spreads its actions and its "
-                "noise between the bounds, so it needs real ones. Put them in action_space, or use PPO."
+                "noise between the bounds, so they must be finite. Set them in action_space, or use PPO."
             )
         self.register_buffer("low", low)
         self.register_buffer("high", high)
@@ -45,8 +46,8 @@ class ActionScaler(nn.Module):
 class ActionDistribution(nn.Module):
     """A categorical distribution for each discrete part of an action, and a Gaussian for its continuous dimensions.
 
-    It takes `size` outputs: the parts' logits side by side, and then the mean in units where the bounds are -1 and 1.
-    The standard deviation is a parameter, with a row for each of `members` if that is given.
+    It takes `size` network outputs: the logits of each part, followed by the mean, in units where the bounds are -1 and
+    1. The log standard deviation is a parameter, with one row per population member if `members` is given.
     """
 
     def __init__(self, spaces: Spaces, init_log_std: float = 0.0, members: int | None = None) -> None:
@@ -63,7 +64,7 @@ class ActionDistribution(nn.Module):
             )
 
     def draw(self, outputs: Tensor, mask: Tensor | None = None, stochastic: bool = False) -> Tensor:
-        """The likeliest action unless `stochastic`. Pass it through `to_bounds` on its way to the environment."""
+        """Return the most likely action, or a sample if `stochastic`. Apply `to_bounds` to it before `envs.step`."""
         if not self._dimensions:
             return self._choose(outputs, mask, stochastic)
         logits, mean = self._split(outputs)
@@ -73,7 +74,7 @@ class ActionDistribution(nn.Module):
     def log_prob_and_entropy(
         self, outputs: Tensor, action: Tensor, mask: Tensor | None = None
     ) -> tuple[Tensor, Tensor]:
-        """Each is summed over the action's parts and dimensions."""
+        """The action's log-probability and the entropy, each summed over the action's parts and dimensions."""
         if not self._dimensions:
             return self._categorical(outputs, action, mask)
         (logits, mean), (chosen, drawn) = self._split(outputs), self._split(action)
@@ -88,7 +89,7 @@ class ActionDistribution(nn.Module):
     def kl(
         self, outputs: Tensor, other: "ActionDistribution", other_outputs: Tensor, mask: Tensor | None = None
     ) -> Tensor:
-        """KL(self || other), each at its own outputs, summed over the action's parts and dimensions."""
+        """KL(self || other), from `outputs` and `other_outputs`, summed over the action's parts and dimensions."""
         kl = torch.zeros_like(outputs[..., 0])
         if self.choices:
             log_p, log_q = (
@@ -102,11 +103,11 @@ class ActionDistribution(nn.Module):
         return kl
 
     def _split(self, row: Tensor) -> tuple[Tensor, Tensor]:
-        """Its discrete entries, and its continuous ones."""
+        """Split a row into its discrete and continuous entries."""
         return (row[..., : -self._dimensions], row[..., -self._dimensions :]) if self.choices else (row, row)
 
     def _choose(self, logits: Tensor, mask: Tensor | None, stochastic: bool) -> Tensor:
-        if stochastic:  # the largest logit after Gumbel noise is a draw from the softmax
+        if stochastic:  # the Gumbel-max trick, which samples from the softmax
             logits = logits - torch.empty_like(logits).exponential_().clamp_(min=1e-30).log_()  # MPS can draw 0
         return self._each_part(partial(torch.argmax, keepdim=True), logits, mask)
 
@@ -119,7 +120,7 @@ class ActionDistribution(nn.Module):
         """Apply `function` to the logits of each part, and put the results side by side."""
         if mask is not None:
             logits = logits.masked_fill(~mask, -1e30)  # with -inf, the entropy's 0 log 0 would be NaN
-        if len(self.choices) == 1:  # the usual case, spared the split and the join
+        if len(self.choices) == 1:  # fast path for the usual case
             return function(logits, dim=-1)
         return torch.cat([function(part, dim=-1) for part in logits.split(self.choices, -1)], -1)
 
@@ -129,7 +130,7 @@ def _unchanged(action: Tensor) -> Tensor:
 
 
 def any_allowed(mask: Tensor) -> Tensor:
-    """A uniform draw among the choices that each row allows, as [..., 1]. On MPS, `multinomial` can take another."""
-    # The same random numbers as `multinomial` takes, so that a stored run resumes as it would have.
+    """Sample uniformly among each row's allowed actions, as [..., 1]. On MPS, `multinomial` can pick a masked one."""
+    # This uses the same random numbers as `multinomial`, so that stored runs resume unchanged.
     waits = torch.empty(mask.shape, device=mask.device).exponential_()
     return (mask / waits.clamp_(min=1e-30)).argmax(-1, keepdim=True)

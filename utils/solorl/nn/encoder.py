@@ -1,4 +1,4 @@
-"""From observations with any images, sets, graphs and vectors in them to one row of features."""
+"""Encodes an observation's images, sets, graphs and vectors into one feature vector."""
 
 import math
 from collections.abc import Callable
@@ -12,16 +12,17 @@ from solorl.nn.sets import SetEncoder
 from solorl.schema import image_shape
 from solorl.spaces import VECTOR, Spaces
 
-GAIN = 0.25  # at full size, so many features drown a few dials, and a new critic's errors drown rare rewards
-PIXELS_IN_CACHE = 2**20  # a whole rollout at once would spend more on fresh memory than on arithmetic
+GAIN = 0.25  # unscaled, these features swamp a short vector, and a new critic's errors swamp rare rewards
+PIXELS_IN_CACHE = 2**20  # a whole rollout at once would spend more time allocating than computing
 
 
 class Encoder(nn.Module):
-    """Takes what `ObsNormalizer` gives, and returns [..., size]: each image's `features`, those of each set and graph,
-    and then the vector.
+    """Encodes the output of `ObsNormalizer` as [..., size].
 
-    `image_network` replaces the convolutions. Given an image's channels, height and width, and then `features`, it
-    returns a module that takes a batch of those images.
+    The result holds `features` values for each image, then the features of each set and graph, and then the vector.
+
+    `image_network(channels, height, width, features)` replaces the default convolutions. It returns a module that takes
+    a batch of those images.
     """
 
     def __init__(
@@ -44,7 +45,7 @@ class Encoder(nn.Module):
         self.size = spaces.obs_size + features * len(self.networks) + SetEncoder.size * len(self.sets)
 
     def __call__(self, x: Any) -> Tensor:
-        # A module's call is slow beside a small network's work.
+        # Skip nn.Module's call overhead, which is large next to a small network's work.
         return super().__call__(x) if self._names or self._tables else x
 
     def forward(self, x: Any) -> Tensor:
@@ -71,14 +72,14 @@ class ImageEncoder(nn.Module):
 
 
 class _Flatten(nn.Module):
-    """With the channels last, as they lie in memory."""
+    """Flattens with the channels last, which is their order in memory."""
 
     def forward(self, x: Tensor) -> Tensor:
         return x.permute(0, 2, 3, 1).flatten(1)
 
 
 def _convolutions(channels: int, height: int, width: int, features: int, layer_norm: bool) -> nn.Sequential:
-    """The layers of Mnih et al., 2015, where they fit, and else two small ones."""
+    """The CNN of Mnih et al., 2015, or two small convolutions for an image with a side under 36 pixels."""
     layers: list[nn.Conv2d]
     if (side := min(height, width)) >= 36:
         layers = [nn.Conv2d(channels, 32, 8, stride=4), nn.Conv2d(32, 64, 4, stride=2), nn.Conv2d(64, 64, 3)]

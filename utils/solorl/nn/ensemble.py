@@ -1,6 +1,7 @@
-"""Running several networks of one design as one, which changes their speed and not their maths.
+"""Runs several networks of the same architecture as one batched network. It is faster and computes the same.
 
-A stacked layer maps [k, batch, inputs] to [k, batch, outputs] through its first k members. [batch, inputs] goes to all.
+A stacked layer maps [k, batch, inputs] to [k, batch, outputs] using its first k members. An input of [batch, inputs]
+goes to every member.
 """
 
 import copy
@@ -14,14 +15,17 @@ from solorl.errors import UserError
 
 
 def stacked(networks: Sequence[nn.Sequential]) -> nn.Sequential:
-    """One network whose members start with the weights that `networks` have now. So initialise those first."""
+    """Combine `networks` into one batched network. Their current weights are copied, so initialise them first.
+
+    It maps [batch, inputs] or [member, batch, inputs] to [member, batch, outputs].
+    """
     return nn.Sequential(*map(_stacked_layer, zip(*networks, strict=True)))
 
 
 def _stacked_layer(layers: Sequence[Any]) -> nn.Module:
     first, kind = layers[0], type(layers[0])
     if any(repr(layer) != repr(first) or layer._forward_pre_hooks or layer._forward_hooks for layer in layers):
-        raise UserError(f"stacked needs networks of one design, with no hooks, but they have {list(layers)}.")
+        raise UserError(f"stacked needs networks with the same architecture and no hooks, but got {list(layers)}.")
     if not all(weights.requires_grad for weights in first.parameters()):
         return _EachInTurn(layers)
     if kind is nn.Sequential:
@@ -37,9 +41,9 @@ def _stacked_layer(layers: Sequence[Any]) -> nn.Module:
 
 
 class StackedLinear(nn.Module):
-    """`count` independent `nn.Linear` layers as one batched product: new ones, or the given `layers`.
+    """`count` independent `nn.Linear` layers as one batched matrix product. They are new, or copied from `layers`.
 
-    `weight` is [count, inputs, outputs], which torch's initialisers misread. Initialise the `layers` instead.
+    `weight` is [count, inputs, outputs], so torch's initialisers get its fan-in wrong. Initialise `layers` instead.
     """
 
     def __init__(self, count: int, inputs: int, outputs: int, layers: Sequence[nn.Linear] = ()) -> None:
@@ -47,7 +51,7 @@ class StackedLinear(nn.Module):
         self.in_features, self.out_features = inputs, outputs
         layers = layers or [nn.Linear(inputs, outputs) for _ in range(count)]
         weight = torch.stack([layer.weight for layer in layers]).mT
-        # Laid out as its gradient will be, except that one output's product is far quicker transposed.
+        # Match the gradient's memory layout, except with one output, where the transposed product is much faster.
         self.weight = nn.Parameter(weight if outputs == 1 else weight.contiguous())
         self.bias = nn.Parameter(torch.stack([layer.bias for layer in layers])[:, None])
 
@@ -56,7 +60,7 @@ class StackedLinear(nn.Module):
         return torch.baddbmm(bias, x, weight)
 
     def operands(self, x: Tensor) -> tuple[Tensor, Tensor, Tensor]:
-        """The input, weight and bias, each with a row for every member that takes part."""
+        """The input, weight and bias for the batched product, each with one row per member in use."""
         weight: Tensor = self.weight
         bias: Tensor = self.bias
         count = weight.shape[0]
@@ -81,7 +85,7 @@ class _StackedLayerNorm(nn.Module):
 
 
 class _EachInTurn(nn.Module):
-    """Any other layer. Its tensors are stacked too, so that the first axis of every one is the members."""
+    """The fallback for other layers: a loop over the members. Its tensors are stacked by member like the rest."""
 
     def __init__(self, layers: Sequence[nn.Module]) -> None:
         super().__init__()

@@ -11,14 +11,15 @@ from solorl.schema import image_shape
 from solorl.spaces import VECTOR, Field, Spaces
 
 LIMIT = 10.0  # in standard deviations; keeps one outlier from wrecking an update
-FRESH_COUNT = 10_000  # samples; few enough that statistics taken from one batch soon move on
-PIXELS_ENOUGH = 2**17  # in one update of an image's statistics
+FRESH_COUNT = 10_000  # samples; few enough that statistics taken from one batch soon adapt
+PIXELS_ENOUGH = 2**17  # pixels to sample for one update of an image's statistics
 
 
 class Normalizer(nn.Module):
-    """Standardises, and clips to +-10. The statistics change in `update` only, and are in the state dict.
+    """Standardises with running statistics, and clips to +-10. Only `update` changes them, and they are saved.
 
-    It takes float32 or float64, and gives float32. An entry of a vector reads as 0 until `update` has seen it vary.
+    It takes float32 or float64, and returns float32. After the first `update`, a vector entry that has never varied is
+    normalised to 0.
     """
 
     def __init__(self, *shape: int, enabled: bool = True) -> None:
@@ -39,7 +40,7 @@ class Normalizer(nn.Module):
         return ((x - self.mean) / self.std).clamp(-LIMIT, LIMIT) if self.enabled else x
 
     def update(self, x: Tensor) -> None:
-        """Add samples, which may have any leading axes (the pairwise update of Chan et al., 1979)."""
+        """Add samples with any leading axes to the statistics, using the pairwise update of Chan et al., 1979."""
         if not (self.enabled and x.numel()):
             return
         samples = x.detach().reshape(-1, *self.mean.shape).to(self.exact_mean.dtype)
@@ -57,13 +58,14 @@ class Normalizer(nn.Module):
         self.var.copy_(self.exact_var.lerp_(torch.addcmul(var, 1 - share, (mean - self.exact_mean).square()), share))
         self.mean.copy_(self.exact_mean.lerp_(mean, share))
         std, rounding = self.exact_var.sqrt(), self.exact_mean.abs() * torch.finfo(precision).eps
-        # A constant entry's weights are never trained, and the least change in it would count as many deviations.
+        # Map a constant entry to 0: its weights are untrained, and any change would be many standard deviations.
         self.std.copy_(torch.where(std > rounding, std, math.inf if self.std.ndim else rounding).clamp_(min=1e-30))
 
     def inherit(self, own: "Normalizer") -> None:
-        """These statistics came with another run's weights, in place of `own`. They stay only if they fit this run.
+        """After loading another run's statistics, keep only the entries that fit this run's data.
 
-        Each entry is judged by the data that `own` has seen, or else by that of the next update.
+        `own` is this normaliser from before the load. Entries are checked against the data that it has seen, or against
+        the next update's if it has seen none.
         """
         self._is_inherited = not own.count
         if own.count:
@@ -75,7 +77,7 @@ class Normalizer(nn.Module):
         return (var + (mean - self.exact_mean).square()).sqrt() > self.std * (LIMIT / 2)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        if fn(self.count).is_mps:  # it has no float64
+        if fn(self.count).is_mps:  # MPS has no float64
             self.exact_mean, self.exact_var = nn.Buffer(self.exact_mean.float()), nn.Buffer(self.exact_var.float())
         return super()._apply(fn, recurse)
 
@@ -85,7 +87,7 @@ def _precision(x: Tensor) -> torch.dtype:
 
 
 class ImageNormalizer(Normalizer):
-    """It starts by bringing the bounds to 0 and 1, and stays so unless enabled. The statistics are by channel."""
+    """Normalises images per channel. Before the first update, or if disabled, it scales the bounds to [0, 1]."""
 
     def __init__(self, field: Field, enabled: bool) -> None:
         channels, height, width = image_shape(field)
@@ -111,7 +113,7 @@ class ImageNormalizer(Normalizer):
             images = x.reshape(-1, *x.shape[-len(self._order) :])
             pixels = self._channels_last(images[:: max(1, min(len(images) // 4, x.numel() // PIXELS_ENOUGH))])
             super().update(pixels)
-            # A mostly blank image has a tiny deviation, under which all bright pixels would be clipped to one value.
+            # A mostly blank image has a tiny standard deviation, which would clip all bright pixels to one value.
             self.reach.copy_(self.reach.maximum((pixels - self.mean).abs_().amax((0, 1)).amax(0)))
             self.std.copy_(self.std.maximum(self.reach / LIMIT))
 
@@ -120,11 +122,11 @@ class TableNormalizer(Normalizer):
     """For a set, or a graph's nodes or edges. All rows share the statistics, and padding adds nothing to them."""
 
     def __init__(self, field: Field, enabled: bool) -> None:
-        self._kept = 3 if field.holds == "edges" else 1  # columns that are no features
+        self._kept = 3 if field.holds == "edges" else 1  # leading columns that are not features
         super().__init__(field.shape[1] - self._kept, enabled=enabled)
 
     def forward(self, x: Tensor) -> Tensor:
-        if x.is_cpu and not torch.compiler.is_compiling():  # so that spare room costs no time
+        if x.is_cpu and not torch.compiler.is_compiling():  # trim the padding, so that it costs no time
             used = (x[..., 0] > 0.5).reshape(-1, x.shape[-2]).any(0).nonzero()
             x = x[..., : int(used[-1]) + 1 if len(used) else 1, :]
         return torch.cat([x[..., : self._kept].float(), super().forward(x[..., self._kept :])], -1)
@@ -140,10 +142,10 @@ class TableNormalizer(Normalizer):
 
 
 class ObsNormalizer(Normalizer):
-    """A `Normalizer` for observations. It keeps fields' names, and gives images as [..., channel, height, width].
+    """A `Normalizer` for observations. It keeps the fields' names, and returns images as [..., channel, height, width].
 
-    Without `one_hots` it leaves Discrete and MultiDiscrete observations as they are. Standardised, a rare entry is 10,
-    which makes a new network sure of itself in each new state.
+    With `one_hots=False`, Discrete and MultiDiscrete observations are left unnormalised. Otherwise a rare one-hot entry
+    becomes 10, which makes an untrained network overconfident in each new state.
     """
 
     def __init__(self, spaces: Spaces, enabled: bool = True, one_hots: bool = True) -> None:
@@ -162,7 +164,7 @@ class ObsNormalizer(Normalizer):
         return scaled.get("", scaled | ({VECTOR: super().forward(x[VECTOR])} if VECTOR in fields else {}))
 
     def fit(self, batches: Iterable[Any]) -> None:
-        """Take the statistics of all the observations in fixed data."""
+        """Update the statistics with every batch of observations in a fixed dataset."""
         for batch in batches:
             self.update(batch)
 

@@ -1,4 +1,4 @@
-"""Optimisers, and one gradient step as one call."""
+"""Optimisers, and `minimize`, which takes one gradient step."""
 
 from collections.abc import Callable, Sequence
 from typing import Any
@@ -9,16 +9,16 @@ from torch import Tensor, nn
 from solorl.errors import UserError
 
 Average = Callable[[Sequence[Tensor]], Sequence[Tensor]]
-HAS_KERNEL = hasattr(torch, "_fused_adam_") and hasattr(torch, "_foreach_copy_")  # private, so they may go
+HAS_KERNEL = hasattr(torch, "_fused_adam_") and hasattr(torch, "_foreach_copy_")  # private, so torch may drop them
 
 
 def minimize(
     loss: Tensor, optimizer: torch.optim.Optimizer, max_grad_norm: float = 0.0, average: Average | None = None
 ) -> Tensor | None:
-    """Step down the gradient of `loss`, and leave it in `.grad`. Only the optimiser's own parameters get one.
+    """Take one optimiser step on `loss`. Only the optimiser's own parameters get a gradient, which stays in `.grad`.
 
-    Unless `max_grad_norm` is 0, the gradient is first shortened to that, and its length before is returned.
-    Under torchrun, `average=run.average` steps every process along the mean gradient.
+    Unless `max_grad_norm` is 0, the gradient is clipped to that norm, and its norm before clipping is returned. Under
+    torchrun, pass `average=run.average` to average the gradient over the processes.
     """
     if isinstance(optimizer, Optimizer):
         gradients = torch.autograd.grad(loss, optimizer.weights, materialize_grads=True)
@@ -26,7 +26,7 @@ def minimize(
     weights = [p for group in optimizer.param_groups for p in group["params"] if p.requires_grad]
     gradients = torch.autograd.grad(loss, weights, allow_unused=True, materialize_grads=average is not None)
     for p, gradient in zip(weights, average(gradients) if average else gradients, strict=True):
-        p.grad = None if gradient is None else torch.empty_like(p).copy_(gradient)  # laid out as fused kernels need
+        p.grad = None if gradient is None else torch.empty_like(p).copy_(gradient)  # fused kernels need the same layout
     norm = nn.utils.clip_grad_norm_(weights, max_grad_norm) if max_grad_norm else None
     optimizer.step()
     return norm
@@ -43,9 +43,9 @@ def _set_lr(group: dict[str, Any], lr: float) -> None:
 
 
 class Optimizer(torch.optim.Optimizer):
-    """A torch optimiser with one parameter group, which clips and steps in one go.
+    """A torch optimiser with one parameter group, which clips the gradient and steps in one call.
 
-    On small networks, the Python around torch's optimisers and `clip_grad_norm_` costs more than their arithmetic.
+    On small networks, the Python overhead of torch's optimisers and `clip_grad_norm_` exceeds their arithmetic.
     """
 
     def __init__(self, modules: Sequence[nn.Module], **defaults: Any) -> None:
@@ -57,10 +57,10 @@ class Optimizer(torch.optim.Optimizer):
         self._one = self._count.new_ones(())  # a Python number would be converted on every use
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
-        # torch's own imports its compiler, which would add seconds to every start.
+        # torch's version imports its compiler, which would add seconds to every start.
         if self.param_groups:
             raise UserError("solorl's optimisers have one parameter group. For more, use one from torch.optim.")
-        # torch's compiler takes an attribute named _group for one of its own.
+        # Not named _group, which torch's compiler would mistake for its own attribute.
         self._settings = self.defaults | param_group
         self.param_groups.append(self._settings)
 
@@ -71,7 +71,7 @@ class Optimizer(torch.optim.Optimizer):
         return loss
 
     def __getstate__(self) -> dict[str, Any]:
-        """torch's has its own attributes only. A scheduler's wrapper of `step` would move the original."""
+        """Keep all attributes, unlike torch, except a scheduler's `step` wrapper, which would step the original."""
         return {name: value for name, value in vars(self).items() if name != "step"}
 
     def descend(self, gradients: Sequence[Tensor], max_grad_norm: float) -> Tensor | None:
@@ -87,7 +87,10 @@ class Optimizer(torch.optim.Optimizer):
         return norm
 
     def after_step(self) -> None:
-        """For work that only some steps have, and so no graph can hold. Each compiled update ends by calling it."""
+        """A hook for work that only some steps do, which cannot be in a graph.
+
+        It runs after each compiled update too.
+        """
 
     def _clipped(self, gradients: Sequence[Tensor], limit: float) -> tuple[Sequence[Tensor], Tensor | None]:
         if not limit:
@@ -121,7 +124,7 @@ class Adam(Optimizer):
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         super().__setstate__(state)
-        self._make_gradient_buffer()  # pickling parts the views from their buffer
+        self._make_gradient_buffer()  # pickling detaches the views from their buffer
 
     def _make_gradient_buffer(self) -> None:
         sizes = [p.numel() for p in self.weights]
@@ -157,21 +160,21 @@ class Adam(Optimizer):
 
 
 def _can_fuse() -> bool:
-    """The compiler does better with plain operations, which it can merge."""
+    """Whether to use the fused kernel. The compiler does better with plain operations, which it fuses itself."""
     return HAS_KERNEL and not torch.compiler.is_compiling()
 
 
 def _laid_out_alike(gradient: Tensor, weights: Tensor) -> bool:
-    """A GPU's kernel wants equal strides even along an axis of length 1."""
+    """Whether the fused kernel accepts this gradient. On a GPU, strides must match even along an axis of length 1."""
     return gradient.stride() == weights.stride() or (
         gradient.is_cpu and gradient.is_contiguous() and weights.is_contiguous()
     )
 
 
 class RMSProp(Optimizer):
-    """The centred form of Graves, 2013, without momentum: each step is lr g / sqrt(running variance of g + eps).
+    """Centred RMSProp (Graves, 2013) without momentum: each step is lr g / sqrt(running variance of g + eps).
 
-    torch's own adds `eps` outside the root, so published values do not carry over to it.
+    `torch.optim.RMSprop` adds `eps` outside the square root, so published values of `eps` do not carry over to it.
     """
 
     def __init__(self, *modules: nn.Module, lr: float, decay: float, eps: float) -> None:
@@ -189,8 +192,8 @@ class RMSProp(Optimizer):
 class StackedAdam(Optimizer):
     """Adam for the stacked networks of a population.
 
-    Each member's gradient is clipped on its own, and has its own entry of `rates`, which may change in place.
-    A member whose rate is 0 sits the step out, and its moments stay as they are.
+    Each member's gradient is clipped separately. Its learning rate is its entry of `rates`, which you may change in
+    place. A member whose rate is 0 skips the step, and its moments do not change.
     """
 
     def __init__(self, *modules: nn.Module, rates: Tensor, eps: float = 1e-8) -> None:
@@ -202,7 +205,7 @@ class StackedAdam(Optimizer):
 
     @property
     def moments(self) -> list[Tensor]:
-        """The members' state, with a row for each."""
+        """The first moments, second moments and step counts, each with one row per member."""
         return [*self._means, *self._squares, self._steps]
 
     def _clipped(self, gradients: Sequence[Tensor], limit: float) -> tuple[Sequence[Tensor], Tensor | None]:

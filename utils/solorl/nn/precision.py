@@ -1,4 +1,4 @@
-"""--precision: quicker matrix products for wide networks in an update, with no change to their script."""
+"""--precision: faster matrix products for wide networks during updates, without changes to the script."""
 
 from collections.abc import Callable, Iterable
 from functools import partial
@@ -9,19 +9,19 @@ from torch import Tensor, nn
 
 from solorl.nn.ensemble import StackedLinear
 
-WIDE_SIDE, WIDE_WEIGHTS = 64, 128 * 128  # on less, converting costs more than the product saves
-MANY_INPUTS = 256  # of a first layer
+WIDE_SIDE, WIDE_WEIGHTS = 64, 128 * 128  # below these, conversion costs more than the product saves
+MANY_INPUTS = 256  # a first layer with fewer inputs stays in float32
 TAKE_BFLOAT16 = (nn.ReLU, nn.Flatten, nn.LayerNorm)  # any other layer gets float32
 Forwards = dict[nn.Module, Callable[[Tensor], Tensor]]
 
 
 def has_fast_bfloat16(device: torch.device) -> bool:
-    """Other processors emulate it, more slowly than float32."""
+    """Whether the CPU has native bfloat16. Others emulate it, which is slower than float32."""
     return device.type == "cpu" and bool(torch.cpu.get_capabilities().get("avx512_bf16"))
 
 
 def has_faster_float32(device: torch.device) -> bool:
-    """On AMD's processors, oneDNN's products use AVX-512, which those of torch's default library do not."""
+    """Whether oneDNN's float32 products are faster, and exact. On AMD CPUs they use AVX-512, unlike torch's default."""
     found = torch.cpu.get_capabilities()
     if not (device.type == "cpu" and "AMD" in found.get("cpu_name", "") and found.get("avx512_f")):
         return False
@@ -30,7 +30,10 @@ def has_faster_float32(device: torch.device) -> bool:
 
 
 def with_faster_float32(update: Callable[..., Any]) -> Callable[..., Any]:
-    """This setting sends products to oneDNN, which rounds them only with AMX. `has_faster_float32` makes sure."""
+    """Send the update's products to oneDNN.
+
+    It rounds them to bf16 only with AMX, which `has_faster_float32` rules out.
+    """
     products = torch.backends.mkldnn.matmul  # type: ignore[attr-defined]
 
     def routed(*args: Any, **kwargs: Any) -> Any:
@@ -49,7 +52,7 @@ def _is_wide(layer: nn.Module) -> bool:
 
 
 def lowered_forwards(parts: Iterable[object]) -> Forwards:
-    """For each `nn.Sequential` with a wide hidden layer, a `forward` that takes and gives float32."""
+    """For each `nn.Sequential` with a wide hidden layer, a bfloat16 `forward` that takes and returns float32."""
     forwards: Forwards = {}
     for network in nn.ModuleList(part for part in parts if isinstance(part, nn.Module)).modules():
         layers = list(network) if type(network) is nn.Sequential else []
@@ -57,7 +60,7 @@ def lowered_forwards(parts: Iterable[object]) -> Forwards:
         if hidden and not isinstance(layers[-1], nn.ReLU):  # else the output layer is elsewhere
             hidden.pop()
         if hidden and getattr(hidden[0], "in_features", MANY_INPUTS) < MANY_INPUTS:
-            hidden.pop(0)  # it costs little, and observations keep their digits
+            hidden.pop(0)  # it is cheap, and observations keep their full precision
         if any(map(_is_wide, hidden)):
             forwards[network] = partial(_forward, [(layer, layer in hidden) for layer in layers])
     return forwards
@@ -65,7 +68,7 @@ def lowered_forwards(parts: Iterable[object]) -> Forwards:
 
 def _forward(layers: list[tuple[Any, bool]], x: Any) -> Any:
     for layer, is_lowered in layers:
-        # Compiled, a sum that is written apart from the product joins the loop of the next layer, or the last one's.
+        # Written separately from the product, the sum is fused by the compiler with a neighbouring layer.
         is_apart = type(layer) is StackedLinear and torch.compiler.is_compiling()
         if is_apart and is_lowered:
             x, weight, bias = layer.operands(x.bfloat16())
@@ -86,7 +89,7 @@ def _restored(x: Any) -> Any:
 
 
 def with_forwards(update: Callable[..., Any], forwards: Forwards) -> Callable[..., Any]:
-    """The networks have these only during `update`, so acting, evaluation and saved models never meet them."""
+    """Use `forwards` only during `update`, so that acting, evaluation and saved models stay in float32."""
 
     def lowered(*args: Any, **kwargs: Any) -> Any:
         for network, forward in forwards.items():

@@ -1,4 +1,4 @@
-"""Stepping a recurrent layer while acting, and running it over episodes' segments while learning."""
+"""Steps a recurrent layer while acting, and runs it over episode segments while learning."""
 
 from typing import Any
 
@@ -9,17 +9,17 @@ from solorl.errors import UserError
 
 
 class Memory(nn.Module):
-    """An `nn.LSTM`, `nn.GRU` or `nn.RNN` of any depth, whose whole state is one row of `state_size` numbers."""
+    """Wraps an `nn.LSTM`, `nn.GRU` or `nn.RNN` of any depth, and packs its state into one vector of `state_size`."""
 
     def __init__(self, rnn: nn.RNNBase) -> None:
         super().__init__()
         if rnn.bidirectional or rnn.batch_first or rnn.proj_size:
-            raise UserError("Memory takes a layer that runs forwards, with time as its first axis and no proj_size.")
+            raise UserError("Memory needs a recurrent layer without bidirectional, batch_first or proj_size.")
         self.rnn, self._is_lstm = rnn, isinstance(rnn, nn.LSTM)
         self.state_size = (1 + self._is_lstm) * rnn.num_layers * rnn.hidden_size
 
     def forward(self, x: Tensor, state: Tensor | None) -> tuple[Tensor, Tensor]:
-        """One step of each row, from `state` or else from zeros. For that, cells are three times as quick."""
+        """Advance each row by one step from `state`, or from zeros if None. Cells do this three times as fast."""
         state = x.new_zeros(x.shape[0], self.state_size) if state is None else state
         cell: Any = getattr(torch, f"{self.rnn.mode.lower()}_cell")
         parts = state.split(self.rnn.hidden_size, -1)
@@ -31,7 +31,11 @@ class Memory(nn.Module):
         return x, torch.cat(after, -1)
 
     def over_segments(self, x: Tensor, state: Tensor, first: Tensor) -> Tensor:
-        """The rows are segments laid end to end, and `first` marks each one's start. One call runs them all."""
+        """Run the layer over many segments in one call, and return its output for each row of `x`.
+
+        The rows of `x` are the segments, concatenated. `first` marks each segment's first row, and that row of `state`
+        is its initial state.
+        """
         segment = first.cumsum(0) - 1
         time = torch.arange(len(x), device=x.device) - first.nonzero()[segment, 0]
         padded = x.new_zeros(int(time.max()) + 1, int(first.sum()), x.shape[-1]).index_put_((time, segment), x)

@@ -1,4 +1,4 @@
-"""Taking the units out of rewards."""
+"""Reward normalisation."""
 
 from typing import Any
 
@@ -11,18 +11,19 @@ from solorl.nn.normalize import LIMIT, Normalizer
 from solorl.nn.optim import Average
 from solorl.records import Transition
 
-LARGEST = 3.0  # in standard deviations of returns; a rare reward has a tiny variance, and would be blown up
+LARGEST = 3.0  # in standard deviations of returns; without this cap, a rare reward's tiny variance would blow it up
 LONGEST_HORIZON = 1e6  # steps, where gamma is 1 and nothing terminates
 ROUNDING = torch.finfo(torch.float32).eps
 
 
 class RewardNormalizer(nn.Module):
-    """Centres and scales rewards, so that learning is the same in any units and the best policy does not change.
+    """Centres and scales rewards, so that learning does not depend on their units. The optimal policy is unchanged.
 
-    It gives (r + gamma b (1 - terminated) - b) / s, which turns each value V into (V - b) / s. The offset b gives
-    that a mean of zero, and the scale s gives returns a standard deviation of the order of `size`, unless that would
-    take the rewards' above 1. Both follow all the batches that it is called on. A `gamma` of [member], which may change
-    in place, goes with the rewards' last axis.
+    It returns (r + gamma b (1 - terminated) - b) / s, which turns each value V into (V - b) / s. The offset b makes the
+    mean reward zero. The scale s gives returns a standard deviation of the order of `size`, but never gives rewards one
+    above 1. Both are running statistics over all the batches that it is called on.
+
+    For a population, `gamma` can be a tensor of [member], matching the rewards' last axis, and may change in place.
     """
 
     def __init__(self, gamma: float | Tensor, enabled: bool = True, size: float = 1.0) -> None:
@@ -33,15 +34,15 @@ class RewardNormalizer(nn.Module):
             return nn.Buffer(start, persistent=enabled)
 
         self.count = statistic(torch.zeros((), dtype=torch.int64))
-        # Of the reward and the termination. Those of the centred reward follow from them, for any offset.
+        # Joint statistics of the reward and the termination flag. They give the centred reward's, for any offset.
         self.mean, self.covariance = (statistic(torch.zeros(shape, dtype=torch.float64)) for shape in (2, (2, 2)))
         self.largest = statistic(torch.zeros(np.shape(gamma), dtype=torch.float64))
         self.offset, self.scale = (statistic(torch.full(np.shape(gamma), start)) for start in (0.0, 1.0))
 
     def forward(self, batch: Transition, average: Average | None = None) -> Tensor:
-        """Add transitions, which may have any leading axes, to the statistics, and give their normalised rewards.
+        """Update the statistics with transitions that have any leading axes, and return their normalised rewards.
 
-        Under torchrun, `average=run.average` keeps the statistics the same in every process.
+        Under torchrun, pass `average=run.average` to keep the statistics the same in every process.
         """
         if not self.enabled:
             return batch.reward
@@ -57,14 +58,14 @@ class RewardNormalizer(nn.Module):
         gamma = self.gamma.to(mean.dtype) if isinstance(self.gamma, Tensor) else self.gamma
         horizon = (1 - gamma + gamma * termination_rate).reciprocal().clamp(max=LONGEST_HORIZON)
         offset = mean * horizon
-        lost = gamma * offset  # by a termination
+        lost = gamma * offset  # the offset that a termination forfeits
         centred = reward - (offset - lost) - lost * terminated
         variance = variance + lost * (lost * termination_variance - 2 * covariance)
         # Through a view, as torch.compile drops a change to a float64 scalar if nothing uses the call's result.
         self.largest.view(-1).clamp_(min=pooled(centred.abs().reshape(-1, *self.largest.shape).amax(0)))
         floor = torch.maximum(self.largest / LARGEST, ROUNDING * mean.abs()).clamp(min=1e-30)
         spread = (variance.abs() * horizon).sqrt()
-        # While rewards hardly vary, values lie below a new network's zero, so that what is unvisited looks better.
+        # While rewards hardly vary, shift values below a new network's zero, so that unvisited states look better.
         optimism = (floor - spread).clamp(min=0)
         scale = (spread + optimism) / horizon.sqrt().clamp(max=self.size)
         self.offset.copy_(offset + optimism)
@@ -72,11 +73,11 @@ class RewardNormalizer(nn.Module):
         return ((centred - optimism * (1 - gamma + gamma * terminated)) / scale).float()
 
     def denormalize(self, value: Tensor) -> Tensor:
-        """A value that was learned from these rewards, in the environment's units."""
+        """Convert a value that was learned from normalised rewards back to the environment's units."""
         return torch.addcmul(self.offset, self.scale, value)
 
     def _apply(self, fn: Any, recurse: bool = True) -> Any:
-        if fn(self.count).is_mps:  # it has no float64
+        if fn(self.count).is_mps:  # MPS has no float64
             self.mean, self.covariance, self.largest = (x.float() for x in (self.mean, self.covariance, self.largest))
         return super()._apply(fn, recurse)
 
@@ -84,8 +85,9 @@ class RewardNormalizer(nn.Module):
 class RewardScaler(nn.Module):
     """Divides a rollout's rewards by the running standard deviation of the discounted sum of rewards so far.
 
-    Unlike `RewardNormalizer` it keeps their sign, and is what the curiosity papers do with their bonus.
-    A `gamma` of [member], which may change in place, scales each member along the rewards' last axis on its own.
+    Unlike `RewardNormalizer`, it keeps their sign. The curiosity papers scale their bonus this way. For a population,
+    `gamma` can be a tensor of [member], which may change in place. Each member, along the rewards' last axis, is then
+    scaled separately.
     """
 
     def __init__(self, gamma: float | Tensor, enabled: bool = True) -> None:
@@ -95,7 +97,7 @@ class RewardScaler(nn.Module):
         self.restart()  # the sums so far are not saved, as a resumed run starts new episodes
 
     def restart(self) -> None:
-        """For when `envs.reset()` cuts all episodes short."""
+        """Reset the discounted sums. Call it after `envs.reset()` has cut all episodes short."""
         self._carried = np.zeros(1, np.float32)
 
     def forward(self, rollout: Transition) -> Tensor:

@@ -1,4 +1,4 @@
-"""SOAP, an optimiser whose steps cost more than Adam's and go further."""
+"""SOAP, an optimiser whose steps cost more than Adam's but make more progress."""
 
 from collections.abc import Sequence
 from typing import Any
@@ -10,14 +10,15 @@ from solorl.nn.optim import Optimizer
 
 STEPS_BETWEEN_SAMPLES, STEPS_BETWEEN_BASES = 4, 40
 DECAY = 0.95  # of the covariances, at each sample
-LONGEST_SIDE = 512  # a basis costs the cube of its side
+LONGEST_SIDE = 512  # longer axes are not rotated, as the cost of a basis is cubic in its size
 
 
 class SOAP(Optimizer):
-    """Vyas et al., 2024 (arXiv:2409.11321), for the parameters of `modules`. It can stand wherever `Adam` does.
+    """SOAP (Vyas et al., 2024, arXiv:2409.11321) for the parameters of `modules`. A drop-in replacement for `Adam`.
 
-    It is Adam, with each weight matrix's gradient turned into the eigenvectors of its rows' and columns' covariances.
-    Those start as the identity, and follow a sample of the gradients. Convolutions and vectors get Adam's own steps.
+    It runs Adam in a rotated basis: the eigenvectors of the row and column covariances of each weight matrix's
+    gradient. The bases start as the identity, and are updated from a sample of the gradients. Axes longer than 512 are
+    not rotated, and convolutions and vectors get plain Adam steps.
     """
 
     def __init__(
@@ -25,8 +26,8 @@ class SOAP(Optimizer):
     ) -> None:
         super().__init__(modules, lr=lr, betas=betas, eps=eps)
         self._steps = 0  # `_count` may be on a GPU
-        self._unseen: list[Tensor] = []  # the last step's gradients, until `after_step` has had them
-        # For each of the weights, by axis. A third axis before them holds the members of a stacked layer.
+        self._unseen: list[Tensor] = []  # the last step's gradients, until `after_step` consumes them
+        # One basis per parameter and rotated axis. A stacked layer's has a leading member axis.
         self._bases = [{axis: _identity(p, axis) for axis in _turned_axes(p)} for p in self.weights]
         self._covariances = [{axis: torch.zeros_like(q) for axis, q in own.items()} for own in self._bases]
 
@@ -56,7 +57,7 @@ class SOAP(Optimizer):
                     self._turn(i, axis)
 
     def _turn(self, i: int, axis: int) -> None:
-        """One power iteration, with the strongest directions first. The moments go along into the new basis."""
+        """Update a basis by one power iteration, largest eigenvalues first, and rotate the moments into it."""
         old = self._bases[i][axis]
         stretched = self._covariances[i][axis] @ old
         order = (old * stretched).sum(-2, keepdim=True).argsort(descending=True, stable=True)

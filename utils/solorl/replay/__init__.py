@@ -1,1 +1,1 @@
-"""One replay, and the parts that combine with it."""
+"""The replay buffer and its extensions: shared frames, priorities and hindsight."""

@@ -1,4 +1,4 @@
-"""Replay, which stores whatever record it is given."""
+"""The replay buffer, which stores any record of tensors."""
 
 from typing import Any, Protocol
 
@@ -24,11 +24,13 @@ class Vector(Protocol):
 
 
 class Replay:
-    """The latest `size` records, with every field that the first one has, in tensors that are allocated once.
+    """A replay buffer of the latest `size` records. It stores every field of the first record, in preallocated tensors.
 
-    The size is cut to the budget, then down to whole vector steps (one at least). One that is not `ordered` takes any
-    number of records at a time, and has no windows to sample. Stacks of frames share their frames, in main memory.
-    The steps to `start_with` come on top of the budget, and are the first to be overwritten.
+    The size is capped at `budget`, and rounded down to a multiple of the number of environments (one vector step at
+    least). With `ordered=False`, `add` takes any number of records at a time, but windows cannot be sampled. Otherwise,
+    stacked frames are stored once each, in main memory.
+
+    `start_with` fills the buffer from a dataset. Those steps are added to `budget`, and are overwritten first.
     """
 
     def __init__(
@@ -49,7 +51,7 @@ class Replay:
         self._rings: dict[str, Tensor] = {}
         self._flat: dict[str, Tensor] = {}
         spaces, capacity = envs.spaces, self.rows * self.num_envs
-        # What the environments give keeps its own type, whatever type a script's arithmetic has left it in.
+        # Store the standard fields in fixed dtypes, whatever dtype the script's arithmetic has produced.
         observed = by_path({"obs": spaces.obs, "next_obs": spaces.obs})
         self._dtypes = {name: getattr(torch, field.dtype) for name, field in observed.items()}
         self._dtypes |= {"reward": torch.float32, "terminated": torch.bool, "truncated": torch.bool}
@@ -57,7 +59,7 @@ class Replay:
         if spaces.frame_stack and ordered:
             self._home = CPU
             self.parts.append(SharedFrames(self.rows, self.num_envs, spaces.frame_stack, spaces.frame_shape))
-        else:  # the observations are most of it, so a size that cannot fit is refused before the run starts
+        else:  # observations take most of the memory, so check before the run starts that they fit
             with allocating(capacity, needed := 2 * capacity * spaces.obs_bytes, self._home):
                 torch.empty(needed, dtype=torch.uint8, device=self._home)
         for rollout in start_with.rollouts(self.num_envs) if start_with else ():
@@ -65,7 +67,7 @@ class Replay:
         self._recorded = self._added
 
     def _add_recorded(self, fields: Fields) -> None:
-        if self.parts:  # they take one step at a time
+        if self.parts:  # parts take one step at a time
             for t in range(len(fields["reward"])):
                 self._add_step({name: field[t] for name, field in fields.items()})
             return
@@ -75,7 +77,7 @@ class Replay:
         self._added += len(fields["reward"])
 
     def attach(self, part: Part) -> None:
-        """It is shown the steps that the replay has started with, whose infos are empty."""
+        """Add a part, and replay to it the steps from `start_with`, with empty infos."""
         if self._added > self._recorded:
             raise UserError("Priorities and hindsight must see every step, so make them before adding any.")
         self.parts.append(part)
@@ -107,7 +109,7 @@ class Replay:
             part.add(self._added, fields, self._rings)
         row = self._added % self.rows
         form = [(name, getattr(field, "shape", 0), getattr(field, "dtype", 0)) for name, field in fields.items()]
-        if form == self._known_form:  # as in nearly every step: nothing to check, and NumPy copies quicker
+        if form == self._known_form:  # fast path: nothing to check, and NumPy copies faster
             for array, field in zip(self._arrays, fields.values(), strict=True):
                 array[row] = to_array(field)
         else:
@@ -120,7 +122,7 @@ class Replay:
         self._added += 1
 
     def _prepare_for(self, fields: Fields, count: int) -> None:
-        """Allocate for the first record, and refuse a later one that would lose something."""
+        """Allocate storage for the first record, and reject a later one that would not fit it without loss."""
         if not self._rings:
             for name, field in fields.items():
                 if not (isinstance(field, Tensor) and field.shape[:1] == (count,)):
@@ -146,11 +148,11 @@ class Replay:
                 self._rings[name] = self._flat[name].unflatten(0, (self.rows, -1))
 
     def sample(self, batch_size: int) -> Any:
-        """Uniformly drawn records, as [batch_size, ...]."""
+        """Sample records uniformly, as [batch_size, ...]."""
         return self.at(self._draw(batch_size))
 
     def sample_windows(self, batch_size: int, steps: int) -> Any:
-        """`windows_at` uniformly drawn places."""
+        """Sample windows of `steps` consecutive records uniformly, in the form that `windows_at` returns."""
         return self.windows_at(self._draw(batch_size), steps)
 
     def _draw(self, batch_size: int) -> Tensor:
@@ -159,15 +161,15 @@ class Replay:
         return torch.randint(len(self), (batch_size,), device=self._home)
 
     def at(self, index: Tensor) -> Any:
-        """The records at some places from 0 to `len(self)`, as [batch, ...]."""
+        """The records at `index`, whose entries are from 0 to `len(self) - 1`, as [batch, ...]."""
         fields = self._gather(index := index.to(self._home))
         return self._to_record(fields | {name: window[0] for name, window in self._from_parts(index, 1).items()})
 
     def windows_at(self, index: Tensor, steps: int) -> Any:
-        """Those records, each followed by its environment's next ones, as [steps, batch, ...].
+        """The records at `index`, each followed by the next ones from the same environment, as [steps, batch, ...].
 
-        An environment's newest transition counts as truncated, since nothing follows it yet. What comes after a
-        terminated or truncated entry belongs to some other episode and must be ignored.
+        An environment's newest transition is marked as truncated, since nothing follows it yet. Entries after a
+        terminated or truncated one belong to another episode, and the caller must ignore them.
         """
         if not self._ordered:
             raise UserError("A Replay that is not ordered has no windows. Use sample.")
@@ -178,7 +180,7 @@ class Replay:
         return self._to_record(fields | self._from_parts(index, steps))
 
     def _gather(self, index: Tensor) -> Fields:
-        # For rows, a lookup table's call is several times quicker than indexing.
+        # For 2-D fields, torch.embedding is several times faster than indexing.
         return {name: torch.embedding(x, index) if x.ndim == 2 else x[index] for name, x in self._flat.items()}
 
     def _from_parts(self, index: Tensor, steps: int) -> Fields:
@@ -205,7 +207,7 @@ class Replay:
         return state
 
     def load_state_dict(self, state: dict[str, Any]) -> None:
-        """Keep the newest steps and count them from 0, which also fits a buffer that a new budget has resized."""
+        """Keep the newest steps and renumber them from 0, which also works if a new budget has resized the buffer."""
         stored, self._kind = state["fields"], dict if "holds_dicts" in state else Transition
         self._added = min(self.rows, *(sum(map(len, chunks)) for chunks in stored.values())) if stored else 0
         for part in self.parts:
@@ -215,4 +217,4 @@ class Replay:
         for name, ring in self._rings.items():
             refill(ring, stored[name], 0, self._added)
         if "truncated" in self._rings and self._ordered:
-            self._rings["truncated"][self._added - 1] = True  # the episodes in flight were lost
+            self._rings["truncated"][self._added - 1] = True  # a resumed run starts new episodes

@@ -1,4 +1,4 @@
-"""Recorded steps in memory."""
+"""An offline dataset, held in memory."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
@@ -16,16 +16,19 @@ CHUNK = 1024  # steps that are gathered at a time
 
 @dataclass(frozen=True)
 class Dataset:
-    """Gives `Transition`s as online training stores them, so continuous actions have bounds of -1 and 1."""
+    """An offline dataset.
+
+    It returns `Transition`s in the form of online training, with continuous actions in [-1, 1].
+    """
 
     spaces: Spaces
     returns: Tensor
-    """Of each episode."""
+    """The return of each episode."""
     lengths: Tensor
     _rows: dict[str, Any]
-    """An episode has a row for each observation, so that none is held twice. Its last row is no step."""
+    """One row per observation, so that none is stored twice. An episode's last row has only its final observation."""
     _steps: Tensor
-    """The rows that are steps."""
+    """The indices of the rows that are steps."""
     has_masks: bool
 
     @property
@@ -40,17 +43,18 @@ class Dataset:
         return len(self._steps)
 
     def sample(self, batch_size: int) -> Transition:
-        """Uniformly drawn steps, as [batch_size, ...]."""
+        """Sample transitions uniformly, as [batch_size, ...]."""
         return self._at(self._steps[torch.randint(len(self), (batch_size,), device=self._steps.device)])
 
     def batches(self) -> Iterator[Transition]:
-        """Every step once, in order."""
+        """Iterate over all transitions once, in order, in batches."""
         return map(self._at, self._steps.split(CHUNK))
 
     def rollouts(self, num_envs: int) -> Iterator[Transition]:
-        """Consecutive [time, env] parts, as if each environment had played a stretch of the data, and been cut off.
+        """Iterate over the data in consecutive [time, env] chunks, as if `num_envs` environments had produced it.
 
-        To make the stretches equal, the last one goes round to the first steps again.
+        Each environment gets one contiguous stretch of the data, whose last step is marked as truncated unless it
+        terminated. To make the stretches equally long, the last one wraps around to the first steps.
         """
         length = -(-len(self) // num_envs)
         places = torch.arange(length * num_envs, device=self._steps.device).view(num_envs, length).T % len(self)
@@ -61,7 +65,10 @@ class Dataset:
             yield rollout
 
     def split(self, share: float, seed: int) -> tuple[Self, Self]:
-        """The rest, and `share` of the episodes. Unless that is 0 or there is only one, each gets at least one."""
+        """Split the episodes at random, and return the rest and a held-out fraction `share`.
+
+        Each side gets at least one episode, unless `share` is 0 or there is only one episode.
+        """
         count = len(self.lengths)
         held = min(max(round(share * count), share > 0), count - 1)
         is_held = torch.randperm(count, generator=torch.Generator().manual_seed(seed % 2**63)) < held
@@ -81,4 +88,4 @@ class Dataset:
 
 
 def _take(rows: Tensor, field: Tensor) -> Tensor:
-    return torch.embedding(field, rows) if field.ndim == 2 else field[rows]  # several times quicker than indexing
+    return torch.embedding(field, rows) if field.ndim == 2 else field[rows]  # several times faster than indexing

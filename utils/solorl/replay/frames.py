@@ -1,4 +1,4 @@
-"""The part of a replay that stores each frame of the stacks once."""
+"""The replay part that stores each frame of a frame stack only once."""
 
 import math
 from typing import Any
@@ -16,7 +16,7 @@ FRAMES_IN_A_BLOCK = 256
 
 
 class FrameQueue:
-    """Frames in large blocks, known by number. An array for each would pin memory that larger ones have freed."""
+    """Stores numbered frames in large blocks. One small array per frame would fragment memory."""
 
     def __init__(self) -> None:
         self._blocks: dict[int, np.ndarray] = {}
@@ -37,10 +37,10 @@ class FrameQueue:
 
 
 class SharedFrames(Part):
-    """Holds `obs` and `next_obs`. The stacks that it gives back are views that overlap, so do not change them in place.
+    """Stores `obs` and `next_obs`. The stacks that it returns are overlapping views, so do not modify them in place.
 
-    Vector step t keeps only the frame that it adds to the stack. An episode's first frame, which no step adds, is kept
-    apart. A step's age counts the steps since that first frame, up to the size of the stack.
+    Vector step t stores only its new frame. An episode's first frame, which no step adds, is stored separately. A
+    step's age is the number of steps since that first frame, capped at the stack size.
     """
 
     def __init__(self, rows: int, num_envs: int, stack: int, frame_shape: tuple[int, ...]) -> None:
@@ -57,13 +57,15 @@ class SharedFrames(Part):
         channels, before = self._channels, (t - 1) % self._rows
         obs, next_obs = to_array(fields.pop("obs")), to_array(fields.pop("next_obs"))
         goes_on = np.zeros(len(obs), bool) if self._latest is None else (obs == self._latest).all((1, 2, 3))
-        if not t:  # recorded steps may begin within an episode, so the very first stacks are kept whole
+        if not t:  # a dataset may begin mid-episode, so store the very first stacks in full
             self._frames[-self._stack :] = obs.reshape(len(obs), self._stack, *self._frames.shape[2:]).swapaxes(0, 1)
             goes_on[:], self._ages[before] = True, self._stack
         firsts = {i: obs[i, -channels:] for i in (~goes_on).nonzero()[0].tolist()}
         starts_fit = all(np.array_equal(obs[i], np.tile(first, (self._stack, 1, 1))) for i, first in firsts.items())
         if not (starts_fit and np.array_equal(obs[:, channels:], next_obs[:, :-channels])):
-            raise UserError("A replay of frames takes every step, with its frames unchanged. Alter them once sampled.")
+            raise UserError(
+                "A frame replay needs every step, in order, with its frames unchanged. Modify frames after sampling."
+            )
         if firsts:
             self._first_frames[t] = {i: self._queue.append(frame) for i, frame in firsts.items()}
         if firsts and "truncated" in rings:  # where a reset cut the episode off
@@ -79,7 +81,7 @@ class SharedFrames(Part):
         age = self._ages[t % self._rows, env]
         for i in (age < self._stack).nonzero()[0]:
             frames[i, : self._stack - age[i]] = self._queue[self._first_frames[t[i] - age[i]][env[i]]]
-        # The frames travel once, and each stack is a window sliding along their channels.
+        # Transfer each frame once. The stacks are sliding windows along the channels.
         channels = to_tensor(frames, device).flatten(1, 2)
         stacks = channels.unfold(1, self._stack * self._channels, self._channels).permute(1, 0, 4, 2, 3)
         return {"obs": stacks[:-1], "next_obs": stacks[1:]}

@@ -25,13 +25,13 @@ from solorl.spaces import VECTOR
 
 ARRAY = "solorl_array"
 DISAGREES = (
-    "compute_reward does not give the rewards that the environment's steps gave for the same goals, so relabelled "
-    "steps would teach another task. It must not read the current state, and a wrapper that changes rewards or goals "
-    "needs a compute_reward of its own. --hindsight-share 0 trains without it."
+    "compute_reward does not give the rewards that step returned for the same goals, so relabelled steps would teach a "
+    "different task. It must not read the current state, and a wrapper that changes rewards or goals needs its own "
+    "compute_reward. --hindsight-share 0 trains without relabelling."
 )
 IGNORES_GOALS = (
-    "Warning: no step's reward has changed with its goal, so hindsight teaches nothing or the wrong thing. Does "
-    "compute_reward read its answer from the info, which is that of the real goal?"
+    "Warning: no step's reward has changed with its goal, so hindsight teaches nothing or the wrong thing. Check that "
+    "compute_reward uses its goal arguments, and not a result in the info, which belongs to the original goal."
 )
 ACHIEVED, DESIRED = "achieved_goal", "desired_goal"
 CHECKED_AT_FIRST, CHECKED_EVERY = 20, 200  # batches
@@ -42,17 +42,17 @@ INTERFACE = (
 
 
 class Hindsight(Part):
-    """Follows the episodes in a new `replay`, and is saved with it. Each record needs its step's `info` as a field.
+    """Hindsight relabelling for a new `replay`, saved along with it. Each record needs its step's `info` as a field.
 
-    One that is not `enabled` needs no goals, and changes none.
+    With `enabled=False`, the environment needs no goals and nothing is relabelled.
     """
 
     def __init__(self, replay: Replay, envs: Any, enabled: bool = True) -> None:
         self._replay, self._goals = replay, envs.apply(Goals.of)[0] if enabled else None
         if enabled:
             self._judge = Judge(envs.apply)
-        self._last_step = np.zeros((replay.rows, replay.num_envs), np.int64)  # of its episode, once that is over
-        self._infos = np.empty(self._last_step.shape, object)  # as text, which a checkpoint can hold safely
+        self._last_step = np.zeros((replay.rows, replay.num_envs), np.int64)  # of the step's episode, once it has ended
+        self._infos = np.empty(self._last_step.shape, object)  # as JSON, which a checkpoint can load safely
         self._starts, self._newest = np.zeros(replay.num_envs, np.int64), -1
         self._real_rows = self._mismatches = self._unchanged_rows = 0
         self._best_going_on = -math.inf  # the highest reward of a real step that did not terminate
@@ -74,13 +74,17 @@ class Hindsight(Part):
         self._best_going_on = rewards.max(initial=self._best_going_on, where=~to_array(terminated))
 
     def steps_left(self, index: Tensor) -> Tensor:
-        """For places in the replay, how many later steps of the same episode it holds."""
+        """For each index into the replay, the number of later steps of the same episode that the replay holds."""
         row, env = np.divmod(to_array(index), self._replay.num_envs)
         t = self._newest - (self._newest - row) % self._replay.rows
         return torch.from_numpy(np.minimum(self._last_step[row, env], self._newest) - t)
 
     def relabelled(self, index: Tensor, ahead: Tensor, chosen: Tensor) -> Transition:
-        """The records at `index`. The `chosen` ones aim at what was achieved `ahead` steps later, with its reward."""
+        """The records at `index`, relabelled where `chosen` is true.
+
+        Their goal becomes the one that was achieved `ahead` steps later, and their reward and termination are
+        recomputed.
+        """
         batch, goals = self._replay.at(index), self._goals
         if goals is None:
             return batch
@@ -92,7 +96,7 @@ class Hindsight(Part):
         torch.where(chosen[:, None], later[:, goals.achieved], next_goal, out=next_goal)
         torch.where(chosen[:, None], next_goal, goal, out=goal)
 
-        # Endings are judged by their real goals too, to tell those that no goal caused, such as a fall.
+        # Also check terminated steps against their real goals, to find terminations with another cause, such as a fall.
         rows = np.concatenate([np.arange(len(index)), ended])
         achieved, desired = to_array(next_obs)[rows, goals.achieved], np.concatenate([to_array(next_goal), real])
         reward, terminated = self._judged(to_array(index)[rows], goals.as_given(achieved), goals.as_given(desired))
@@ -101,7 +105,7 @@ class Hindsight(Part):
             terminated = reward.astype("f") > self._best_going_on
         reward, given = reward[: len(index)].astype("f"), to_array(batch.reward)
         change, size, has_new_goal = abs(reward - given), abs(given), to_array(chosen)
-        # Each tolerance leans away from a false alarm.
+        # The tolerances differ, so that each check errs on the side of no false alarm.
         self._expect_no_change((change > 1e-4 + 1e-3 * size)[~has_new_goal])
         self._expect_a_change((change > 1e-8 + 1e-5 * size)[has_new_goal])
         batch.reward = to_tensor(np.where(has_new_goal, reward, given), later.device)
@@ -112,7 +116,7 @@ class Hindsight(Part):
         return batch
 
     def _judged(self, index: np.ndarray, achieved: np.ndarray, desired: np.ndarray) -> tuple[np.ndarray, Any]:
-        """By the copy that took each step, as copies may be set up differently."""
+        """Recompute rewards and terminations, each in the sub-environment that took the step, as those may differ."""
         infos = np.fromiter(map(_info_from, self._infos.ravel()[index]), object)
         reward, terminated = self._judge(index % self._replay.num_envs, achieved, desired, infos)
         if not np.isfinite(reward).all():
@@ -120,7 +124,10 @@ class Hindsight(Part):
         return reward, terminated
 
     def _expect_no_change(self, is_changed: np.ndarray) -> None:
-        """A few may differ, where rounding to float32 has taken a goal across a threshold."""
+        """Check that the real goals give the real rewards.
+
+        A few may differ, where float32 rounding crosses a threshold.
+        """
         self._real_rows += len(is_changed)
         self._mismatches += int(is_changed.sum())
         if self._mismatches > 10 + self._real_rows / 1000:
@@ -140,7 +147,7 @@ class Hindsight(Part):
         state |= {"steps_left": chunks_of(left, held.start, held.stop), "infos": infos}
 
     def load(self, state: dict[str, Any], count: int) -> None:
-        """The episodes in flight were lost, and so end at the newest step."""
+        """Restore from a checkpoint. Episodes that were in progress end at the newest step."""
         refill(torch.from_numpy(self._last_step), state["steps_left"], 0, count)
         self._last_step[:count] += np.arange(count)[:, None]
         if count:
@@ -150,12 +157,12 @@ class Hindsight(Part):
 
 
 def _vector(obs: Any) -> Tensor:
-    """The field that has the goals, beside any images."""
+    """The observation's vector field, which holds the goals."""
     return obs[VECTOR] if isinstance(obs, dict) else obs
 
 
 def _plain(value: Any) -> Any:
-    """Arrays keep their type. Handles and other objects become None."""
+    """Encode an info value for JSON. Numeric arrays keep their dtype, and other objects become None."""
     is_numbers = isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biuf"
     return {ARRAY: [value.tolist(), value.dtype.name]} if is_numbers else None
 
@@ -195,17 +202,18 @@ class Goals(NamedTuple):
 
 
 class Judge:
-    """What steps would have given for other goals, according to the environment that took each."""
+    """Computes the rewards and terminations that steps would have had with other goals, by asking the environments."""
 
     def __init__(self, apply: Callable[[Callable[[gym.Env], Any]], list[Any]]) -> None:
         self._apply, self._names = apply, apply(_name_of)
         self._calls, self._takes_batches = 0, True
 
     def __call__(self, envs: np.ndarray, *steps: np.ndarray) -> tuple[np.ndarray, np.ndarray | None]:
-        """`steps` are achieved goals, desired goals and infos. Gives rewards, and terminations if there is a method.
+        """Return the rewards, and the terminations if the environment has `compute_terminated`.
 
-        A method that was written for one step can give a batch wrong values of the right shape. So early batches and
-        some later ones are also judged step by step, and once the two differ, all are.
+        `steps` are the achieved goals, desired goals and infos. A method written for one step can return wrong values
+        of the right shape for a batch. So early batches and some later ones are also computed step by step, and after
+        one mismatch all of them are.
         """
         is_checked = self._calls < CHECKED_AT_FIRST or self._calls % CHECKED_EVERY == 0
         self._calls += 1
@@ -228,7 +236,7 @@ class Judge:
 
 
 def _name_of(env: gym.Env) -> str:
-    """The same for one environment in every call, whichever process holds it."""
+    """A unique, stable name for this environment object, in whichever process holds it."""
     return vars(env).get("solorl_name") or vars(env).setdefault("solorl_name", uuid.uuid4().hex)
 
 
@@ -237,7 +245,7 @@ def _own_answers(work: dict[str, list[np.ndarray]], at_once: bool, env: gym.Env)
 
 
 def _answers(steps: list[np.ndarray], at_once: bool, env: gym.Env) -> np.ndarray:
-    """[reward or terminated, step]"""
+    """The rewards, and the terminations if available, as [1 or 2, step]."""
     answers = [_for_each(env.get_wrapper_attr("compute_reward"), steps, at_once)]
     if env.has_wrapper_attr("compute_terminated"):
         with suppress(NotImplementedError):  # as the interface's base class leaves it
@@ -246,7 +254,7 @@ def _answers(steps: list[np.ndarray], at_once: bool, env: gym.Env) -> np.ndarray
 
 
 def _for_each(method: Any, steps: list[np.ndarray], at_once: bool) -> np.ndarray:
-    """One that was written for a single step may give a batch one answer, or fail on it."""
+    """Call `method` on the batch if `at_once` and that gives one answer per step, and otherwise step by step."""
     with suppress(AttributeError, IndexError, TypeError, ValueError):
         if at_once and (answers := np.asarray(method(*steps))).shape == (len(steps[0]),):
             return answers

@@ -1,4 +1,4 @@
-"""The part of a replay that draws in proportion to priorities."""
+"""Prioritised replay: the part that samples in proportion to priorities."""
 
 import math
 from typing import Any
@@ -17,9 +17,9 @@ SMALLEST = 1e-6  # a priority of 0 could never be drawn, and so never corrected
 
 
 class Priorities(Part):
-    """Gives each record of a new `replay` a priority, and is saved with it. A new one gets the highest so far.
+    """Prioritised sampling for a new `replay`, saved along with it. A new record gets the highest priority so far.
 
-    The priorities lie in a square table with a sum for each line, so a whole batch is drawn with two searches.
+    The priorities are stored in a square table with a sum for each row, so a whole batch is drawn with two searches.
     """
 
     def __init__(self, replay: Replay) -> None:
@@ -32,9 +32,9 @@ class Priorities(Part):
         replay.attach(self)
 
     def draw(self, batch_size: int) -> tuple[Tensor, Tensor]:
-        """Places for `replay.at` or `replay.windows_at`, and each one's chance in a draw.
+        """Return indices for `replay.at` or `replay.windows_at`, and the sampling probability of each.
 
-        One comes from each of `batch_size` equal slices of the total priority.
+        Sampling is stratified: one index comes from each of `batch_size` equal slices of the total priority.
         """
         line_ends = self._line_sums.cumsum()
         total = line_ends[-1]
@@ -47,7 +47,7 @@ class Priorities(Part):
         return torch.from_numpy(index), to_tensor(chance, self._replay.device)
 
     def set(self, index: Tensor, priorities: Tensor) -> None:
-        """Change the priorities at places that `draw` gave."""
+        """Set the priorities at indices that `draw` returned."""
         values = to_array(priorities).clip(min=SMALLEST)
         if not np.isfinite(values).all():
             raise NonFiniteError("A replay priority is not finite. A lower --learning-rate may help.")
@@ -57,7 +57,7 @@ class Priorities(Part):
     def _set(self, index: np.ndarray, values: np.ndarray | float) -> None:
         self._priorities[index] = values
         lines = np.unique(index // self._side)
-        self._line_sums[lines] = self._table[lines].sum(1)  # added afresh, so that rounding cannot build up
+        self._line_sums[lines] = self._table[lines].sum(1)  # recomputed, so that rounding errors cannot build up
 
     def add(self, t: int, fields: Fields, rings: dict[str, Tensor]) -> None:
         first = t % self._replay.rows * self._replay.num_envs

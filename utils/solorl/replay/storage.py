@@ -1,4 +1,7 @@
-"""What a replay and its parts share. A ring is a tensor of [row, env, ...], with step t at t modulo its length."""
+"""Storage helpers for a replay and its parts.
+
+A ring is a [row, env, ...] tensor that holds step t in row t % length.
+"""
 
 import math
 from collections.abc import Iterator
@@ -21,7 +24,7 @@ CHUNK_BYTES = 2**26  # large enough that freeing one hands it back to the system
 def allocating(transitions: int, needed_bytes: int, device: torch.device) -> Iterator[None]:
     try:
         if device.type == "cpu" and needed_bytes > memory_bytes():
-            raise MemoryError  # the system would promise it, and kill the run hours later
+            raise MemoryError  # the system would overcommit, and kill the run hours later
         yield
     except (MemoryError, RuntimeError) as error:
         raise UserError(
@@ -31,18 +34,18 @@ def allocating(transitions: int, needed_bytes: int, device: torch.device) -> Ite
 
 
 def chunks_of(ring: Tensor, start: int, stop: int) -> list[Tensor]:
-    """Steps `start` to `stop`, for a checkpoint. On the CPU, nothing is copied."""
+    """Steps `start` to `stop` as a list of chunks, for a checkpoint. On the CPU, nothing is copied."""
     most = max(1, CHUNK_BYTES // (math.prod(ring.shape[1:]) * ring.itemsize))
     chunks = []
     while start < stop:
         rows = ring[start % len(ring) :][: min(most, stop - start)]
-        chunks.append(torch.from_numpy(to_array(rows)))  # saving a tensor's own slice would write all the rest too
+        chunks.append(torch.from_numpy(to_array(rows)))  # torch.save would write a slice's whole storage
         start += len(rows)
     return chunks
 
 
 def refill(ring: Tensor, chunks: list[Tensor], start: int, stop: int) -> None:
-    """Make the newest rows of `chunks` rows `start` to `stop`. It empties the list, so none is held twice."""
+    """Copy the newest rows of `chunks` into steps `start` to `stop`. It empties the list, to free memory as it goes."""
     while chunks and stop > start:
         rows = chunks.pop()[-(stop - start) :]
         ring[torch.arange(stop - len(rows), stop) % len(ring)] = rows.to(ring.device)
@@ -51,20 +54,20 @@ def refill(ring: Tensor, chunks: list[Tensor], start: int, stop: int) -> None:
 
 
 class Part:
-    """Keeps something of its own for each step. A replay calls every one in its `parts`."""
+    """An extension that stores its own data for each step. A replay calls these methods on each of its `parts`."""
 
     def add(self, t: int, fields: Fields, rings: dict[str, Tensor]) -> None:
-        """Vector step `t` is about to go into the replay's `rings`. A part takes out the `fields` that it stores."""
+        """Called before vector step `t` is written to `rings`. A part removes the `fields` that it stores itself."""
         raise NotImplementedError
 
     def windows(self, t: np.ndarray, env: np.ndarray, steps: int, device: torch.device) -> Fields:
-        """Those fields again, as [steps, batch, ...], from step `t[i]` of `env[i]` on."""
+        """The fields that this part stores, as [steps, batch, ...], starting at step `t[i]` of environment `env[i]`."""
         return {}
 
     def save(self, state: dict[str, Any], held: range) -> None:
-        """Add to the replay's `state` what belongs to the steps that are `held`."""
+        """Add this part's data for the `held` steps to the replay's `state`."""
         raise NotImplementedError
 
     def load(self, state: dict[str, Any], count: int) -> None:
-        """Read that back. The newest `count` steps are kept, and are counted from 0."""
+        """Restore what `save` wrote, keeping the newest `count` steps and renumbering them from 0."""
         raise NotImplementedError

@@ -16,7 +16,6 @@ nav:
       - python.md
       - examples.md
       - troubleshooting.md
-      - tutorial.md
       - coming-from.md
   - Algorithms:
       - algorithms.md
@@ -26,6 +25,8 @@ nav:
       - algorithms/td3.md
       - algorithms/dqn.md
       - algorithms/pqn.md
+      - algorithms/memory.md
+      - algorithms/lagrangian.md
       - algorithms/hindsight.md
       - algorithms/curiosity.md
       - algorithms/mappo.md
@@ -39,17 +40,19 @@ nav:
       - runs.md
       - environments.md
       - units.md
+      - performance.md
       - simulators.md
       - atari.md
       - offline.md
-      - clusters.md
   - Use the results:
       - evaluation.md
       - experiments.md
       - sharing.md
   - Change it:
+      - tutorial.md
       - copying-a-script.md
       - recipes.md
+      - script-reference.md
       - architecture.md
       - contributing.md
   - Look up:

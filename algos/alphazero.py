@@ -8,7 +8,7 @@ then a residual MLP, with no batch normalisation. The value's target is a discou
 values, so that it needs no finished game; the paper's is the game's result, which --gamma 1 --td-lambda 1 gives for
 games that end within a rollout. Values are standardised, and each node scales its Q-values to between 0 and 1, so that
 rewards can have any units. Observations are standardised and clipped to +-10, the optimiser is Adam, and the learning
-rate falls to zero. No symmetry of the board is used.
+rate falls to zero. --c-scale is that of the authors' library, mctx. No symmetry of the board is used.
 
     python algos/alphazero.py --env-id connect_four_v3
 """
@@ -220,7 +220,7 @@ class Batch:
 def lambda_returns(rollout: solorl.Transition, next_value: Tensor, gamma: float, lam: float) -> Tensor:
     """R_t = r_t + gamma (lam R_{t+1} + (1 - lam) V_t), where V_t is the search's value of s_{t+1}. All are [time, env].
 
-    At a time limit or the rollout's end there is no R_{t+1}, and V_t takes its place. A termination drops both.
+    At a truncation or the rollout's end there is no R_{t+1}, and V_t takes its place. A termination drops both.
     """
     discount = gamma * ~rollout.terminated
     onward = gamma * lam * ~(rollout.terminated | rollout.truncated)
@@ -231,7 +231,7 @@ def lambda_returns(rollout: solorl.Transition, next_value: Tensor, gamma: float,
 
 
 def collect(policy: Policy, envs: solorl.SearchEnvs, obs: Tensor, args: Args) -> tuple[Batch, Tensor]:
-    """The targets of [num_steps, num_envs] moves, and the observation to go on from."""
+    """The targets of [num_steps, num_envs] moves, and the next observation."""
     transitions, shape = [], (args.num_steps, envs.num_envs)
     improved, (sign, next_value) = np.zeros((*shape, policy.distribution.size), "f"), np.zeros((2, *shape), "f")
     for t in range(args.num_steps):

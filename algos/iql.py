@@ -88,7 +88,7 @@ class Policy(nn.Module):
         return self.encoder(self.normalizer(obs))
 
     def forward(self, obs: Tensor) -> Tensor:
-        """The logits of all parts, side by side, and then any means."""
+        """The concatenated logits of the discrete parts, followed by the means of any continuous ones."""
         return self.actor(self.features(obs))
 
     def log_prob(self, features: Tensor, action: Tensor, mask: Tensor | None) -> Tensor:

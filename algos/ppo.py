@@ -73,7 +73,7 @@ class Args(solorl.Args):
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
     image_features: Width = 256
-    """the features that the encoder makes of each image"""
+    """the size of the encoder's output for each image"""
     hidden_size: Width = 64
     """the width of each hidden layer"""
     num_layers: Depth = 2
@@ -111,7 +111,7 @@ class Policy(nn.Module):
         return self.encoder(self.normalizer(obs))
 
     def forward(self, obs: Tensor) -> Tensor:
-        """The logits of all parts, side by side, and then any means."""
+        """The concatenated logits of the discrete parts, followed by the means of any continuous ones."""
         return self.actor(self.features(obs))
 
     def log_prob_and_entropy(self, features: Tensor, action: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -158,7 +158,7 @@ def discount(step: int, progress: float, args: Args) -> float:
 def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, gamma: float, lam: float) -> Tensor:
     """A_t = delta_t + gamma lam A_{t+1}, where delta_t = r_t + gamma V(s_{t+1}) - V(s_t). All are [time, env].
 
-    Only a termination drops V(s_{t+1}). Any ending stops the sum, since the next row is another episode.
+    Only a termination drops V(s_{t+1}). Termination or truncation stops the sum, as a new episode follows.
     """
     delta = rollout.reward + gamma * next_value * ~rollout.terminated - value
     decay = gamma * lam * ~(rollout.terminated | rollout.truncated)

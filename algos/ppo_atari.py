@@ -169,7 +169,7 @@ def next_values(policy: Policy, rollout: solorl.Transition, value: Tensor) -> Te
 def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, gamma: float, lam: float) -> Tensor:
     """A_t = delta_t + gamma lam A_{t+1}, where delta_t = r_t + gamma V(s_{t+1}) - V(s_t). All are [time, env].
 
-    Only a termination drops V(s_{t+1}). Any ending stops the sum, since the next row is another episode.
+    Only a termination drops V(s_{t+1}). Termination or truncation stops the sum, as a new episode follows.
     """
     delta = rollout.reward + gamma * next_value * ~rollout.terminated - value
     decay = gamma * lam * ~(rollout.terminated | rollout.truncated)

@@ -70,7 +70,7 @@ class Args(solorl.Args):
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
     image_features: Width = 256
-    """the features that the encoder makes of each image"""
+    """the size of the encoder's output for each image"""
     hidden_size: Width = 64
     """the width of each hidden layer"""
     num_layers: Depth = 2
@@ -174,7 +174,7 @@ def discount(step: int, progress: float, terminated: Tensor, longest_episode: in
 def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, gamma: float, lam: float) -> Tensor:
     """A_t = delta_t + gamma lam A_{t+1}, where delta_t = r_t + gamma V(s_{t+1}) - V(s_t). All are [time, env].
 
-    Only a termination drops V(s_{t+1}). Any ending stops the sum, since the next row is another episode.
+    Only a termination drops V(s_{t+1}). Termination or truncation stops the sum, as a new episode follows.
     """
     delta = rollout.reward + gamma * next_value * ~rollout.terminated - value
     decay = gamma * lam * ~(rollout.terminated | rollout.truncated)

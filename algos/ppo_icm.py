@@ -106,7 +106,7 @@ class Policy(nn.Module):
         return self.encoder(self.normalizer(obs))
 
     def forward(self, obs: Tensor) -> Tensor:
-        """The logits of all parts, side by side, and then any means."""
+        """The concatenated logits of the discrete parts, followed by the means of any continuous ones."""
         return self.actor(self.features(obs))
 
     def log_prob_and_entropy(self, features: Tensor, action: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -168,7 +168,7 @@ def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> t
 def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, gamma: float, lam: float) -> Tensor:
     """A_t = delta_t + gamma lam A_{t+1}, where delta_t = r_t + gamma V(s_{t+1}) - V(s_t). All are [time, env].
 
-    Only a termination drops V(s_{t+1}). Any ending stops the sum, since the next row is another episode.
+    Only a termination drops V(s_{t+1}). Termination or truncation stops the sum, as a new episode follows.
     """
     delta = rollout.reward + gamma * next_value * ~rollout.terminated - value
     decay = gamma * lam * ~(rollout.terminated | rollout.truncated)

@@ -4,10 +4,10 @@ Stooke et al., 2020, "Responsive Safety in Reinforcement Learning by PID Lagrang
 PPO of Schulman et al., 2017 (arXiv:1707.06347). The cost of a step is an entry of its info.
 
 Departures from the paper: the gains have no units. Rewards and costs are each normalised, in place of the paper's ratio
-of gradient norms, and the controller's error is a share of the limit, or of the recent cost if that is larger. The
-episodic cost is a moving average. The mixed advantage is standardised, which takes the place of dividing by 1 + lambda.
-The networks are MLPs with no LSTM, and one critic has an output for the reward and one for the cost. The other
-departures are those of ppo.py, without its discount warm-up. The encoder's features are scaled by 0.25.
+of gradient norms. The controller's error is relative to the limit, or to the recent cost if that is larger, and is
+clipped at 10. The episodic cost is a moving average. The mixed advantage is standardised, in place of dividing by
+1 + lambda. The networks are MLPs, and one critic has outputs for reward and cost. The other departures are those of
+ppo.py, without its discount warm-up. The encoder's features are scaled by 0.25.
 
     python algos/ppo_lagrangian.py --env-id solorl.tasks:Delivery-v0 --cost-limit 25
 """
@@ -31,9 +31,9 @@ SCRIPT = solorl.Script(
 class Args(solorl.CostArgs):
     """PPO under a limit on each episode's cost, for any actions."""
 
-    pid_kp: NonNegative = 1.0
+    pid_kp: NonNegative = 3.0
     """the proportional gain, which damps oscillations; 0 gives the plain Lagrangian method"""
-    pid_ki: NonNegative = 0.05
+    pid_ki: NonNegative = 0.2
     """the integral gain, which is the multiplier's learning rate"""
     pid_kd: NonNegative = 1.0
     """the derivative gain, which resists a rising cost before it reaches the limit"""
@@ -55,7 +55,7 @@ class Args(solorl.CostArgs):
     """GAE's lambda, which sets how far advantages look ahead: 0 is one step, 1 is the whole rollout"""
     clip_coef: NonNegative = 0.2
     """the clip range: how far from 1 a probability ratio may go and still improve the objective"""
-    ent_coef: NonNegative = 0.0
+    ent_coef: NonNegative = 0.005
     """the weight of the entropy bonus"""
     vf_coef: NonNegative = 0.5
     """the weight of the value loss"""
@@ -70,7 +70,7 @@ class Args(solorl.CostArgs):
     norm_reward: bool = True
     """centre and scale rewards and costs by running statistics"""
     image_features: Width = 256
-    """the features that the encoder makes of each image"""
+    """the size of the encoder's output for each image"""
     hidden_size: Width = 64
     """the width of each hidden layer"""
     num_layers: Depth = 2
@@ -108,7 +108,7 @@ class Policy(nn.Module):
         return self.encoder(self.normalizer(obs))
 
     def forward(self, obs: Tensor) -> Tensor:
-        """The logits of all parts, side by side, and then any means."""
+        """The concatenated logits of the discrete parts, followed by the means of any continuous ones."""
         return self.actor(self.features(obs))
 
     def log_prob_and_entropy(self, features: Tensor, action: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -144,7 +144,7 @@ class Multiplier(nn.Module):
         # The scale changes slowly. Dividing each error by its own cost would make light of rare large ones.
         self.scale.copy_(self.scale.lerp(episodic_cost.abs(), 0.05).where(self.scale > 0, episodic_cost.abs()))
         scale = self.scale.clamp(min=abs(args.cost_limit) + 1e-30)
-        error = ((episodic_cost - args.cost_limit) / scale).nan_to_num(nan=0).clamp(max=10)
+        error = ((episodic_cost - args.cost_limit) / scale).nan_to_num(nan=0).clamp(max=10)  # NaN if the limit is inf
         rise = ((episodic_cost - self.previous) / scale).clamp(0, 10)
         self.previous.copy_(episodic_cost)
         self.integral.add_(error).clamp_(min=0)
@@ -152,11 +152,11 @@ class Multiplier(nn.Module):
 
 
 def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, args: Args) -> tuple[solorl.Transition, Tensor, Tensor]:
-    """A rollout of [num_steps, num_envs] transitions, their costs, and the observation to go on from."""
+    """A rollout of [num_steps, num_envs] transitions, their costs, and the next observation."""
     transitions, costs = [], []
     with torch.inference_mode():
         for _ in range(args.num_steps):
-            action = policy.distribution.draw(policy(obs), envs.mask, stochastic=True)  # stored as drawn
+            action = policy.distribution.draw(policy(obs), envs.mask, stochastic=True)  # stored unclipped
             step = envs.step(policy.distribution.to_bounds(action))
             transitions.append(step.transition(obs, action))
             costs.append(solorl.costs_of(step, args))
@@ -167,7 +167,7 @@ def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, args: Args) -> tuple
 def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, gamma: float, lam: float) -> Tensor:
     """A_t = delta_t + gamma lam A_{t+1}, where delta_t = r_t + gamma V(s_{t+1}) - V(s_t). All are [time, env].
 
-    Only a termination drops V(s_{t+1}). Any ending stops the sum, since the next row is another episode.
+    Only a termination drops V(s_{t+1}). Termination or truncation stops the sum, as a new episode follows.
     """
     delta = rollout.reward + gamma * next_value * ~rollout.terminated - value
     decay = gamma * lam * ~(rollout.terminated | rollout.truncated)
@@ -197,7 +197,7 @@ def make_batch(
 
 
 def ppo_loss(policy: Policy, critic: nn.Module, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The negative of PPO's equation 9, and what to log of it."""
+    """Returns the loss (the negative of PPO's equation 9) and its metrics."""
     features = policy.features(batch.obs)
     log_prob, entropy = policy.log_prob_and_entropy(features, batch.action, batch.mask)
     log_ratio = log_prob - batch.log_prob
@@ -250,7 +250,7 @@ def train(args: Args) -> solorl.Result:
                 if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
                     break
 
-            # Only now, so that the update saw each observation just as the acting policy did.
+            # Updated last, so that training normalises observations exactly as the rollout did.
             policy.normalizer.update(rollout.obs)
     return run.result
 

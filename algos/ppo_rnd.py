@@ -111,7 +111,7 @@ class Policy(nn.Module):
         return self.encoder(self.normalizer(obs))
 
     def forward(self, obs: Tensor) -> Tensor:
-        """The logits of all parts, side by side, and then any means."""
+        """The concatenated logits of the discrete parts, followed by the means of any continuous ones."""
         return self.actor(self.features(obs))
 
     def log_prob_and_entropy(self, features: Tensor, action: Tensor, mask: Tensor | None) -> tuple[Tensor, Tensor]:
@@ -165,7 +165,7 @@ def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> t
 def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, gamma: float, lam: float) -> Tensor:
     """A_t = delta_t + gamma lam A_{t+1}, where delta_t = r_t + gamma V(s_{t+1}) - V(s_t). All are [time, env].
 
-    Only a termination drops V(s_{t+1}). Any ending stops the sum, since the next row is another episode.
+    Only a termination drops V(s_{t+1}). Termination or truncation stops the sum, as a new episode follows.
     """
     delta = rollout.reward + gamma * next_value * ~rollout.terminated - value
     decay = gamma * lam * ~(rollout.terminated | rollout.truncated)
@@ -201,7 +201,7 @@ def make_batch(
 
 
 def ppo_loss(policy: Policy, critic: nn.Module, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The negative of PPO's equation 9, and what to log of it."""
+    """Returns the loss (the negative of PPO's equation 9) and its metrics."""
     features = policy.features(batch.obs)
     log_prob, entropy = policy.log_prob_and_entropy(features, batch.action, batch.mask)
     log_ratio = log_prob - batch.log_prob

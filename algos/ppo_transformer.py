@@ -6,8 +6,8 @@ layer attends to its inputs at the last --memory-length steps of the episode. No
 
 Departures from the paper: PPO takes the place of V-MPO, and the network is far smaller. The previous action and reward
 are no inputs. The attention's layer normalisation has no gain or bias, so the memory can hold its outputs. A minibatch
-is the whole rollouts of some environments. The other departures are those of ppo_lstm.py. The encoder's features are
-scaled by 0.25.
+is the whole rollouts of some environments. Actor and critic share the transformer. The other departures are those of
+ppo_lstm.py. The encoder's features are scaled by 0.25.
 
     python algos/ppo_transformer.py --env-id CartPole-v1
 """
@@ -223,11 +223,11 @@ class Batch:
 def collect(
     policy: Policy, envs: solorl.Envs, obs: Tensor, state: Tensor, num_steps: int
 ) -> tuple[Any, Tensor, Tensor]:
-    """A rollout of [num_steps, num_envs] transitions, and the observation and state to go on from."""
+    """A rollout of [num_steps, num_envs] transitions, and the next observation and state."""
     transitions = []
     for t in range(num_steps):
         (x, next_state), age = policy.step(obs, state), state[:, 0].clone()
-        action = policy.distribution.draw(policy.actor(x), envs.mask, stochastic=True)  # stored as drawn
+        action = policy.distribution.draw(policy.actor(x), envs.mask, stochastic=True)  # stored unclipped
         step = envs.step(policy.distribution.to_bounds(action))
         # Where no row follows in the same episode, the last observation is valued with that episode's memory.
         is_cut = t == num_steps - 1 or step.truncated.any()
@@ -241,7 +241,7 @@ def collect(
 def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, gamma: float, lam: float) -> Tensor:
     """A_t = delta_t + gamma lam A_{t+1}, where delta_t = r_t + gamma V(s_{t+1}) - V(s_t). All are [time, env].
 
-    Only a termination drops V(s_{t+1}). Any ending stops the sum, since the next row is another episode.
+    Only a termination drops V(s_{t+1}). Termination or truncation stops the sum, as a new episode follows.
     """
     delta = rollout.reward + gamma * next_value * ~rollout.terminated - value
     decay = gamma * lam * ~(rollout.terminated | rollout.truncated)
@@ -266,7 +266,7 @@ def make_batch(policy: Policy, critic: nn.Module, rollout: Any, state: Tensor, a
 
 
 def ppo_loss(policy: Policy, critic: nn.Module, batch: Batch, args: Args) -> tuple[Tensor, dict[str, Tensor]]:
-    """The negative of PPO's equation 9, and what to log of it."""
+    """Returns the loss (the negative of PPO's equation 9) and its metrics."""
     x, _ = policy.transform(batch.obs, batch.state, batch.age)
     outputs, value = policy.actor(x), critic(x).squeeze(-1)
     log_prob, entropies = policy.distribution.log_prob_and_entropy(outputs, batch.action, batch.mask)
@@ -315,7 +315,7 @@ def train(args: Args) -> solorl.Result:
                 if args.target_kl is not None and metrics["losses/approx_kl"] > args.target_kl:
                     break
 
-            # Only now, so that the update saw each observation just as the acting policy did.
+            # Updated last, so that training normalises observations exactly as the rollout did.
             policy.normalizer.update(rollout.obs)
     return run.result
 

@@ -67,7 +67,7 @@ class Args(solorl.Args):
     norm_reward: bool = True
     """centre and scale rewards by running statistics"""
     image_features: Width = 256
-    """the features that the encoder makes of each image"""
+    """the size of the encoder's output for each image"""
     hidden_size: Width = 256
     """the width of each hidden layer"""
     num_layers: Depth = 2

@@ -68,7 +68,7 @@ class Args(solorl.Args):
     layer_norm: bool = True
     """use layer normalisation in each critic, which bounds the Q-values of unseen actions"""
     image_features: Width = 256
-    """the features that the encoder makes of each image"""
+    """the size of the encoder's output for each image"""
     hidden_size: Width = 256
     """the width of each hidden layer"""
     num_layers: Depth = 2

@@ -115,6 +115,4 @@ class Swing(gym.Wrapper):
 gym.register("Catch-v0", "own_tasks:Catch")
 gym.register("Crossing-v0", "own_tasks:Crossing")
 gym.register("Seek-v0", "own_tasks:Seek", max_episode_steps=20)
-gym.register("Chase-v0", "own_tasks:Chase", max_episode_steps=20)
-gym.register("Reach-v0", "own_tasks:Reach", max_episode_steps=20)
 gym.register("LargeReach-v0", "own_tasks:Reach", max_episode_steps=20, kwargs={"zoom": 5})

@@ -1,25 +1,21 @@
-"""Train one peer and print when it passed each step count, and its latest return.
+"""Train one peer and print when it passed each step count.
 
 python benchmarks/peer.py LIBRARY ALGORITHM ENV_ID STEPS SEED THREADS KWARGS_JSON
 
-With "normalize" among the arguments, it trains under VecNormalize and lists its episodes in 0.monitor.csv.
-"envpool" normalises too, but in envpool. "n_envs" sets the number of environments for either.
-If it reaches STEPS, it writes the mean of ten deterministic episodes to eval.json.
+With "envpool" among the arguments, it trains on "n_envs" environments of envpool, under VecNormalize.
 """
 
 import importlib
 import json
 import sys
 import time
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 from stable_baselines3 import HerReplayBuffer
 from stable_baselines3.common.callbacks import BaseCallback
-from stable_baselines3.common.env_util import make_atari_env, make_vec_env
-from stable_baselines3.common.evaluation import evaluate_policy
+from stable_baselines3.common.env_util import make_atari_env
 from stable_baselines3.common.vec_env import VecEnv, VecFrameStack, VecNormalize
 
 ATARI_ENVS = {"PPO": 8, "DQN": 1}
@@ -34,8 +30,7 @@ class Clock(BaseCallback):
     def _on_rollout_start(self) -> None:
         if self.model.num_timesteps >= self.printed + STEPS_BETWEEN_LINES:
             self.printed = self.model.num_timesteps
-            episodes = self.model.ep_info_buffer
-            print(self.printed, time.time(), episodes[-1]["r"] if episodes else "nan", flush=True)
+            print(self.printed, time.time(), flush=True)
 
     def _on_step(self) -> bool:
         return True
@@ -82,7 +77,6 @@ def main(library: str, algorithm: str, env_id: str, steps: str, seed: str, threa
     torch.set_num_threads(int(threads))
     model_type = getattr(importlib.import_module(library), algorithm)
     policy, env = ("CnnPolicy", atari(env_id, algorithm)) if "NoFrameskip" in env_id else ("MlpPolicy", env_id)
-    policy = "MlpLstmPolicy" if algorithm == "RecurrentPPO" else policy
     policy = "MultiInputPolicy" if "Reach" in env_id else policy
     copies, device = (settings := json.loads(kwargs)).pop("n_envs", 1), settings.pop("device", "cpu")
     if activation := settings.get("policy_kwargs", {}).get("activation_fn"):
@@ -91,13 +85,8 @@ def main(library: str, algorithm: str, env_id: str, steps: str, seed: str, threa
         policy, settings["replay_buffer_class"] = "MultiInputPolicy", HerReplayBuffer
     if settings.pop("envpool", False):
         env = VecNormalize(Pool(env_id, copies))
-    elif settings.pop("normalize", False):
-        env = VecNormalize(make_vec_env(env_id, copies, seed=int(seed), monitor_dir="."))
     model = model_type(policy, env, seed=int(seed), device=device, **settings)
     model.learn(int(steps), Clock())
-    if isinstance(env, VecNormalize):
-        env.training = False
-    Path("eval.json").write_text(json.dumps({"mean": evaluate_policy(model, model.get_env())[0]}, default=float))
 
 
 if __name__ == "__main__":

@@ -96,20 +96,8 @@ class Arrive(Dock):
         return obs, reward, bool(reward), False, {"is_success": bool(reward)}
 
 
-class Rooms(gym.Wrapper):
-    """A MiniGrid task with the same layout in every episode, so that a new view means a new place."""
-
-    def __init__(self, task: str = "MultiRoom-N4-S5", layout: int = 0) -> None:
-        super().__init__(gym.make(f"minigrid:MiniGrid-{task}-v0"))
-        self.layout = layout
-
-    def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
-        return self.env.reset(seed=self.layout)
-
-
 gym.register("Dock-v0", f"{__name__}:Dock", max_episode_steps=30)
 gym.register("Arrive-v0", f"{__name__}:Arrive", max_episode_steps=30)
 gym.register("Walk-v0", f"{__name__}:Walk", max_episode_steps=30)
 gym.register("Lock-v0", f"{__name__}:Lock", max_episode_steps=50)
 gym.register("Safe-v0", f"{__name__}:Safe")
-gym.register("Rooms-v0", lambda **kwargs: Rooms(**kwargs))  # gymnasium cannot read a wrapper class's metadata

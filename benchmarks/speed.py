@@ -14,21 +14,21 @@ import subprocess
 import sys
 import tempfile
 import time
-from collections.abc import Iterable
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import tyro
 from tensorboard.backend.event_processing.event_accumulator import EventAccumulator
-from works import PEERS, WORKS, Work, without_compiling
+from works import PEERS, WORKS, Work
 
 from solorl.system import usable_cores
 
 TURN_SECONDS = 0.25
 WINDOWS = 3
-# Slow steps need more marks than a run charts.
-CHART_OFTEN = (
+# Slow steps need more marks than a run logs.
+LOG_OFTEN = (
     "import solorl, sys, algos.{} as s; sys.modules[solorl.Run.__module__].STEPS_BETWEEN_POINTS = 100; "
     "solorl.main(s.train, s.Args)"
 )
@@ -38,13 +38,12 @@ BUDGET = 5_000_000  # never reached: every contender is stopped when its time is
 def our_command(work: Work, title: str) -> list[str]:
     row, shared = work.rows[title], f"--env-id {work.env_id} --total-timesteps {BUDGET} --run-dir run"
     shared += f" --device {work.device}"
-    script, *flags = row.split() if row[:1].isalpha() else [work.script, *row.split()]
-    launch = ["-c", CHART_OFTEN.format(script)] if work.wide else ["-m", f"algos.{script}"]
-    return [*launch, *shared.split(), *flags]
+    launch = ["-c", LOG_OFTEN.format(work.script)] if work.wide else ["-m", f"algos.{work.script}"]
+    return [*launch, *shared.split(), *row.split()]
 
 
 def peer_command(library: str, work: Work, steps: int, seed: int, threads: int) -> list[str]:
-    algorithm = work.peer_algorithm or work.script.partition("_")[0].upper()
+    algorithm = work.script.partition("_")[0].upper()
     job = (
         library,
         algorithm,
@@ -60,20 +59,13 @@ def peer_command(library: str, work: Work, steps: int, seed: int, threads: int) 
 class Contender:
     """A training process that runs only during its turns, and a clock that does the same."""
 
-    def __init__(
-        self,
-        words: list[str],
-        learning_starts: int,
-        warm_up_steps: int,
-        cleanup: ExitStack,
-        python: str = sys.executable,
-    ) -> None:
+    def __init__(self, words: list[str], learning_starts: int, warm_up_steps: int, cleanup: ExitStack) -> None:
         self.learning_starts, self.warm_up_steps = learning_starts, warm_up_steps
         self.folder = Path(cleanup.enter_context(tempfile.TemporaryDirectory()))
         self.seconds = 0.0
         self.clock = [(time.time(), 0.0)]
         with (self.folder / "out").open("w") as out, (self.folder / "err").open("w") as err:
-            command = [python, *words]
+            command = [sys.executable, *words]
             env = os.environ | {"TORCHINDUCTOR_CACHE_DIR": str(self.folder / "cache")}  # compile from nothing
             env["PYTHONPATH"] = os.pathsep.join(
                 [*env.get("PYTHONPATH", "").split(os.pathsep), str(Path(__file__).resolve().parent)]
@@ -102,26 +94,25 @@ class Contender:
             sys.exit((self.folder / "err").read_text())
 
     def marks(self) -> list[tuple[float, float]]:
-        """Step counts and when they were reached: from our chart, or from what peer.py printed."""
+        """Step counts and when they were reached: from our metrics, or from what peer.py printed."""
         if not (self.folder / "run").exists():
             lines = map(str.split, (self.folder / "out").read_text().splitlines())
-            return [(float(step), float(when)) for step, when, _ in lines]
+            return [(float(step), float(when)) for step, when in lines]
         events = EventAccumulator(str(self.folder / "run")).Reload()
         points = events.Scalars("charts/SPS") if "charts/SPS" in events.Tags()["scalars"] else []
         return [(point.step, point.wall_time) for point in points]
 
-    def measure(self) -> tuple[np.ndarray, float]:
-        """The speed in each of WINDOWS equal spans, and the time to the first of them less that of its steps."""
+    def measure(self) -> np.ndarray:
+        """The speed in each of WINDOWS equal spans."""
         steps, wall_times = np.array([mark for mark in self.marks() if mark[0] > self.learning_starts]).T
         steps -= self.learning_starts  # the steps before it count as start-up
         times = np.interp(wall_times, *np.array(self.clock).T)
         warm = max(1, int(np.searchsorted(steps, self.warm_up_steps)))
         edges = np.linspace(times[warm], times[-1], WINDOWS + 1)
-        speeds = np.diff(np.interp(edges, times, steps)) / np.diff(edges)
-        return speeds, times[warm] - steps[warm] / speeds.mean()
+        return np.diff(np.interp(edges, times, steps)) / np.diff(edges)
 
 
-def race(work: Work, seconds: float) -> dict[str, tuple[np.ndarray, float]]:
+def race(work: Work, seconds: float) -> dict[str, np.ndarray]:
     commands = {title: our_command(work, title) for title in work.rows}
     threads = usable_cores() if work.wide else 1
     commands |= {library: peer_command(library, work, BUDGET, 1, threads) for library in work.peers}
@@ -136,33 +127,17 @@ def race(work: Work, seconds: float) -> dict[str, tuple[np.ndarray, float]]:
         return {name: contender.measure() for name, contender in contenders.items()}
 
 
-def print_table(works: Iterable[Work], seconds: float) -> None:
-    print("| Work | Steps/s: solorl | SB3 | SBX | Ratio (range) | To SB3 | Start-up, s: solorl | SB3 | SBX |")
-    print("|---|--:|--:|--:|--:|--:|--:|--:|--:|")
-    for work in works:
-        results = race(work, seconds)
-        peer_speeds = max((results[library][0] for library in work.peers), key=np.mean)
+def main(seconds: float = 12, works: tuple[str, ...] = tuple(WORKS), device: str = "cpu") -> None:
+    """Each library runs for `seconds` after its warm-up. Ratios are to the faster of the others."""
+    print("| Work | Steps/s: solorl | SB3 | SBX | Ratio (range) |\n|---|--:|--:|--:|--:|")
+    for work in (replace(WORKS[name], device=device) for name in works):
+        speeds = race(work, seconds)
+        fastest = max((speeds[library] for library in work.peers), key=np.mean)
         for title in work.rows:
-            speeds, start_ups = zip(*(results[name] for name in (title, *work.peers)), strict=True)
-            absent = [""] * (len(PEERS) - len(work.peers))
-            ratios = speeds[0] / peer_speeds
-            ratio = f"**{speeds[0].mean() / peer_speeds.mean():.2f}** ({ratios.min():.1f} to {ratios.max():.1f})"
-            cells = [
-                title,
-                *(f"{s.mean():,.0f}" for s in speeds),
-                *absent,
-                ratio,
-                f"{speeds[0].mean() / speeds[1].mean():.2f}",
-                *(f"{s:.1f}" for s in start_ups),
-                *absent,
-            ]
-            print("| " + " | ".join(cells) + " |", flush=True)
-
-
-def main(seconds: float = 12, works: tuple[str, ...] = tuple(WORKS), compiled: bool = True) -> None:
-    """Each contender gets `seconds` of turns after its warm-up. Ratios are to the faster peer."""
-    chosen = [WORKS[name] for name in works]
-    print_table(chosen if compiled else map(without_compiling, chosen), seconds)
+            ratios = speeds[title] / fastest
+            ratio = f"**{speeds[title].mean() / fastest.mean():.2f}** ({ratios.min():.1f} to {ratios.max():.1f})"
+            cells = [f"{speeds[name].mean():,.0f}" if name in speeds else "" for name in (title, *PEERS)]
+            print(f"| {title} | {' | '.join(cells)} | {ratio} |", flush=True)
 
 
 if __name__ == "__main__":

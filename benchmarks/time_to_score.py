@@ -78,7 +78,7 @@ def main(
     print("| Task | SAC's return | SBX's seconds | Our seconds to it, by seed | Thousands of steps |")
     print("|---|--:|--:|---|---|")
     for env_id in env_ids:
-        (peer_speeds, _), score = race(replace(WORK, env_id=env_id), seconds)["sbx"], PUBLISHED[env_id]
+        peer_speeds, score = race(replace(WORK, env_id=env_id), seconds)["sbx"], PUBLISHED[env_id]
         points = [runs[env_id, seed].result() for seed in seeds]
         times = [f"{p.seconds:,.0f}" + f" to only {p.mean:,.0f}" * (p.mean < score) for p in points]
         cells = [env_id, f"{score:,}", f"{PEERS_STEPS / peer_speeds.mean():,.0f}", " / ".join(times)]

@@ -1,10 +1,9 @@
 """What speed.py times: each job for the peers, and our commands for the same job."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
 from typing import Any
 
 PEERS = ("stable_baselines3", "sbx")
-CONTRIB = "sb3_contrib"  # takes Stable-Baselines3's column
 PEER_LEARNING_STARTS = 100  # of the work with replay and wide networks
 
 # The peers' defaults, in our flags.
@@ -12,15 +11,11 @@ PEER_PPO = (
     "--num-envs 1 --num-steps 2048 --num-minibatches 32 --update-epochs 10 --learning-rate 3e-4 --no-anneal-lr "
     "--gamma 0.99 --gae-lambda 0.95 --ent-coef 0 --hidden-size 64 --activation tanh --no-norm-obs --no-norm-reward"
 )
-PEER_LSTM = f"{PEER_PPO} --num-steps 128 --num-minibatches 1 --lstm-size 256"
 PEER_DQN = (
     "--num-envs 1 --train-frequency 4 --batch-size 32 --learning-starts 100 --learning-rate 1e-4 --no-anneal-lr "
     "--target-network-frequency 10000 --end-e 0.05 --exploration-fraction 0.001 --buffer-size 1e6 "
     "--hidden-size 64 --n-step 1 --no-double-q --no-norm-obs --no-norm-reward"
 )
-PEER_QRDQN = PEER_DQN.replace("--no-double-q", "--n-quantiles 200 --learning-rate 5e-5 --end-e 0.01")
-PEER_A2C = "--num-envs 1 --num-steps 5 --learning-rate 7e-4 --no-anneal-lr --gae-lambda 1 --ent-coef 0"
-PEER_TRPO = "--num-envs 1 --num-steps 2048 --num-minibatches 16 --update-epochs 10 --cg-steps 15 --init-log-std 0"
 UNSCALED, ONE_BY_ONE = "--no-norm-obs --no-norm-reward", "--num-envs 1 --train-frequency 1"
 PEER_DQN_ATARI = (
     f"--optimizer adam --learning-rate 1e-4 --max-grad-norm 10 --learning-starts {PEER_LEARNING_STARTS} "
@@ -35,14 +30,12 @@ OUR_PPO = OUR_SIZES | {"gae_lambda": 0.98, "policy_kwargs": {"activation_fn": "R
 
 @dataclass(frozen=True)
 class Work:
-    """One job for the peers, and the rows of ours that are set against it as {title: flags, after any other script}."""
+    """One job for the peers, and the rows of ours that are set against it as {title: flags}."""
 
     script: str
     env_id: str
     rows: dict[str, str]
     peer_kwargs: dict[str, Any] = field(default_factory=dict)
-    peer_algorithm: str = ""
-    """if it is not the script's"""
     wide: bool = False
     """networks on which torch gains from every core, and a step is slow"""
     learning_starts: int = PEER_LEARNING_STARTS
@@ -63,25 +56,13 @@ class Work:
 
 
 WORKS = {
-    "hopper": Work(
+    "ppo": Work(
         "ppo_continuous",
         "Hopper-v5",
-        {
-            "PPO, Hopper-v5, each with its own defaults": "",
-            "PPO, Hopper-v5, the peers' hyperparameters": f"{PEER_PPO} --init-log-std 0",
-        },
+        {"PPO, Hopper-v5, both on envpool with our hyperparameters": ""},
+        peer_kwargs=OUR_PPO | {"envpool": True},
+        peers=PEERS[:1],
     ),
-    **{
-        f"tuned_{simulator}": Work(
-            "ppo_continuous",
-            "Hopper-v5",
-            {f"PPO, Hopper-v5, our hyperparameters, the peer on {simulator}": ""},
-            peer_kwargs=OUR_PPO | {key: True},
-            peers=PEERS[:1],
-        )
-        for simulator, key in {"gymnasium": "normalize", "envpool": "envpool"}.items()
-    },
-    "ppo": Work("ppo", "CartPole-v1", {"PPO, CartPole-v1, the peers' hyperparameters": PEER_PPO}),
     "dqn": Work(
         "dqn",
         "CartPole-v1",
@@ -110,49 +91,6 @@ WORKS = {
         },
         peer_kwargs={"learning_rate": 3e-4, "policy_kwargs": {"net_arch": [256, 256]}},
         wide=True,
-    ),
-    "pbt": Work(
-        "ppo_continuous",
-        "Walker2d-v5",
-        {"PPO, Walker2d-v5, each with its own defaults": "", "PBT with 8 members, the same": "pbt_ppo"},
-        peers=PEERS[:1],
-    ),
-    "lstm": Work(
-        "ppo_lstm",
-        "CartPole-v1",
-        {"Recurrent PPO, CartPole-v1, sb3-contrib's hyperparameters": PEER_LSTM},
-        peer_algorithm="RecurrentPPO",
-        wide=True,
-        learning_starts=0,
-        peers=(CONTRIB,),
-        time_factor=2,
-    ),
-    "a2c": Work(
-        "a2c",
-        "CartPole-v1",
-        {"A2C, CartPole-v1, Stable-Baselines3's hyperparameters, with Adam": f"{PEER_A2C} {UNSCALED}"},
-        peer_kwargs={"use_rms_prop": False},
-        peers=PEERS[:1],
-    ),
-    "trpo": Work(
-        "trpo",
-        "Hopper-v5",
-        {"TRPO, Hopper-v5, sb3-contrib's hyperparameters": f"{PEER_TRPO} {UNSCALED}"},
-        peers=(CONTRIB,),
-    ),
-    "qrdqn": Work(
-        "qrdqn",
-        "CartPole-v1",
-        {"QR-DQN, CartPole-v1, sb3-contrib's hyperparameters": PEER_QRDQN},
-        peer_kwargs={"exploration_fraction": 0.001},
-        peers=(CONTRIB,),
-    ),
-    "tqc": Work(
-        "tqc",
-        "Hopper-v5",
-        {"TQC, Hopper-v5, sb3-contrib's hyperparameters": PEER_ACTOR_CRITIC},
-        wide=True,
-        peers=(CONTRIB,),
     ),
     "sac_her": Work(
         "sac_her",
@@ -203,21 +141,3 @@ WORKS = {
         time_factor=2,
     ),
 }
-# ppo.py's defaults with 1,024 environments, and the same in the peer's arguments.
-BATCHED = Work(
-    "ppo",
-    "CartPole-v1",
-    {"PPO, 1,024 environments of CartPole-v1, ours on gymnax": "--env-id gymnax/CartPole-v1 --num-envs 1024"},
-    peer_kwargs={
-        **{"n_envs": 1024, "n_steps": 64, "batch_size": 16_384, "n_epochs": 5, "learning_rate": 1e-3},
-        **{"ent_coef": 0.01, "normalize": True},
-    },
-    wide=True,
-    learning_starts=0,
-    peers=PEERS[:1],
-)
-
-
-def without_compiling(work: Work) -> Work:
-    rows = {title: f"{flags} --no-compile".strip() for title, flags in work.rows.items() if "--compile" not in flags}
-    return replace(work, rows=rows)

@@ -26,7 +26,7 @@ sys.path.insert(0, str(DOCS.parent / "benchmarks"))
 import score_pages  # noqa: E402
 
 GENERATED = re.compile(r"(<!-- generated: (\w+) ?(.*?) -->\n).*?(<!-- end -->)", re.DOTALL)
-FLAG = re.compile(r"--[a-z][a-z-]*(?: (?:\d[\d.e-]*|tanh|cso|ray)\b)?")
+FLAG = re.compile(r"--[a-z][a-z-]*(?: (?:\d[\d.e-]*|tanh|cso|ray|adam|rmsprop)\b)?")
 PROPERTIES = (property, cached_property)
 # Members that only the package itself uses. Listed, they would fall under the promise that names keep working.
 INTERNAL = {
@@ -68,38 +68,24 @@ def shown(default: Any) -> str:
     return f"{default:,}" if type(default) is int else "none" if default is None else str(default)
 
 
-def flag_table(classes: dict[str, Any]) -> str:
-    """A column of defaults for each class, and a row for each meaning that a flag has among them."""
-    rows: dict[str, dict[str, dict[str, str]]] = {}
-    for title, cls in classes.items():
-        defaults = cls()
-        for name, meaning in documented_fields(cls):
-            if meaning and name not in ("env", "eval_env"):
-                rows.setdefault(name, {}).setdefault(meaning, {})[title] = shown(getattr(defaults, name))
-    lines = [f"| Flag | Meaning | {' | '.join(classes)} |", "|---|---|" + "--:|" * len(classes)]
-    for name, meanings in rows.items():
-        for meaning, values in meanings.items():
-            cells = [f"`--{name.replace('_', '-')}`", prose(meaning), *(values.get(title, "") for title in classes)]
-            lines.append(f"| {' | '.join(cells)} |")
-    return "\n".join(lines) + "\n"
-
-
 def scripts(page: Path, names: str) -> str:
     modules = {name: importlib.import_module(f"algos.{name}") for name in names.split()}
     text = ""
     if score_pages.tasks_with_curves([*modules]):
-        text += f"## Learning curves\n\n![Return against the budget, for each task and seed]({page.stem}.png)\n\n"
-        text += "Each line is one seed with the defaults. [Benchmarks](../benchmarks.md#scores) has the scores.\n\n"
-    text += "## Sources, and departures from them\n\n"
+        text += f"![Learning curves]({page.stem}.png)\n\n"
+    text += "## Papers, and departures from them\n\n"
     for name, module in modules.items():
         _, *paragraphs = (part for part in str(module.__doc__).split("\n\n") if not part.startswith("    "))
         text += f"### `{name}.py`\n\n" * (len(modules) > 1) + "".join(f"{prose(part)}\n\n" for part in paragraphs)
-    text += "## Flags\n\nThese come on top of the [shared flags](../flags.md).\n\n"
-    return text + flag_table({f"`{name}`": module.Args for name, module in modules.items()})
+    return text
 
 
 def flags(_: Path, name: str) -> str:
-    return flag_table({"Default": getattr(solorl, name)})
+    defaults, table = getattr(solorl, name)(), "| Flag | Meaning | Default |\n|---|---|--:|\n"
+    for field, meaning in documented_fields(type(defaults)):
+        if meaning and field not in ("env", "eval_env") and (name == "Args" or field != "env_id"):
+            table += f"| `--{field.replace('_', '-')}` | {prose(meaning)} | {shown(getattr(defaults, field))} |\n"
+    return table
 
 
 def signature(name: str, function: Any) -> str:
@@ -129,7 +115,7 @@ def reference(_: Path, names: str) -> str:
             call = textwrap.fill(signature(name, value), 110, subsequent_indent="    ")
             text += f"```text\n{call}\n```\n\n"
         text += "".join(f"{prose(part)}\n\n" for part in value.__doc__.strip().split("\n\n"))
-        if inspect.isclass(value) and not issubclass(value, solorl.Args) and (lines := [*members(value)]):
+        if inspect.isclass(value) and (lines := [*members(value)]):
             text += "".join(f"- {line}\n" for line in lines) + "\n"
     return text
 

@@ -134,6 +134,7 @@ def evaluate(
         require_frames(env_config)
     if model["spaces"]:
         _require_spaces(model, env_config)
+    env_config.require_playable(policy)
 
     seed = model["args"]["seed"] if seed is None else seed
     video = _unused_video_path(model_file(path).parent if is_file else Path()) if capture_video else None

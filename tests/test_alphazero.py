@@ -54,11 +54,32 @@ class Nim(Table):
         return np.float32([self.stones, self.deal, self.outside()[0]])
 
 
+class Sealed(Nim):
+    """After many public moves, one is hidden, and the other player wins by matching it."""
+
+    def reset(self, seed=None, options=None):
+        super().reset(seed)
+        self.moves = []
+
+    def action_masks(self):
+        return [np.ones(3, bool)] * 2
+
+    def step(self, action):
+        self.moves.append(action)
+        self.agent_selection = self.agents[len(self.moves) % 2]
+        if len(self.moves) == 14:
+            wins = 1 if action == self.moves[-2] else -1
+            self.rewards, self.terminations = {"first": -wins, "second": wins}, dict.fromkeys(self.agents, True)
+
+    def observe(self, agent):
+        return np.float32([len(self.moves), sum(move * 3**i for i, move in enumerate(self.moves[:12])), 0])
+
+
 class Crowd(Nim):
     possible_agents: ClassVar = ["first", "second", "third"]
 
 
-for game in (Nim, Crowd):
+for game in (Nim, Sealed, Crowd):
     pettingzoo.register("aec", f"{game.__name__}-v0", game)
 
 
@@ -135,10 +156,11 @@ def test_value_targets_are_the_result_for_the_player_to_move(monkeypatch):
     ("env_id", "kwargs", "reason"),
     [
         ("Crowd-v0", {}, "3 players"),
-        ("Nim-v0", {"prize": (1, 0)}, "one player's gain for the other's loss"),
+        ("Nim-v0", {"prize": (1, 0)}, "needs a zero-sum game"),
         ("Nim-v0", {"fault": "lock"}, "cannot be copied"),
         ("Nim-v0", {"fault": "shared"}, "changes the original"),
-        ("Nim-v0", {"fault": "dice"}, "chance or hidden information"),
+        ("Nim-v0", {"fault": "dice"}, "draws random numbers"),
+        ("Sealed-v0", {}, "chance or hidden information"),
         ("Nim-v0", {"fault": "deal"}, "perfect_information"),
         ("game_probes:Bluff-v0", {}, "chance or hidden information"),
     ],
@@ -146,6 +168,15 @@ def test_value_targets_are_the_result_for_the_player_to_move(monkeypatch):
 def test_game_that_cannot_be_searched_is_refused(env_id, kwargs, reason):
     with pytest.raises(solorl.UserError, match=f"Cannot search .*{reason}.*ppo_selfplay"):
         train(alphazero, env_id=env_id, env_kwargs=kwargs)
+
+
+def test_evaluation_does_not_search_a_game_with_chance():
+    with pytest.raises(solorl.UserError, match="draws random numbers"):
+        train(alphazero, env_id="Nim-v0", eval_env_kwargs={"fault": "dice"})
+    run_dir, settings = train(alphazero, env_id="Nim-v0").run_dir, {"env_kwargs": {"fault": "dice"}}
+    with pytest.raises(solorl.UserError, match="draws random numbers"):
+        evals.evaluate(run_dir, **settings)
+    assert evals.evaluate(run_dir, **settings, simulations=0).returns
 
 
 @pytest.mark.parametrize(

@@ -40,6 +40,9 @@ def test_archive_repeats_the_run_by_itself(capsys):
     for name, text in (sources | {"mine.py": "import extra\n" + Path(ppo.__file__).read_text()}).items():
         Path(name).write_text(text)
     python("mine.py", *flags(ppo, env_id="world.maze:make", run_dir="run", wandb_entity="my-lab"))
+    Path("run/config.json").write_text(
+        Path("run/config.json").read_text().replace('"ray_address": null', '"ray_address": "my-lab:6379"')
+    )
     Path("mine.py").write_text("edited since")
     assert solorl_command("bundle", "run", "--out", "code.zip") == 0
     assert solorl_command("bundle", "run", "--out", "code.zip") == 2

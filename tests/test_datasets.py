@@ -109,7 +109,7 @@ def test_held_out_data_is_whole_episodes():
         ({"actions": put(2, np.nan)}, "nan in the action of step 2"),
         ({"observations": lambda x: x[:-1]}, "one more observation than actions"),
         ({"observations": lambda x: x[:, :2]}, "observations of shape (2,)"),
-        ({"terminations": put(1, True)}, "ends at step 1, and goes on"),
+        ({"terminations": put(1, True)}, "ends at step 1, but has more steps"),
         ({"truncations": lambda x: x[:2]}, "one reward, termination and truncation for each step"),
     ],
 )

@@ -20,8 +20,8 @@ def page(name):
     return (ROOT / "docs" / name).read_text(encoding="utf-8")
 
 
-def block(name, language):
-    return re.search(rf"```{language}\n(.*?)```", page(name), re.DOTALL)[1]
+def block(name, language, index=0):
+    return re.findall(rf"```{language}\n(.*?)```", page(name), re.DOTALL)[index]
 
 
 @pytest.mark.thorough
@@ -53,12 +53,13 @@ def test_tutorial():
 
 def test_reloading_from_python():
     train(ppo, run_dir="runs/first")
-    exec(block("evaluation.md", "python"), names := {})
+    exec(block("python.md", "python", 2), names := {})
     assert names["reward"] == 1 and names["env"].unwrapped.state.tolist() == pytest.approx(names["obs"].tolist())
 
 
 def test_public_names_and_envpool_tasks_are_listed():
-    assert all(re.search(rf"`(evals\.)?{name}`", page("reference.md")) for name in solorl.__all__ + evals.__all__)
+    reference = page("reference.md") + page("script-reference.md")
+    assert [name for name in solorl.__all__ + evals.__all__ if not re.search(rf"`(evals\.)?{name}`", reference)] == []
     assert all(
         re.match("(?:dm_control/|MiniGrid-)?([A-Z]?[a-z_]+)", twin)[1] in page("simulators.md") for twin in TWINS
     )
@@ -66,9 +67,8 @@ def test_public_names_and_envpool_tasks_are_listed():
 
 @pytest.mark.thorough
 def test_maze_from_python():
-    maze, example = re.findall(r"```python\n(.*?)```", page("your-own-environment.md"), re.DOTALL)
-    Path("maze.py").write_text(maze)
-    assert python("-c", example).stdout.endswith("\n-6.0\n")
+    Path("maze.py").write_text(block("your-own-environment.md", "python"))
+    assert python("-c", block("python.md", "python", 1)).stdout.endswith("\n-6.0\n")
 
 
 def test_config_file():
@@ -114,11 +114,11 @@ def test_generated_parts_are_up_to_date():
 
 
 @every_script
-def test_scripts_page_has_its_command_and_explains_its_charts(script):
+def test_scripts_page_has_its_command_and_explains_its_metrics(script):
     pages = [path.read_text("utf-8") for path in (ROOT / "docs/algorithms").glob("*.md")]
     (own,) = (text for text in pages if re.search(rf"generated: scripts.* {name_of(script)} ", text))
     assert f"python algos/{name_of(script)}.py " in own
-    explained = own + "".join(page(f"algorithms/{name}") for name in re.findall(r"\((\w+\.md)#charts", own))
+    explained = own + "".join(page(f"algorithms/{name}") for name in re.findall(r"\((\w+\.md)#metrics", own))
     assert {name for name in re.findall(r'"(losses/\w+)"', inspect.getsource(script)) if name not in explained} == set()
 
 
@@ -126,7 +126,7 @@ def test_flags_that_the_advice_names_exist():
     known = {f"--{name.replace('_', '-')}" for script in ALL_SCRIPTS for name in script.Args.__dataclass_fields__}
     texts = [page("troubleshooting.md"), *(p.read_text("utf-8") for p in (ROOT / "docs/algorithms").glob("*.md"))]
     named = {flag.replace("--no-", "--") for text in texts for flag in re.findall(r"`(--[a-z0-9-]+)", text)}
-    assert named - known == set()
+    assert named - known == {"--stochastic"}  # of evaluation
 
 
 @pytest.mark.thorough

@@ -129,7 +129,7 @@ BAD_MODELS = {
     "pickled_code": (rewritten(policy=Payload()), "not a solorl model"),
     "other_module": (rewritten(algorithm="..evals.__main__"), "not one of solorl's scripts"),
     **{
-        f"odd_{key}": (rewritten(**{key: [1]}), "not in their form")
+        f"odd_{key}": (rewritten(**{key: [1]}), "contents are malformed")
         for key in ("algorithm", "args", "env", "spaces", "policy", "fingerprint")
     },
     "newer": (rewritten(format_version=99), "format version 99.*Upgrade"),

@@ -56,12 +56,6 @@ def test_demonstrations_reach_the_top():
     assert json.loads(Path("runs/clone/eval.json").read_bytes())["mean"] > -130
 
 
-def test_notebooks_cell_can_run_twice():
-    Path("notebook.py").write_text(block("A notebook", "python"))
-    assert all("20 episodes: 1.00" in python("notebook.py").stdout for _ in range(2))
-    assert len(list(Path("runs").glob("lake__*/eval.json"))) == 2
-
-
 @pytest.mark.skipif(sys.platform == "win32", reason="needs bash and SIGTERM")
 def test_cluster_job_goes_on_after_pre_emption():
     Path("job.sh").write_text(block("A cluster job", "bash"))

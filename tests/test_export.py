@@ -162,7 +162,7 @@ def test_support_is_the_models_and_cannot_be_changed():
     train(c51, v_min=0, v_max=10, n_atoms=11, run_dir="old")
     stored = load(train(c51, init_from="old").run_dir / "model.pt")["args"]
     assert (stored["v_min"], stored["v_max"], stored["n_atoms"]) == (0, 10, 11)
-    with pytest.raises(solorl.UserError, match="hold only with --v-max 10"):
+    with pytest.raises(solorl.UserError, match="valid only with --v-max 10"):
         train(c51, init_from="old", v_max=20)
 
 

@@ -83,7 +83,7 @@ def test_help_describes_the_flags(script, capsys):
         ('--env-id probes:Cue-v0 --env-kwargs {"actions":"multi_discrete"}', "Use ppo.py"),
         ('--env-id probes:Awkward-v0 --env-kwargs {"part":"actions"}', "No script acts in Text"),
         ('--env-id probes:Awkward-v0 --env-kwargs {"part":"observations"}', "no fixed size"),
-        ('--env-id probes:Cue-v0 --env-kwargs {"actions":"discrete"} --capture-video', "cannot film"),
+        ('--env-id probes:Cue-v0 --env-kwargs {"actions":"discrete"} --capture-video', "cannot record"),
         ('--env-id probes:Old-v0 --env-kwargs {"habit":"no_seed"}', "must return (obs, info)"),
         ('--env-id probes:Old-v0 --env-kwargs {"habit":"no_info"}', "must return (obs, info)"),
         ('--env-id probes:Old-v0 --env-kwargs {"habit":"done"} --run-dir run', "terminated, truncated, info)"),

@@ -201,7 +201,7 @@ def test_class_or_function_needs_no_registration_and_runs_on_reload_only_when_na
         ("--env-wrapper gymnasium.wrappers:FrameStackObservation", "'stack_size'"),
         ("--env-wrapper gymnasium.wrappers:FrameStackObservation {stack_size:4}", "takes JSON"),
         ("--env-wrapper gymnasium.wrappers:NormalizeObservation", "running statistics"),
-        ("--env-id test_infos:normalised", "Take NormalizeObservation off"),
+        ("--env-id test_infos:normalised", "Remove NormalizeObservation from"),
         ("--env-id pip.__main__.x:A-v0", "not a module's name"),
         ("--env-id os:getcwd", "gave a str"),
     ],

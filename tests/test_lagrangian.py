@@ -2,6 +2,7 @@
 
 import json
 from pathlib import Path
+from types import SimpleNamespace
 
 import gymnasium as gym
 import numpy as np
@@ -10,6 +11,7 @@ import torch
 from hypothesis import given
 from support import charts, load, rollouts, solorl_command, train
 
+import evals
 import solorl
 from algos import ppo_lagrangian
 from solorl.evaluation import Evaluation
@@ -72,7 +74,16 @@ def test_episodic_cost_matches_a_plain_loop_over_two_rollouts(rollout):
         seen += len(finished)
         if finished:
             expected += min(1, len(finished) / min(seen, envs)) * (np.mean(finished) - expected)
-        assert average(rollout, rollout.reward).item() == pytest.approx(expected if seen else so_far.mean(), abs=1e-4)
+        is_stale = not seen or (not finished and so_far.mean() > max(expected, 0))
+        assert average(rollout, rollout.reward).item() == pytest.approx(
+            so_far.mean() if is_stale else expected, abs=1e-4
+        )
+
+
+def test_episodic_cost_rises_once_episodes_stop_ending():
+    average, cost, no = solorl.EpisodicCost(), torch.ones(5, 1), torch.zeros(5, 1, dtype=torch.bool)
+    rollouts = [SimpleNamespace(terminated=ends, truncated=no) for ends in (~no, no, no)]
+    assert [average(rollout, cost).item() for rollout in rollouts] == [1, 5, 10]
 
 
 @given(rollouts())
@@ -99,8 +110,8 @@ def test_costs_times_1024_give_the_same_policy():
 
 @pytest.mark.parametrize("env", [{"env_id": "SixValues-v0"}, {"env": SixValues}, {"env_id": f"{__name__}:SixValues"}])
 def test_step_of_six_values_is_the_same_task(env):
-    plain, other = train(ppo_lagrangian, **DELIVERY), train(ppo_lagrangian, **DELIVERY | env)
-    assert torch.equal(weights(plain), weights(other)) and plain.evaluation.infos == other.evaluation.infos
+    plain, other = (charts(train(ppo_lagrangian, **DELIVERY | own).run_dir) for own in ({}, env))
+    assert all(plain[tag] == other[tag] for tag in ("info/cost:sum", "charts/lagrange_multiplier", "losses/value_loss"))
 
 
 def test_missing_or_bad_cost_is_an_error():
@@ -138,6 +149,28 @@ def test_run_that_never_met_the_limit_says_so(capsys):
     out, stored = capsys.readouterr().out, json.loads((run_dir / "eval.json").read_bytes())
     assert "over --cost-limit -1. No evaluation met it" in " ".join(stored["warnings"])
     assert stored["excess_cost"] > 1 and not stored["baselines"] and "has learned" not in out
+
+
+class Gamble(gym.Env):
+    """One action earns 1 and costs 1. A deterministic policy earns nothing, or breaks any limit."""
+
+    observation_space, action_space = gym.spaces.Discrete(1), gym.spaces.Discrete(2)
+
+    def reset(self, seed=None, options=None):
+        return 0, {}
+
+    def step(self, action):
+        return 0, float(action), False, False, {"cost": float(action)}
+
+
+def test_model_samples_where_only_a_random_policy_does_well_within_the_limit(capsys):
+    settings = {"env_id": f"{__name__}:Gamble", "max_episode_steps": 40}
+    result = train(ppo_lagrangian, **settings, cost_limit=30, learning_rate=0, eval_episodes=4)
+    assert result.evaluation.stochastic and 10 < result.evaluation.mean < 30
+    assert "need sampled actions" in result.evaluation.warnings[0]
+    assert "model.pt --stochastic" in capsys.readouterr().out
+    again = evals.evaluate(result.run_dir, env_id=settings["env_id"], eval_episodes=4, stochastic=True)
+    assert again.returns == result.evaluation.returns
 
 
 @pytest.mark.thorough

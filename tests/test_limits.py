@@ -113,7 +113,7 @@ def test_json_text_is_no_dict_in_python(name):
 
 def test_stored_config_without_flags_is_refused(capsys):
     Path("config.json").write_text('{"format_version": 3, "args": null}')
-    assert script_command(ppo, "--config", "config.json") == 2 and "no flag" in capsys.readouterr().err
+    assert script_command(ppo, "--config", "config.json") == 2 and "not a flag" in capsys.readouterr().err
 
 
 def test_copy_may_mean_something_larger_by_a_name():

@@ -147,7 +147,7 @@ def test_adam_takes_the_same_steps_without_torchs_private_kernel(monkeypatch):
 def test_networks_that_differ_are_not_stacked_and_frozen_layers_stay_so():
     nn = torch.nn
     for layers in ([nn.LeakyReLU(0.1), nn.LeakyReLU(0.5)], [nn.utils.spectral_norm(nn.Linear(2, 2)) for _ in "ab"]):
-        with pytest.raises(solorl.UserError, match="one design"):
+        with pytest.raises(solorl.UserError, match="same architecture"):
             solorl.stacked([nn.Sequential(layer) for layer in layers])
     frozen = solorl.stacked([nn.Sequential(nn.Linear(2, 2)).requires_grad_(False) for _ in "ab"])
     assert not frozen(torch.ones(1, 2)).requires_grad

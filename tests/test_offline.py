@@ -5,6 +5,7 @@ import signal
 from pathlib import Path
 
 import gymnasium as gym
+import maze_walks
 import numpy as np
 import onnxruntime
 import pytest
@@ -14,7 +15,6 @@ from probes import Fork
 from support import (
     DEVICE,
     OFFLINE_SCRIPTS,
-    ROOT,
     charts,
     edited,
     flags,
@@ -138,9 +138,8 @@ def test_only_a_time_limit_bootstraps(script, real_ending):
 
 
 @pytest.mark.thorough
-def test_iql_joins_walks_that_cloning_cannot(monkeypatch):
-    monkeypatch.syspath_prepend(ROOT / "benchmarks")
-    settings = {"dataset": __import__("maze").record(), "env_id": "maze:Maze-v0", "total_updates": 2000}
+def test_iql_joins_walks_that_cloning_cannot():
+    settings = {"dataset": maze_walks.record(), "env_id": "maze_walks:Maze-v0", "total_updates": 2000}
     assert [learn(script, **settings).evaluation.mean for script in (bc, iql)] == [0, 1]
 
 

@@ -61,7 +61,7 @@ class Blaze(own_probes.Bench):
 
 
 def test_state_that_grows_is_an_error_unless_it_is_left_out():
-    with pytest.raises(solorl.UserError, match="one fixed form"):
+    with pytest.raises(solorl.UserError, match="needs a fixed shape"):
         train(mappo, env=Blaze, env_id=None)
     assert train(mappo, env=Blaze, env_id=None, read_as=("state=skip",)).evaluation.lengths == [5, 5]
 

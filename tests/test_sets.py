@@ -131,7 +131,8 @@ def test_statistics_are_those_of_the_elements_alone():
 @pytest.mark.parametrize(
     ("space", "value", "read_as", "message"),
     [
-        (Sequence(POINT), np.zeros((3, 2)), "set:2", "3 rows.*--read-as set:6"),
+        (Box(-1, 1, (3, 2)), np.zeros((3, 2)), "set:2", "has 3 rows, so give"),
+        (Sequence(POINT), np.zeros((3, 2)), "set:2", "3 elements.*--read-as set:6"),
         (Sequence(POINT), np.zeros((2, 3)), "set", "Correct its observation_space"),
         (Sequence(Discrete(2)), (0, 2), "set", "whole numbers from 0 to 1"),
         (Graph(Discrete(2), None), ([0, 1], None, [[0, 1]] * 3), "graph:4:2", "--read-as graph:4:6"),
@@ -149,7 +150,7 @@ def test_what_does_not_fit_is_an_error(space, value, read_as, message):
 
 def test_run_that_outgrows_its_room_stops_and_can_go_on_with_more():
     queue = {"env_id": f"{__name__}:Queue-v0", "max_episode_steps": 40}
-    with pytest.raises(solorl.UserError, match=r"jobs has 33 rows.*--read-as jobs=set:66"):
+    with pytest.raises(solorl.UserError, match=r"jobs has 33 elements.*--read-as jobs=set:66"):
         train(ppo, **queue, run_dir="run")
     assert train(ppo, **queue, read_as="jobs=set:66", init_from="run").evaluation.lengths == [40, 40]
     assert train(ppo, **queue | {"env_kwargs": {"start": 50}}).evaluation.lengths == [40, 40]

@@ -98,7 +98,7 @@ def test_function_that_takes_no_step_keeps_its_gradient(compiled, optimizer_of):
 
 def test_run_goes_on_if_the_compiler_has_no_cache(compiled, monkeypatch, capsys):
     monkeypatch.setattr(speedups, "compile_update", Mock(side_effect=PermissionError))
-    assert config_of(run_of(24))["compiled"] == [] and "runs as it is" in capsys.readouterr().err
+    assert config_of(run_of(24))["compiled"] == [] and "so it runs uncompiled" in capsys.readouterr().err
 
 
 def test_large_batches_repay_in_fewer_updates():

@@ -245,7 +245,7 @@ def test_a_killed_run_a_killed_sweep_and_ctrl_c_lose_nothing_and_leave_nothing(w
         process.kill()
         wait_for(lambda: not is_alive(pid))
         said = process.stderr.read()
-    assert "died, and is resumed (1 of 2)" in said and ": starting" in said
+    assert "died; resuming it (retry 1 of 2)" in said and ": starting" in said
     (run_dir,) = Path("out").glob("my_sim*")
     assert (step := load(run_dir / "checkpoint.pt")["step"]) >= 32
 

@@ -30,7 +30,7 @@ def costs_of(step: Step, args: CostArgs) -> Tensor:
 class EpisodicCost(nn.Module):
     """A moving average of the undiscounted cost of an episode, over about one episode for each environment.
 
-    Until one has ended, it gives the cost of those under way, so that a task which never ends is limited too.
+    While none ends, it rises to the cost of those under way, so that a policy which survives for ever is limited too.
     """
 
     def __init__(self) -> None:
@@ -41,10 +41,12 @@ class EpisodicCost(nn.Module):
     def forward(self, rollout: Transition, cost: Tensor) -> Tensor:
         """Add a rollout's [time, env] costs."""
         ended = rollout.terminated | rollout.truncated
-        is_open = ended.flip(0).cumsum(0).flip(0) == 0  # the steps after each environment's last ending
-        so_far = self._so_far * is_open[0] + (cost * is_open).sum(0)
-        finished, count = (self._so_far * ~is_open[0] + (cost * ~is_open).sum(0)).sum(), ended.sum()
-        self._so_far = so_far
-        span = self.episodes.add_(count).clamp(max=cost.shape[1]).maximum(count).clamp(min=1)
-        self.mean.add_((finished - count * self.mean) / span)
-        return self.mean.where(self.episodes > 0, so_far.mean())
+        is_open = ended.flip(0).cumsum(0).flip(0) == 0  # the steps after each environment's last episode end
+        finished_total = (self._so_far * ~is_open[0]).sum() + (cost * ~is_open).sum()
+        self._so_far = so_far = self._so_far * is_open[0] + (cost * is_open).sum(0)
+
+        count, num_envs = ended.sum(), cost.shape[1]
+        window = self.episodes.add_(count).clamp(max=num_envs).maximum(count).clamp(min=1)
+        self.mean.add_((finished_total - count * self.mean) / window)
+        is_stale = (self.episodes == 0) | (count == 0) & (so_far.mean() > self.mean.clamp(min=0))
+        return so_far.mean().where(is_stale, self.mean)

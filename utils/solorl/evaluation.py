@@ -137,6 +137,8 @@ class Evaluation:
     """The fraction of episodes that terminated. The others were truncated."""
     excess_cost: float | None = None
     """With --cost-limit, the amount by which the mean cost exceeds the limit, or 0 if it is within it."""
+    stochastic: bool = False
+    """With --cost-limit, whether the run sampled actions, because the deterministic policy did worse."""
     baselines: dict[str, float] | None = field(default=None, compare=False)
     """Final evaluation only: the mean returns of "random" actions and of the "zero" action, if they were played."""
     warnings: list[str] | None = field(default=None, compare=False)
@@ -176,7 +178,7 @@ class Evaluation:
         return standing.get("excess_cost", 0) - (self.excess_cost or 0) or self.mean - standing["score"]
 
     def to_json(self) -> str:
-        optional = ("infos", "agents", "cut_off_at")
+        optional = ("infos", "agents", "cut_off_at", "stochastic")
         contents = {key: value for key, value in dataclasses.asdict(self).items() if value or key not in optional}
         for key in ("normalized_score", "terminated", "excess_cost", "baselines", "warnings"):
             if contents[key] is None:

@@ -157,16 +157,34 @@ class Evaluator:
     def _play(self, policy: nn.Module, stream: Stream, video: Path | None, each_step: EachStep) -> Evaluation:
         started, trained_for = time.monotonic(), self.stopping.state()["seconds"]
         with replace(self._arena(stream), each_step=each_step).opened(policy, bool(video)) as arena:
-            outcomes = [arena.play(policy, k, video=None if k else video) for k in range(self.args.eval_episodes)]
-            result = arena.summary(self.folder.config["algorithm"], outcomes)
-            if limit := cost_limit_of(self.args):
-                result = replace(result, excess_cost=excess_cost(outcomes, limit))
+            samples = stream is Stream.EVALUATION and self._model_samples
+            result, outcomes = self._episodes(arena, policy, samples, video)
+            if stream is Stream.VALIDATION and cost_limit_of(self.args):
+                # The best policy under a limit may be a random one. A deterministic one is preferred, as it exports.
+                sampled, _ = self._episodes(arena, policy, True, None)
+                is_better = result.excess_cost or (result.ci95 and sampled.mean > result.ci95[1])
+                if is_better and not sampled.excess_cost:
+                    result = sampled
             if stream is Stream.EVALUATION:
                 seconds = max(trained_for + time.monotonic() - started, SECONDS_TO_START)
                 result = self._judged(result, outcomes, policy, arena, BASELINES_SHARE * seconds)
         self.logger.skip(seconds := time.monotonic() - started)
         self.stopping.skip(seconds)
         return result
+
+    @property
+    def _model_samples(self) -> bool:
+        return self.folder.config.get("best_is_stochastic", False)
+
+    def _episodes(
+        self, arena: Arena, policy: nn.Module, stochastic: bool, video: Path | None
+    ) -> tuple[Evaluation, list[Outcome]]:
+        outcomes = [
+            arena.play(policy, k, stochastic, video=None if k else video) for k in range(self.args.eval_episodes)
+        ]
+        excess = excess_cost(outcomes, limit) if (limit := cost_limit_of(self.args)) else None
+        result = arena.summary(self.folder.config["algorithm"], outcomes)
+        return replace(result, excess_cost=excess, stochastic=stochastic), outcomes
 
     def _judged(
         self, result: Evaluation, final: list[Outcome], policy: nn.Module, arena: Arena, seconds: float
@@ -177,11 +195,12 @@ class Evaluator:
         contenders, so_far = baselines_of(spaces, arena), Evidence(self.args, spaces, final, metrics, {})
         if so_far.late_rise and self.earlier_policy:
             contenders["earlier"] = partial(arena.play, self.earlier_policy)
-        if so_far.trained_better or result.excess_cost:
+        if so_far.trained_better and not cost_limit_of(self.args):
             epsilon = metrics[EPSILON][-1, 2] if len(metrics[EPSILON]) and spaces.action_choices else 0.0
             contenders["sampled"] = partial(arena.play, policy, stochastic=True, epsilon=epsilon)
         others = play_within(seconds, arena, contenders, len(final))
-        evidence = Evidence(self.args, spaces, final, metrics, others, self.folder.config.get("met_cost_limit", False))
+        has_met_limit = self.folder.config.get("met_cost_limit", False)
+        evidence = Evidence(self.args, spaces, final, metrics, others, has_met_limit, result.stochastic)
         return replace(result, baselines=evidence.baselines, warnings=warnings_of(evidence))
 
     def _validate(self, policy: nn.Module, step: int, video: Path | None, each_step: EachStep) -> Evaluation:
@@ -234,8 +253,11 @@ class Evaluator:
         if self.env_config.given is not None:
             script = f", script={str(code.shown_path())!r}" if config["is_copy"] else ""
             wrappers = f", env_wrapper={list(self.env_config.env_wrapper)}" if self.env_config.env_wrapper else ""
-            return f"evals.evaluate({str(model)!r}, env=...{script}{wrappers})"
+            return (
+                f"evals.evaluate({str(model)!r}, env=...{script}{wrappers}{', stochastic=True' * self._model_samples})"
+            )
         words = ["python", "-m", f"evals.{config['family']}_eval", "--model-path", model]
+        words += ["--stochastic"] * self._model_samples
         words += ["--script", code.shown_path()] if config["is_copy"] else []
         return command_line(*words, *self.env_config.flags_that_run_code()) + " --env-id ID" * (
             self.env_config.env_id == NO_ENV

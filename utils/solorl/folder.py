@@ -94,6 +94,8 @@ class RunFolder:
             self.change_config(met_cost_limit=not result.excess_cost)
         if not path.exists() or result.lead_over(load(path, "model")) >= 0:
             save(path, "model", model)
+            if result.excess_cost is not None:
+                self.change_config(best_is_stochastic=result.stochastic)
 
     def resume_command(self) -> str:
         code, args, processes = self.code, self.config["args"], self.config["processes"]

@@ -17,30 +17,37 @@ USUAL_ROOM = {"set": 32, "nodes": 32, "edges": 128}
 class Table:
     """A set or a graph in an observation. `fields` has one table for a set, and two for a graph.
 
-    `word` is that of --read-as, which may give the most rows of each. `name` is the part's name there.
+    A table's columns are: 1 if the row is present; for an edge, its source and target; and then the features.
+    `word` is that of --read-as, which may give the most rows of each table. `name` is the part's name there.
     """
 
     def __init__(self, leaf: Leaf, name: str, word: str) -> None:
-        self.leaf, self._name, space = leaf, name, leaf.space
-        self._kind, *room = word.split(":")
-        self._is_stacked, elements = getattr(space, "stack", True), dict[Any, Any]()
-        if isinstance(space, Graph) and self._kind == "graph":
-            elements, kind = {"nodes": space.node_space, "edges": space.edge_space}, "Graph"
-        elif isinstance(space, Sequence) and self._kind == "set":
-            elements, kind = {"set": space.feature_space}, "Stack" if space.stack else "Sequence"
-        elif isinstance(space, Box) and len(space.shape) > 1 and self._kind == "set":
-            elements, kind, room = {"set": Box(-np.inf, np.inf, space.shape[1:], space.dtype)}, "Rows", space.shape[:1]  # type: ignore[assignment]
-        else:
-            needs = "a Graph" if self._kind == "graph" else "a Sequence, or a Box with rows"
-            raise UserError(f"--read-as {self._kind} needs {needs}, but {name or 'the observation'} is {space}.")
-        layout = f"{kind}({', '.join(layout_of(own) for own in elements.values() if own is not None)})"
+        self.leaf, self._name, self._is_stacked = leaf, name, getattr(leaf.space, "stack", True)
+        self._kind, *sizes = word.split(":")
+        container, elements = self._elements_of(leaf.space)
+        if isinstance(leaf.space, Box):
+            if sizes and int(sizes[0]) != leaf.space.shape[0]:
+                raise UserError(f"{leaf.space} has {leaf.space.shape[0]} rows, so give --read-as set with no size.")
+            sizes = [str(leaf.space.shape[0])]
+        layout = f"{container}({', '.join(layout_of(own) for own in elements.values() if own is not None)})"
         self._parts, self.fields = [self._parts_of(own) for own in elements.values()], dict[str, Field]()
         for i, (holds, parts) in enumerate(zip(elements, self._parts, strict=True)):
             width = (3 if holds == "edges" else 1) + sum(gym.spaces.flatdim(part.space) for part in parts)
-            shape = (int(room[i]) if room else USUAL_ROOM[holds], width)
+            shape = (int(sizes[i]) if sizes else USUAL_ROOM[holds], width)
             dtype = max((part.dtype for part in parts), default="float32")
             key = leaf.name if holds == "set" else f"{leaf.name}/{holds}".removeprefix("/")
             self.fields[key] = Field(shape, dtype, holds=holds, layout=layout)
+
+    def _elements_of(self, space: gym.Space) -> tuple[str, dict[Any, Any]]:
+        """The kind of container, and the space of a row in each of its tables."""
+        if isinstance(space, Graph) and self._kind == "graph":
+            return "Graph", {"nodes": space.node_space, "edges": space.edge_space}
+        if isinstance(space, Sequence) and self._kind == "set":
+            return "Stack" if space.stack else "Sequence", {"set": space.feature_space}
+        if isinstance(space, Box) and len(space.shape) > 1 and self._kind == "set":
+            return "Rows", {"set": Box(-np.inf, np.inf, space.shape[1:], space.dtype)}
+        needs = "a Graph" if self._kind == "graph" else "a Sequence, or a Box with rows"
+        raise UserError(f"--read-as {self._kind} needs {needs}, but {self._name or 'the observation'} is {space}.")
 
     def _parts_of(self, element: gym.Space | None) -> list[Leaf]:
         parts = [] if element is None else list(leaves(element))
@@ -52,8 +59,12 @@ class Table:
         ]
 
     def __str__(self) -> str:
-        rooms = [f"{field.shape[0]:,} {field.holds.replace('set', 'elements')}" for field in self.fields.values()]
-        return f"a {self._kind} of up to {' and '.join(rooms)}, whose order is ignored"
+        sizes = self._counted([field.shape[0] for field in self.fields.values()])
+        return f"a {self._kind} of up to {sizes}, whose order is ignored"
+
+    def _counted(self, counts: list[int]) -> str:
+        pairs = zip(counts, self.fields.values(), strict=True)
+        return " and ".join(f"{count:,} {field.holds.replace('set', 'elements')}" for count, field in pairs)
 
     def encode(self, obs: Any, rows: tuple[int, ...] = ()) -> dict[str, np.ndarray]:
         """With `rows`, the part is a batch: a sequence of values, as gymnasium's vector classes give it."""
@@ -62,9 +73,10 @@ class Table:
             filled = self._filled(Leaf(row, None).of(self.leaf.of(obs)))
             for table, (columns, is_present) in zip(tables.values(), filled, strict=True):
                 if len(columns) > table.shape[-2]:
+                    found = self._counted([len(own) for own, _ in filled])
                     raise UserError(
-                        f"{f'The observation {self._name}'.strip()} has {len(columns):,} rows, and is read as {self}. "
-                        f"Train with --read-as {self._word_for(filled)}. --init-from takes a model that had less room."
+                        f"{f'The observation {self._name}'.strip()} has {found}, and is read as {self}. Train with "
+                        f"--read-as {self._word_for(filled)}. --init-from can load a model that had a smaller size."
                     )
                 table[row][: len(columns), 0], table[row][: len(columns), 1:] = is_present, columns
         return tables
@@ -101,9 +113,11 @@ class Table:
         links = np.zeros((0, 2)) if links is None or not len(links) else np.asarray(links)
         if links.shape[1:] != (2,) or ((links < 0) | (links >= len(nodes)) | (links % 1 != 0)).any():
             raise UserError(f"A graph of {len(nodes)} nodes needs edge_links that are pairs of their numbers: {links}")
-        features = [self._columns(self._parts[1], edges)] if self._parts[1] and len(links) else []
-        padding = [np.zeros((0, [*self.fields.values()][1].shape[1] - 3))] * (not len(links))
-        return [(nodes, 1), (np.concatenate([links, *features, *padding], 1), 1)]
+        if not len(links):
+            links = np.zeros((0, [*self.fields.values()][1].shape[1] - 1))
+        elif self._parts[1]:
+            links = np.concatenate([links, self._columns(self._parts[1], edges)], 1)
+        return [(nodes, 1), (links, 1)]
 
     def _columns(self, parts: list[Leaf], elements: Any) -> np.ndarray:
         columns = []

@@ -63,6 +63,8 @@ class Evidence:
     """Results on the first of the same episodes for the baselines, the "sampled" policy and the "earlier" policy."""
     has_met_limit: bool = False
     """Whether any periodic evaluation was within --cost-limit."""
+    is_stochastic: bool = False
+    """Whether the final episodes sampled their actions."""
 
     @property
     def is_held_out(self) -> bool:
@@ -142,11 +144,16 @@ def warnings_of(run: Evidence) -> list[str]:
     has_failed = bool(failures) or run.never_improved  # an untrained network can beat random play by luck
     causes = [*_escapes_costs(run), *_bounds_too_wide(run), *_steps_of_wrong_size(run, has_failed)]
     if failures and not causes:
-        causes = [*_never_rewarded(run), *_short_horizon(run), *_small_budget(run)]
+        causes = [*_never_rewarded(run), *_order_is_ignored(run), *_short_horizon(run), *_small_budget(run)]
     return [*_over_the_limit(run), *failures, *_worse_than_in_training(run), *causes, *_still_rising(run)]
 
 
 def _over_the_limit(run: Evidence) -> Iterator[str]:
+    if run.is_stochastic:
+        yield (
+            "These results need sampled actions: evaluate with --stochastic, and predict with deterministic=False. "
+            "The deterministic policy, which is what an export holds, had a higher cost or a lower return."
+        )
     if not ((limit := cost_limit_of(run.args)) and excess_cost(run.final, limit)):
         return
     cost = Mean.of(_costs(run.final, limit))
@@ -156,10 +163,8 @@ def _over_the_limit(run: Evidence) -> Iterator[str]:
             f"{found} The model met it in other episodes. More --eval-episodes would make model selection more "
             "reliable."
         )
-    elif "sampled" in run.others and not excess_cost(run.others["sampled"], limit):
-        yield f"{found} No evaluation met it, but the policy does when it samples. Evaluate it with --stochastic."
     else:
-        yield f"{found} No evaluation met it. Train for longer, raise --pid-ki, or check that any policy can."
+        yield f"{found} No evaluation met it. Train for longer, or check that any policy can."
 
 
 def _below_a_baseline(run: Evidence) -> Iterator[str]:
@@ -275,6 +280,14 @@ def _never_rewarded(run: Evidence) -> Iterator[str]:
         yield (
             "Every training episode had the same return, so exploration never found a reward. Add a reward for "
             "progress, or use a script with hindsight or curiosity."
+        )
+
+
+def _order_is_ignored(run: Evidence) -> Iterator[str]:
+    if run.spaces.tables and run.spaces.action_choices:
+        yield (
+            "The order of a set's elements or a graph's nodes is ignored. If an action picks one by its position, "
+            "add that position to its features, or observe a padded Box."
         )
 
 

@@ -60,6 +60,8 @@ MINIGRID = _each(
 # These can terminate with no reward. On the last allowed step, envpool cannot tell that from a truncation.
 CAN_FAIL = [env_id for env_id in MINIGRID if re.search("Lava|DistShift|Memory|RedBlueDoors", env_id)]
 
+# Known to differ: Pendulum-v1 (at the speed limit), Humanoid-v4 (no contact forces), CarRacing-v3 (drawing),
+# dm_control's cartpoles with several poles (starts) and MiniGrid's ObstructedMaze (grid size and colours).
 TWINS = (*CLASSIC, *WALKERS, *ARMS, *CHAOTIC, *BOX2D, *DM_CONTROL, *MINIGRID)
 
 # The info keys that are also tested to match. Other keys are dropped.

@@ -2,6 +2,7 @@
 
 import io
 import pickle
+import random
 from types import FunctionType, ModuleType
 from typing import Any, Self
 
@@ -43,6 +44,23 @@ class _Dumper(pickle.Pickler):
         return NotImplemented
 
 
+class _GeneratorFinder(_Dumper):
+    generators: list[Any]
+
+    def reducer_override(self, obj: Any) -> Any:
+        if isinstance(obj, (np.random.Generator, np.random.RandomState, random.Random)):
+            self.generators.append(obj)
+        return super().reducer_override(obj)
+
+
+def generators_in(game: Any) -> list[Any]:
+    """The random generators that a copy of the game takes along, and whose draws a search could thus foresee."""
+    finder = _GeneratorFinder(io.BytesIO())
+    finder.shared, finder.generators = [], []
+    finder.dump(game)
+    return finder.generators
+
+
 class _Loader(pickle.Unpickler):
     shared: list[Any]
 
@@ -57,7 +75,7 @@ def copy_of(game: Any) -> Any:
     try:
         dumper.dump(game)
     except (TypeError, NotImplementedError, pickle.PicklingError) as error:
-        raise UserError(f"A search has to copy the game, and this one cannot be copied: {error}.") from error
+        raise UserError(f"The game cannot be copied: {error}.") from error
     file.seek(0)
     loader = _Loader(file)
     loader.shared = shared

@@ -16,15 +16,14 @@ from typing import Any
 
 import tyro
 
-from solorl.args import CONSENT, GIVEN, LOCATION
+from solorl.args import GIVEN
 from solorl.errors import UserError, note
 from solorl.formats import load
+from solorl.privacy import PRIVATE
 from solorl.provenance import Code
 from solorl.system import write_bytes
 
 PACKAGE = Path(__file__).parents[1]
-# Flags that identify people or paths, or that upload results.
-PRIVATE = {*LOCATION, *CONSENT, "track", "wandb_project_name", "wandb_entity", "hf_entity"}
 FILES_OF_FLAGS = ("dataset", "init_from")
 BRIEFLY = "--max-seconds 1 --eval-episodes {} --no-compile --torch-threads 1"
 # Runs a script as `python` would, and records the files of the modules that it imported.

@@ -1,7 +1,4 @@
-"""A maze, and walks through it of which none covers more than half of the way to its goal.
-
-python benchmarks/maze.py && python algos/iql.py --dataset maze/walks-v0 --env-id benchmarks.maze:Maze-v0
-"""
+"""A maze, and walks through it of which none covers more than half of the way to its goal."""
 
 import warnings
 from typing import Any
@@ -72,6 +69,3 @@ def record(dataset_id: str = "maze/walks-v0", episodes: int = 500) -> str:
 
 
 gym.register("Maze-v0", f"{__name__}:Maze", max_episode_steps=50)
-
-if __name__ == "__main__":
-    record()

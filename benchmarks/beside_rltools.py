@@ -1,13 +1,13 @@
 """Time a small SAC on Pendulum-v1 beside RLtools, whose training loop is C++. Needs Linux and a C++ compiler.
 
 pip install "rltools[mkl]"
-python benchmarks/small_sac.py
+python benchmarks/beside_rltools.py
 """
 
 from contextlib import ExitStack
 
 import tyro
-from speed import BUDGET, CHART_OFTEN, TURN_SECONDS, Contender
+from speed import BUDGET, LOG_OFTEN, TURN_SECONDS, Contender
 from works import UNSCALED
 
 # RLtools' defaults. It cannot share a process with torch.
@@ -23,19 +23,19 @@ with contextlib.redirect_stdout(sys.stderr):
 for step in itertools.count(1):
     state.step()
     if not step % 100:
-        print(step, time.time(), "nan", flush=True)
+        print(step, time.time(), flush=True)
 """
 
 
 def main(seconds: float = 8) -> None:
-    """In turns, as speed.py takes them."""
+    """Interleaved, as in speed.py."""
     flags = f"{OURS} --total-timesteps {BUDGET} --run-dir run".split()
     with ExitStack() as cleanup:
-        pair = [Contender(["-c", *words], 100, 300, cleanup) for words in ([CHART_OFTEN.format("sac"), *flags], [PEER])]
+        pair = [Contender(["-c", *words], 100, 300, cleanup) for words in ([LOG_OFTEN.format("sac"), *flags], [PEER])]
         for _ in range(round(seconds / TURN_SECONDS)):
             for contender in pair:
                 contender.take_turn(TURN_SECONDS)
-        ours, theirs = (contender.measure()[0].mean() for contender in pair)
+        ours, theirs = (contender.measure().mean() for contender in pair)
     print(f"Steps/s: solorl {ours:,.0f}, RLtools {theirs:,.0f}. Ratio: {ours / theirs:.2f}")
 
 

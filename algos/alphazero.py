@@ -4,11 +4,12 @@ Danihelka et al., 2022, "Policy improvement by planning with Gumbel" (openreview
 builds on Silver et al., 2018 (arXiv:1712.01815). One network plays both seats, from the view of the player to move.
 
 Departures from the paper: the network is a small residual tower over any board, whose features are scaled by 0.25, and
-then a residual MLP, with no batch normalisation. The value's target is a discounted lambda-return on the search's
-values, so that it needs no finished game; the paper's is the game's result, which --gamma 1 --td-lambda 1 gives for
-games that end within a rollout. Values are standardised, and each node scales its Q-values to between 0 and 1, so that
-rewards can have any units. Observations are standardised and clipped to +-10, the optimiser is Adam, and the learning
-rate falls to zero. --c-scale is that of the authors' library, mctx. No symmetry of the board is used.
+then a residual MLP, with no batch normalisation. Below the root, moves are chosen by PUCT, as in the paper's variant
+that is not "Full", with a quarter of the prior uniform. Some moves of self-play are random, as a search mostly asks
+about positions after a mistake. The value's target is a discounted lambda-return on the search's values, cut at those
+moves; the paper's is the game's result. Values are standardised, and Q-values are scaled by their range, so rewards can
+have any units. Observations are standardised and clipped to +-10, the optimiser is Adam, and the learning rate falls to
+zero. --c-scale is that of the authors' library, mctx. No symmetry of the board is used.
 
     python algos/alphazero.py --env-id connect_four_v3
 """
@@ -26,7 +27,9 @@ from torch import Tensor, nn
 import solorl
 from solorl import Count, Depth, Fraction, NonNegative, Repeats, Size, Whole, Width
 
-SCRIPT = solorl.Script(globals(), family="search", actions=["discrete"], masks=True, images=True, scales_rewards=True)
+SCRIPT = solorl.Script(
+    globals(), family="search", actions=["discrete"], masks=True, images=True, scales_rewards=True, bfloat16=True
+)
 
 
 @dataclass(kw_only=True)
@@ -47,6 +50,10 @@ class Args(solorl.SearchArgs):
     """Q-values weigh (--c-visit + the most visits) times --c-scale against the logits"""
     c_scale: NonNegative = 0.1
     """see --c-visit"""
+    c_puct: NonNegative = 1.25
+    """the weight of exploration below the root, relative to the range of the tree's Q-values"""
+    random_moves: Fraction = 0.1
+    """the probability that a move of self-play is random"""
     num_envs: Count = 64
     """parallel games, whose searches share each call of the network"""
     num_steps: Size = 16
@@ -65,7 +72,7 @@ class Args(solorl.SearchArgs):
     """lower the learning rate linearly to zero"""
     gamma: Fraction = 0.99
     """the discount factor per move, which prefers a quick win"""
-    td_lambda: Fraction = 0.9
+    td_lambda: Fraction = 0.8
     """how far the value's target looks ahead: 0 is the search's value after one move, 1 is the whole rollout"""
     norm_obs: bool = True
     """standardise observations by running statistics"""
@@ -143,6 +150,7 @@ class Node:
     def __init__(self, position: solorl.Position) -> None:
         self.position, self.children, self.value = position, dict[int, Node](), 0.0
         self.visits, self.q = np.zeros((2, len(position.moves)))
+        self.lowest, self.highest = math.inf, -math.inf  # at the root: of all Q-values in the tree
 
     def mean_value(self) -> float:
         return (self.value + self.visits @ self.q) / (1 + self.visits.sum())
@@ -161,13 +169,18 @@ class Node:
         """Equation 11."""
         return softmax(self.logits + self.sigma(args))
 
+    def select(self, exploration: float) -> int:
+        """PUCT. Equation 14 would never try a winning reply that a weak network overlooks."""
+        prior = 0.75 * softmax(self.logits) + 0.25 / len(self.logits)
+        q = self.position.sign * np.where(self.visits > 0, self.q, self.mean_value())
+        return int(np.argmax(q + exploration * prior * math.sqrt(1 + self.visits.sum()) / (1 + self.visits)))
 
-def simulate(node: Node, move: int, args: Args) -> Iterator[Node]:
-    """Descend by equation 14, yield a new leaf for the network to evaluate, and back its value up."""
-    path = [(node, move)]
+
+def simulate(root: Node, move: int, args: Args) -> Iterator[Node]:
+    """Descend from a move of the root, yield a new leaf for the network to evaluate, and back its value up."""
+    path, exploration = [(node := root, move)], args.c_puct * (root.highest - root.lowest or 1)
     while (leaf := node.children.get(move)) and not (leaf.position.terminated or leaf.position.truncated):
-        node, move = leaf, int(np.argmax(leaf.improved_policy(args) - leaf.visits / (1 + leaf.visits.sum())))
-        path.append((node, move))
+        path.append((node := leaf, move := leaf.select(exploration)))
     if not leaf:
         leaf = node.children[move] = Node(node.position.after(node.position.moves[move]))
         if not leaf.position.terminated:
@@ -177,6 +190,7 @@ def simulate(node: Node, move: int, args: Args) -> Iterator[Node]:
         value = node.children[move].position.reward + args.gamma * value
         node.visits[move] += 1
         node.q[move] += (value - node.q[move]) / node.visits[move]
+        root.lowest, root.highest = min(root.lowest, node.q[move]), max(root.highest, node.q[move])
 
 
 def sequential_halving(root: Node, simulations: int, stochastic: bool, args: Args) -> Iterator[Node]:
@@ -233,18 +247,25 @@ def lambda_returns(rollout: solorl.Transition, next_value: Tensor, gamma: float,
 def collect(policy: Policy, envs: solorl.SearchEnvs, obs: Tensor, args: Args) -> tuple[Batch, Tensor]:
     """The targets of [num_steps, num_envs] moves, and the next observation."""
     transitions, shape = [], (args.num_steps, envs.num_envs)
-    improved, (sign, next_value) = np.zeros((*shape, policy.distribution.size), "f"), np.zeros((2, *shape), "f")
+    improved = np.zeros((*shape, policy.distribution.size), "f")
+    sign, next_value, best_q = np.zeros((3, *shape), "f")
+    is_random = np.random.random(shape) < args.random_moves
     for t in range(args.num_steps):
-        roots = search(policy, envs.positions(), args.num_simulations, stochastic=True)
-        for i, root in enumerate(roots):
+        moves = []
+        for i, root in enumerate(search(policy, envs.positions(), args.num_simulations, stochastic=True)):
             improved[t, i, root.position.moves] = root.improved_policy(args)
-            sign[t, i], next_value[t, i] = root.position.sign, root.children[root.chosen].mean_value()
-        action = torch.tensor([[root.position.moves[root.chosen]] for root in roots], device=envs.device)
-        step = envs.step(action)
+            sign[t, i], best_q[t, i] = root.position.sign, root.q[root.chosen]
+            next_value[t, i] = root.children[root.chosen].mean_value()
+            moves.append(
+                [np.random.choice(root.position.moves) if is_random[t, i] else root.position.moves[root.chosen]]
+            )
+        step = envs.step(action := torch.tensor(moves, device=envs.device))
         transitions.append(step.transition(obs, action))
         obs = step.obs
-    rollout = solorl.stack(transitions)
-    policy_target, signs, values = (torch.from_numpy(x).to(envs.device) for x in (improved, sign, next_value))
+    rollout, arrays = solorl.stack(transitions), (improved, sign, next_value, best_q, is_random)
+    policy_target, signs, values, best, is_cut = (torch.from_numpy(x).to(envs.device) for x in arrays)
+    # What follows a random move says nothing of the position's value, so the return ends with the search's estimate.
+    rollout.reward, rollout.terminated = best.where(is_cut, rollout.reward), rollout.terminated | is_cut
     returns = lambda_returns(rollout, values, args.gamma, args.td_lambda)
     return Batch(rollout.obs, policy_target, signs * returns, rollout.mask), obs
 

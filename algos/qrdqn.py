@@ -65,7 +65,7 @@ class Args(solorl.Args):
     """the initial epsilon, which is the probability of a random action"""
     end_e: Fraction = 0.05
     """the final epsilon"""
-    exploration_fraction: Fraction = 0.2
+    exploration_fraction: Fraction = 0.5
     """the fraction of the budget over which epsilon falls from --start-e to --end-e"""
     norm_obs: bool = True
     """standardise observations by running statistics"""

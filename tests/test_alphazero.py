@@ -113,6 +113,12 @@ def test_untrained_search_wins_and_blocks_in_connect_four(moves, best):
     assert (position.after(4).obs["observation"].sum(), before.sum()) == (len(moves) + 1, len(moves))
 
 
+def test_search_finds_a_winning_reply_that_the_network_overlooks():
+    policy, position = position_of("connect_four_v3", [6, 0, 6, 0, 5, 0], eval_simulations=400)
+    policy.head.bias.data[0] = -20
+    assert policy.plan(position).item() == 0
+
+
 def test_improved_policy_matches_the_papers_equations():
     _, position = position_of("Nim-v0", env_kwargs={"stones": 6})
     node, prior = alphazero.Node(position), np.array([0.2, 0.3, 0.5])
@@ -140,16 +146,17 @@ def test_one_simulation_samples_the_policy():
     assert np.bincount(chosen) / 2000 == pytest.approx([0.2, 0.3, 0.5], abs=0.03)
 
 
-def test_value_targets_are_the_result_for_the_player_to_move(monkeypatch):
+@pytest.mark.parametrize(("random_moves", "tolerance"), [(0, 0), (1, 0.3)])
+def test_value_targets_are_the_result_of_best_play_for_the_player_to_move(random_moves, tolerance, monkeypatch):
     batches, collect = [], alphazero.collect
     monkeypatch.setattr(alphazero, "collect", lambda *given: batches.append(collect(*given)) or batches[-1])
     settings = {"num_simulations": 100, "gamma": 1, "td_lambda": 1, "total_timesteps": 64, "c_scale": 10}
-    train(alphazero, env_id="Nim-v0", env_kwargs={"stones": 4}, eval_episodes=0, **settings)
+    train(alphazero, env_id="Nim-v0", env_kwargs={"stones": 4}, eval_episodes=0, random_moves=random_moves, **settings)
     ((batch, _),) = batches
     expected = [
         2 * any(wins(n, move) for move in range(min(n, 2))) - 1 for n in batch.obs[:12, :, 0].int().ravel().tolist()
     ]
-    assert batch.value_target[:12].ravel().tolist() == expected
+    assert batch.value_target[:12].ravel().tolist() == pytest.approx(expected, abs=tolerance)
 
 
 @pytest.mark.parametrize(

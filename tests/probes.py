@@ -282,7 +282,8 @@ class Awkward(gym.Env):
     """Spaces that no script can take."""
 
     def __init__(self, part):
-        self.observation_space = gym.spaces.Sequence(Discrete(2)) if part == "observations" else Discrete(2)
+        unbounded = gym.spaces.OneOf([Discrete(2), gym.spaces.Sequence(Discrete(2))])
+        self.observation_space = unbounded if part == "observations" else Discrete(2)
         self.action_space = gym.spaces.Text(2) if part == "actions" else Discrete(2)
 
     def reset(self, *, seed=None, options=None):

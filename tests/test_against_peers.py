@@ -112,7 +112,7 @@ def one_batch(peer):
 
 def test_qrdqn():
     peer, spaces = peer_of(QRDQN, "CartPole-v1", 200, policy_kwargs={"n_quantiles": 32})
-    args, window = qrdqn.Args(**SIZES), solorl.stack([one_batch(peer)])
+    args, window = qrdqn.Args(**SIZES, kappa=1), solorl.stack([one_batch(peer)])
     nn.init.normal_(linears(peer.quantile_net_target)[-1].weight)
     ours = [copy_weights(qrdqn.Policy(spaces, args), net) for net in (peer.quantile_net, peer.quantile_net_target)]
     for policy in ours:  # its outputs are [quantile, action]

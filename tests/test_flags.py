@@ -188,7 +188,7 @@ def test_messages_name_every_script_that_fits(actions, script, capsys):
     assert script_command(script, *flags(script, **on_probe(script, "Cue", actions))) == 2
     named = re.findall(r"(\w+)\.py", capsys.readouterr().err.partition("Use ")[2])
     fitting = {name_of(s) for s in SCRIPTS if sees_rows(s) and not takes_pettingzoo(s) and actions in s.SCRIPT.actions}
-    fitting -= {name_of(s) for s in SCRIPTS if s.SCRIPT.goals}
+    fitting -= {name_of(s) for s in SCRIPTS if s.SCRIPT.goals or issubclass(s.Args, solorl.CostArgs)}
     assert set(named) == fitting and named[0] == ("flash_sac" if actions == "continuous" else "ppo")
 
 

@@ -42,7 +42,7 @@ class Args(solorl.SearchArgs):
     """games in each evaluation; 0 turns evaluation off"""
     num_simulations: Repeats = 16
     """simulations for each move in training"""
-    eval_simulations: Whole = 128
+    eval_simulations: Whole = 256
     """simulations for each move in evaluation; 0 plays the network alone"""
     considered_moves: Count = 16
     """the most moves that the root of a search compares"""

@@ -26,6 +26,8 @@ class Task(NamedTuple):
     budget: int
     skilled: float = 0.0
     """If it learns from mixed_data.py's dataset, and so counts updates: the share of it that is not random play."""
+    episodes: int = 0
+    """In place of the problem's, where each is slow to play."""
 
     @property
     def name(self) -> str:
@@ -132,7 +134,7 @@ TABLES = {
         *rows("rainbow_atari", {SEEK: 60_000, CROSSING: 50_000}),
         *rows("mappo", {SPEAKER: 300_000, SPREAD: 500_000}),
         *rows("ppo_selfplay", {TIC_TAC_TOE: 200_000, GO: 200_000}),
-        *rows("alphazero", {TIC_TAC_TOE: 10_000, GO: 10_000}),
+        *(Task("alphazero", game, 10_000, episodes=count) for game, count in {TIC_TAC_TOE: 60, GO: 15}.items()),
         *rows("bc", {PENDULUM: 10_000, REACHER: 10_000}, skilled=1),
         *rows("iql td3_bc", {PENDULUM: 20_000, REACHER: 20_000}, skilled=0.25),
         *rows("pbt_ppo ars openes", {ACROBOT: 500_000, HIGHER_LOWER: 500_000}),

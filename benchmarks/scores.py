@@ -84,7 +84,7 @@ def train(task: Task, seed: int, folder: Path) -> Score:
         words = ["--dataset", mixed_data.dataset_id(task.problem.env_id, task.skilled), "--total-updates", task.budget]
         words += ["--eval-interval", task.budget // 5]
     words += [*flags_of(task.problem), "--seed", seed, "--torch-threads", 1, "--run-dir", folder, "--auto-resume"]
-    python("-m", f"algos.{task.script}", *words)
+    python("-m", f"algos.{task.script}", *words, "--eval-episodes", task.episodes or task.problem.episodes)
     tag = "eval/episodic_return" if task.skilled else "charts/episodic_return"
     steps, _, returns = read_events(folder, [tag]).points[tag].T
     final, curve = json.loads((folder / "eval.json").read_bytes()), curve_of(steps, returns, task.budget)

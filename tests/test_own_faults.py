@@ -143,7 +143,10 @@ def test_value_outside_a_discrete_space_is_an_error(script, space, value, messag
 
 
 def test_action_outside_its_space_is_an_error():
-    with pytest.raises(solorl.UserError, match="not valid zero-based indices for Discrete"), make_envs(**habit()) as envs:
+    with (
+        pytest.raises(solorl.UserError, match="not valid zero-based indices for Discrete"),
+        make_envs(**habit()) as envs,
+    ):
         envs.reset()
         envs.step(torch.tensor([[-1]]))
 

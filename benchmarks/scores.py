@@ -71,8 +71,9 @@ def random_return(task: Task) -> float:
     """In the environment as the script sees it, within any masks. A team's is the mean over its agents."""
     if task.problem.cost_limit is not None:
         return 0.0
-    args_type = solorl.Args if task.skilled else importlib.import_module(f"algos.{task.script}").Args
-    source = EnvConfig.of(parse(args_type, words=flags_of(task.problem)))
+    script = importlib.import_module(f"algos.{task.script}")
+    args = parse(solorl.Args if task.skilled else script.Args, words=flags_of(task.problem))
+    source = EnvConfig.of(args, script.SCRIPT.obs_form)
     with closing(source.make()) as env:
         episodes = (play(env, source, episode, seed=episode) for episode in range(RANDOM_EPISODES))
         return fmean(sum(moment.rewards.mean() for moment in moments if moment.step) for moments in episodes)

@@ -61,6 +61,15 @@ class Queue(gym.Env):
         return {"jobs": (np.float32([0, 1]),) * self.count}, 0.0, False, False, {}
 
 
+class Rebuilds(Shows):
+    """Like highway-env's tasks, it builds a new space at each reset."""
+
+    def reset(self, *, seed=None, options=None):
+        self.observation_space = deepcopy(self.observation_space)
+        return super().reset()
+
+
+gym.register("Rebuilds-v0", f"{__name__}:Rebuilds")
 gym.register("Shows-v0", f"{__name__}:Shows")
 gym.register("Queue-v0", f"{__name__}:Queue")
 ROOMY = ("orders=set:64", "roads=graph:16:128")
@@ -154,6 +163,14 @@ def test_run_that_outgrows_its_room_stops_and_can_go_on_with_more():
         train(ppo, **queue, run_dir="run")
     assert train(ppo, **queue, read_as="jobs=set:66", init_from="run").evaluation.lengths == [40, 40]
     assert train(ppo, **queue | {"env_kwargs": {"start": 50}}).evaluation.lengths == [40, 40]
+
+
+@pytest.mark.parametrize("name", ["rows", "all"])
+def test_space_that_is_rebuilt_at_each_reset_is_read_the_same(name):
+    ids = (f"{__name__}:{own}-v0" for own in ("Shows", "Rebuilds"))
+    usual, rebuilt = (train(dqn, **settings_for(name) | {"env_id": own}, max_episode_steps=4) for own in ids)
+    torch.testing.assert_close(usual.policy.state_dict(), rebuilt.policy.state_dict())
+    assert evals.evaluate(rebuilt.run_dir, eval_episodes=2) == rebuilt.evaluation
 
 
 def test_script_with_no_encoder_refuses():

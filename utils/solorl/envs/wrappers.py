@@ -58,10 +58,12 @@ class Guard(CostInInfo):
     def __init__(self, env: gym.Env, schema: Schema | None = None) -> None:
         super().__init__(env)
         self.solorl_schema = schema
+        if schema:  # `schema_of` looks for this very object, and some environments build a new one at each reset
+            self.observation_space = env.observation_space
 
     def reset(self, *, seed: int | None = None, options: dict[str, Any] | None = None) -> tuple[Any, dict]:
         if seed is not None:
-            self.observation_space.seed(derive_seed(seed, Stream.SPACES, 0))
+            self.env.observation_space.seed(derive_seed(seed, Stream.SPACES, 0))
             self.action_space.seed(derive_seed(seed, Stream.SPACES, 1))
         try:
             result = self.env.reset(seed=seed, options=deepcopy(options) or None)

@@ -134,11 +134,13 @@ class Clock(Probe):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.time, self.episode = 0, self.episode + 1
+        if seed is not None or not self.episode:
+            self.original = None if seed == 0 else id(self)  # a search's copies do not count, nor its trial game
         self.start = options.pop("start") if options else self.np_random.random()
         return np.float32([self.time, self.episode, self.start]), {}
 
     def step(self, action):
-        STEPS["Clock"] += 1
+        STEPS["Clock"] += self.original == id(self)
         self.time += 1
         reward = (10 + self.bonus * self.lean(action).mean()) * self.scale + self.offset
         return np.float32([self.time, self.episode, self.start]), reward, self.time == self.length, False, {}
@@ -167,7 +169,7 @@ class Tripwire(Probe):
     """
 
     def reset(self, *, seed=None, options=None):
-        self.original = None if seed == 0 else id(self)  # a search's copies do not count, nor its trial game
+        self.original = None if seed == 0 else id(self)  # as in Clock
         return np.float32([1, 2, 3]), {}
 
     def step(self, action):

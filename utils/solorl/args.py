@@ -212,7 +212,7 @@ class Args:
     auto_resume: bool = False
     """resume the run in --run-dir if there is one, or else start it"""
     checkpoint_seconds: NonNegative = 60.0
-    """seconds between checkpoints; from 60 up, lengthened if saving would take over about 4% of the time"""
+    """seconds between checkpoints; from 60 up, lengthened if saving would take over 4% of the time"""
     save_model: bool = True
     """write model.pt with every checkpoint"""
     keep_models: bool = False

@@ -34,7 +34,7 @@ from solorl.result import Result
 from solorl.seeding import random_state
 from solorl.system import Signals
 
-TRAIN_TO_SAVE_RATIO = 25  # so that checkpoints take under 5% of the time, even while a replay grows
+TRAIN_TO_SAVE_RATIO = 25  # so that checkpoints take under 4% of the time, even while a replay grows
 ADAPTIVE_FROM_SECONDS = 60  # a shorter --checkpoint-seconds is deliberate, so it is never lengthened
 UNCHANGED = "Note: training changed none of the policy's weights. Is the learning rate 0, or the budget too short?"
 

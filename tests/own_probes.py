@@ -73,8 +73,14 @@ class Cockpit(probes.Cue):
         self.observation_space = Dict(mission=Text(9), panel=Tuple([Discrete(2), Box(0, 1, ())]), camera=camera)
         self.show = self.view
 
+    def reset(self, *, seed=None, options=None):
+        self.dials = []
+        return super().reset(seed=seed)
+
     def view(self, cue):
-        image, dial = np.zeros((3, 7, 9), np.uint8), int(self.np_random.integers(2))
+        # The step's is drawn with the reset's, as a search refuses a game whose moves draw numbers.
+        self.dials = self.dials or [int(self.np_random.integers(2)) for _ in range(2)]
+        image, dial = np.zeros((3, 7, 9), np.uint8), self.dials.pop(0)
         image[1, 2:5, 3:6] = 9 * (cue ^ dial)
         return {"mission": "fly", "panel": (dial, np.float32(0.5)), "camera": image}
 

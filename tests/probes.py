@@ -227,7 +227,7 @@ class Locks(gym.Env):
             self.action_masks = lambda: self.mask
 
     def show(self):
-        self.mask[: self.count] = self.np_random.permutation(self.count) < 2 * bool(self.steps_left)
+        self.mask[: self.count] = self.orders.pop(0) < 2 * bool(self.steps_left)
         mask = (np.int8([0, 1]), self.mask) if isinstance(self.action_space, MultiDiscrete) else self.mask
         obs = {"action_mask": self.mask} if self.where == "obs" else self.mask
         return obs, {"action_mask": mask} if self.where == "info" else {}
@@ -235,6 +235,8 @@ class Locks(gym.Env):
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         self.steps_left = self.np_random.integers(1, 3) if self.uneven else 2
+        # Drawn now, as a search refuses a game whose moves draw numbers.
+        self.orders = [self.np_random.permutation(self.count) for _ in range(self.steps_left + 1)]
         return self.show()
 
     def step(self, action):

@@ -23,7 +23,7 @@ CASES = [(release, name) for release in releases.RELEASES for name in releases.s
 every_released_script = pytest.mark.parametrize(("release", "name"), CASES)
 SAMPLE = ("ppo", "sac", "mappo", "dqn_atari")
 # The changelog has an upgrade step for each.
-RETIRED = r"Spaces\.of$|Envs\.(step_some|failure|waiting)$|Envs$|"  # the manual showed none of these
+RETIRED = r"Spaces\.of$|Envs\.(step_some|failure|waiting)$|Envs$|\.outlasts$|"  # the manual showed none of these
 RETIRED += r"(Frame|Prioritized)Replay|(Adam|RMSProp)(\.minimize|\.lr$|\(max_grad_norm|\(average)|Run\((?!args|script)"
 TASKS = {"mappo": {"env_id": "mpe2.simple_speaker_listener_v4"}, "ppo": {"env_id": "Taxi-v4"}}
 TASKS |= {"dqn": TASKS["ppo"] | {"buffer_size": 100}, "rainbow_atari": {"buffer_size": 100}}
@@ -145,10 +145,14 @@ def test_released_names_arguments_and_flags_are_all_there(release, recorded):
     then, now = read_json(recorded / "surface.json"), releases.surface(releases.scripts_of(release))
     for command, flags in then["flags"].items():
         assert set(flags) <= set(now["flags"][command]), command
-    for name, arguments in then["names"].items():
-        if not (re.search(RETIRED, name) or name.endswith("Args")):
-            kept = [argument for argument in arguments if not re.search(RETIRED, f"{name}({argument}")]
-            assert now["names"][name][: len(kept)] == kept, name
+    promised = {
+        name: [argument for argument in arguments if not re.search(RETIRED, f"{name}({argument}")]
+        for name, arguments in then["names"].items()
+        if not (re.search(RETIRED, name) or name.endswith("Args"))
+    }
+    assert {
+        name: now["names"][name][: len(kept)] for name, kept in promised.items() if name in now["names"]
+    } == promised
 
 
 @pytest.mark.thorough

@@ -93,8 +93,8 @@ def evaluate(
     epsilon: float = 0.0,
     env: Any = None,
     opponent: str | None = None,
-    simulations: int | None = None,
     save_dataset: str | None = None,
+    simulations: int | None = None,
 ) -> Evaluation:
     """Evaluate a model file or run folder, and return an `Evaluation`.
 

@@ -149,16 +149,16 @@ class Clock(Probe):
 class Job(Probe):
     """Every step has the same reward. The higher the action, the likelier a termination."""
 
-    def __init__(self, actions, wage):
+    def __init__(self, actions, wage, has_chance=True):
         super().__init__(actions)
-        self.wage = wage
+        self.wage, self.has_chance = wage, has_chance
 
     def reset(self, *, seed=None, options=None):
         super().reset(seed=seed)
         return np.float32([1, 0, 0]), {}
 
     def step(self, action):
-        quits = self.np_random.uniform(0.25, 0.75) < self.lean(action).mean()
+        quits = (self.np_random.uniform(0.25, 0.75) if self.has_chance else 0.5) < self.lean(action).mean()
         return np.float32([1, 0, 0]), self.wage, bool(quits), False, {}
 
 

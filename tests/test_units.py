@@ -147,7 +147,8 @@ def test_recorded_rewards_may_be_in_any_units(script, units):
 @pytest.mark.parametrize("wage", [-100, 100])
 def test_constant_decides_whether_to_terminate(script, wage):
     """Subtracting the mean reward would make staying and leaving worth the same."""
-    settings = on_probe(script, "Job", wage=wage) | {"max_episode_steps": 4, "v_min": None, "v_max": None}
+    settings = on_probe(script, "Job", wage=wage, has_chance=script.SCRIPT.family != "search")
+    settings |= {"max_episode_steps": 4, "v_min": None, "v_max": None}
     lengths = learn(script, **settings, gamma=0.8, eval_episodes=8).evaluation.lengths
     assert lengths == [4 if wage > 0 else 1] * 8
 

@@ -4,10 +4,11 @@ Parisotto et al., 2020, "Stabilizing Transformers for Reinforcement Learning" (a
 attention of Dai et al., 2019 (arXiv:1901.02860), trained by the PPO of Schulman et al., 2017 (arXiv:1707.06347). Each
 layer attends to its inputs at the last --memory-length steps of the episode. No gradient enters an earlier rollout.
 
-Departures from the paper: PPO takes the place of V-MPO, and the network is far smaller. The previous action and reward
-are no inputs. The attention's layer normalisation has no gain or bias, so the memory can hold its outputs. A minibatch
-is the whole rollouts of some environments. Actor and critic share the transformer. The other departures are those of
-ppo_lstm.py. The encoder's features are scaled by 0.25.
+Departures from the paper: PPO takes the place of V-MPO, and the network is far smaller. Each head also learns a bias
+for each distance, as in Raffel et al., 2020 (arXiv:1910.10683), since a few sinusoids are slow to single out one step.
+The previous action and reward are not inputs. The attention's layer normalisation has no gain or bias, so the memory
+can hold its outputs. A minibatch is the whole rollouts of some environments. Actor and critic share the transformer.
+The other departures are those of ppo_lstm.py. The encoder's features are scaled by 0.25.
 
     python algos/ppo_transformer.py --env-id CartPole-v1
 """
@@ -31,6 +32,7 @@ SCRIPT = solorl.Script(
     memory=True,
     images=True,
 )
+BIAS_GAIN = 3  # a score must rise by several units to stand out, and Adam moves a weight by about its learning rate
 
 
 @dataclass(kw_only=True)
@@ -110,7 +112,7 @@ def skewed(scores: Tensor) -> Tensor:
 
 
 class Attention(nn.Module):
-    """Dai et al.'s section 3.3: the score of step j from step i is (q_i + u) . k_j + (q_i + v) . r_{i-j}."""
+    """Step i scores step j by (q_i + u) . k_j + (q_i + v) . r_{i-j}, as in Dai et al.'s section 3.3, plus b_{i-j}."""
 
     def __init__(self, args: Args) -> None:
         super().__init__()
@@ -119,6 +121,7 @@ class Attention(nn.Module):
             nn.Linear(width, width, False) for _ in range(5)
         )
         self.u, self.v = (nn.Parameter(torch.zeros(self.heads, width // self.heads)) for _ in range(2))
+        self.b = nn.Parameter(torch.zeros(self.heads, 1, args.memory_length + 1))
         distance = torch.arange(args.memory_length, -1, -1)
         angle = distance[:, None] * 10_000 ** -torch.linspace(0, 1, (width + 1) // 2)
         self.distance = nn.Buffer(distance, persistent=False)
@@ -130,7 +133,7 @@ class Attention(nn.Module):
         position = self.position(self.sinusoids).unflatten(-1, (self.heads, -1))
         key, value = (own.weight.unflatten(0, (self.heads, -1)) for own in (self.key, self.value))
         scale = query.shape[-1] ** -0.5
-        by_distance = torch.einsum("bthd,mhd->bhtm", scale * (query + self.v), position)
+        by_distance = torch.einsum("bthd,mhd->bhtm", scale * (query + self.v), position) + BIAS_GAIN * self.b
         by_distance = by_distance.masked_fill(self.distance > age[:, None, :, None], -1e30)
         # The keys' weights go on the query, and the values' on the mixture, so no step projects its memory again.
         probe = torch.einsum("bthd,hdw->bhtw", scale * (query + self.u), key).flatten(1, 2)

@@ -35,7 +35,8 @@ def test_attention_matches_a_plain_loop():
             for j in seen:
                 angles = (i - j) * torch.tensor([1, 1e-2, 1e-4])
                 k, r = own.key(inputs[j])[part], own.position(torch.cat([angles.sin(), angles.cos()]))[part]
-                scores.append((q @ k + q @ r + own.u[head] @ k + own.v[head] @ r) / math.sqrt(3))
+                bias = ppo_transformer.BIAS_GAIN * own.b[head, 0, 4 - (i - j)]
+                scores.append((q @ k + q @ r + own.u[head] @ k + own.v[head] @ r) / math.sqrt(3) + bias)
             expected[t, part] = torch.stack(scores).softmax(0) @ own.value(inputs[seen])[:, part]
     torch.testing.assert_close(own(inputs[None], torch.tensor([age]))[0], own.output(expected))
 

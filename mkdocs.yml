@@ -2,6 +2,8 @@ site_name: solorl
 theme:
   name: readthedocs
   highlightjs: false
+extra_css:
+  - tables.css
 validation:
   omitted_files: warn
   anchors: warn

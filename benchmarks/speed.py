@@ -9,6 +9,7 @@ Needs Linux or macOS.
 
 import json
 import os
+import re
 import signal
 import subprocess
 import sys
@@ -96,7 +97,8 @@ class Contender:
     def marks(self) -> list[tuple[float, float]]:
         """Step counts and when they were reached: from our metrics, or from what peer.py printed."""
         if not (self.folder / "run").exists():
-            lines = map(str.split, (self.folder / "out").read_text().splitlines())
+            # RLtools prints its own progress between them.
+            lines = re.findall(r"^(\d+) (\d+\.\d+)\n", (self.folder / "out").read_text(), re.MULTILINE)
             return [(float(step), float(when)) for step, when in lines]
         events = EventAccumulator(str(self.folder / "run")).Reload()
         points = events.Scalars("charts/SPS") if "charts/SPS" in events.Tags()["scalars"] else []

@@ -16,6 +16,8 @@ class Flags:
     """the .onnx file to write"""
     script: str | None = None
     """path of the script that trained the model, if that was an edited copy; the file is executed"""
+    deterministic: bool = False
+    """export even a model that needs sampled actions to do well under a cost limit"""
 
 
 def main() -> None:
@@ -23,7 +25,7 @@ def main() -> None:
         flags = parse(Flags)
         from evals.onnx_files import export  # imported late, so that --help does not load torch
 
-        description = export(flags.model_path, flags.output, script=flags.script)
+        description = export(flags.model_path, flags.output, script=flags.script, deterministic=flags.deterministic)
         print(f"Wrote {flags.output}\n{description}")
 
 

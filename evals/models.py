@@ -89,7 +89,7 @@ def evaluate(
     max_episode_steps: int | None = None,
     sticky_actions: float | None = None,
     capture_video: bool = False,
-    stochastic: bool = False,
+    stochastic: bool | None = None,
     epsilon: float = 0.0,
     env: Any = None,
     opponent: str | None = None,
@@ -152,7 +152,7 @@ def evaluate(
     return result
 
 
-def _policy_in_memory(given: Any, stochastic: bool) -> Any:
+def _policy_in_memory(given: Any, stochastic: bool | None) -> Any:
     """Copy a network, so that one that is still training keeps its device and its train/eval mode."""
     policy = given if callable(given) else getattr(given, "policy", None)
     if isinstance(policy, torch.nn.Module) and hasattr(policy, "act"):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 
 from evals.models import load_policy
 from solorl.errors import UserError, import_extra
+from solorl.evaluation import samples
 from solorl.model import agreement, read_model
 from solorl.records import by_path, nested
 from solorl.spaces import Spaces
@@ -48,12 +49,19 @@ class Deployed(nn.Module):
         return (action,) if state is None else (action, state)
 
 
-def export(path: str | Path, output: str | Path, *, script: str | Path | None = None) -> str:
+def export(
+    path: str | Path, output: str | Path, *, script: str | Path | None = None, deterministic: bool = False
+) -> str:
     """Check the export with onnxruntime, then write it. Returns a description of its inputs and outputs."""
     *_, onnxruntime = (import_extra(name, "onnx", "Export") for name in ("onnx", "onnxscript", "onnxruntime"))
     if (output := Path(output)).suffix != ".onnx":
         raise UserError(f"--output must end in .onnx, and {output} does not.")
     model, policy = read_model(path), load_policy(path, script=script)
+    if samples(policy) and not deterministic:
+        raise UserError(
+            "This model samples its actions, which an export cannot do. Its deterministic policy did worse, and may "
+            "break the cost limit. Check it with evals.ppo_eval --no-stochastic, and then add --deterministic."
+        )
     spaces = Spaces.from_stored(model["spaces"])
     inputs = _example_inputs(policy, model, spaces)
     deployed = Deployed(policy, spaces, list(inputs)).eval()

@@ -9,8 +9,9 @@ from evals import cli
 class Flags(cli.Flags):
     """Load a model of the PPO family and evaluate it."""
 
-    stochastic: bool = False
-    """sample actions as in training, instead of taking the most likely one"""
+    stochastic: bool | None = None
+    """sample actions as in training, instead of taking the most likely one;
+    by default, only a model that needs it to do well under a cost limit does"""
 
 
 if __name__ == "__main__":

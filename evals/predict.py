@@ -13,7 +13,7 @@ from gymnasium.vector.utils import concatenate, create_empty_array
 from evals.layouts import schema_for
 from evals.models import load_policy
 from solorl.errors import UserError
-from solorl.evaluation import ORIGIN
+from solorl.evaluation import ORIGIN, samples
 from solorl.masks import MASK_KEY, MaskReader
 from solorl.records import by_path, map_fields
 from solorl.spaces import Spaces
@@ -53,7 +53,7 @@ class Model:
         self,
         obs: Any,
         state: np.ndarray | None = None,
-        deterministic: bool = True,
+        deterministic: bool | None = None,
         *,
         mask: Any = None,
         episode_start: Any = None,
@@ -65,7 +65,7 @@ class Model:
         without memory, and is reset in the rows where `episode_start` is true. A model that was trained with action
         masks needs `mask`, unless the observation contains it.
         """
-        if not isinstance(deterministic, bool | np.bool_):
+        if not isinstance(deterministic, bool | np.bool_ | None):
             raise UserError("The third argument of predict is deterministic. Pass episode_start and mask by name.")
         obs = _with_text_keys(obs)
         rows = self._rows_of(obs)
@@ -75,7 +75,8 @@ class Model:
         inputs = map_fields(lambda x: torch.from_numpy(x if rows else x[None]), fields)
         memory = None if state is None else self._state_rows(state, episode_start, rows)
         allowed = self._mask_rows(obs, mask, rows)
-        action, memory = self.policy.act(inputs, memory, allowed, stochastic=not deterministic)
+        stochastic = samples(self.policy) if deterministic is None else not deterministic
+        action, memory = self.policy.act(inputs, memory, allowed, stochastic=stochastic)
         actions, space = self._schema.decode(action.numpy()), self._schema.action_space
         state = None if memory is None else memory.numpy()
         if not rows:

@@ -9,13 +9,15 @@ import numpy as np
 import pytest
 import torch
 from hypothesis import given
-from support import charts, load, rollouts, solorl_command, train
+from support import charts, load, python, rollouts, solorl_command, train
 
 import evals
 import solorl
 from algos import ppo_lagrangian
+from evals.onnx_files import export
 from solorl.evaluation import Evaluation
 from solorl.evaluator import EarlyStopping, Evaluator
+from solorl.folder import BEST
 from solorl.tasks import Delivery
 
 DELIVERY = {"env_id": "solorl.tasks:Delivery-v0", "cost_limit": 20, "max_episode_steps": 8}
@@ -163,14 +165,32 @@ class Gamble(gym.Env):
         return 0, float(action), False, False, {"cost": float(action)}
 
 
-def test_model_samples_where_only_a_random_policy_does_well_within_the_limit(capsys):
-    settings = {"env_id": f"{__name__}:Gamble", "max_episode_steps": 40}
+@pytest.mark.parametrize("interval", [64, 10**6])
+def test_model_samples_where_only_a_random_policy_does_well_within_the_limit(interval):
+    settings = {"env_id": f"{__name__}:Gamble", "max_episode_steps": 40, "eval_interval": interval}
     result = train(ppo_lagrangian, **settings, cost_limit=30, learning_rate=0, eval_episodes=4)
     assert result.evaluation.stochastic and 10 < result.evaluation.mean < 30
     assert "need sampled actions" in result.evaluation.warnings[0]
-    assert "model.pt --stochastic" in capsys.readouterr().out
-    again = evals.evaluate(result.run_dir, env_id=settings["env_id"], eval_episodes=4, stochastic=True)
-    assert again.returns == result.evaluation.returns
+    for model in (result.run_dir, result.run_dir / BEST, result.policy):
+        assert evals.evaluate(model, env_id=settings["env_id"], eval_episodes=4).returns == result.evaluation.returns
+    assert (
+        ppo_lagrangian.train(ppo_lagrangian.Args(resume=str(result.run_dir), env_id=settings["env_id"])).evaluation
+        == result.evaluation
+    )
+
+    words = ["-m", "evals.ppo_eval", "--model-path", result.run_dir, "--env-id", settings["env_id"], "--json"]
+    default, refused = (json.loads(python(*words, *more).stdout)["returns"] for more in ([], ["--no-stochastic"]))
+    assert default[:4] == result.evaluation.returns and set(refused) <= {0, 40}
+
+    model, obs = evals.load(result.run_dir), np.zeros(100, int)
+    assert set(model.predict(obs)[0]) == {0, 1} and len(set(model.predict(obs, deterministic=True)[0])) == 1
+    player = solorl.Player(model.policy, Gamble())
+    assert {int(player(0, {})) for _ in obs} == {0, 1}
+
+    with pytest.raises(solorl.UserError, match="may break the cost limit"):
+        export(result.run_dir, "policy.onnx")
+    assert not Path("policy.onnx").exists()
+    assert "Output action" in export(result.run_dir, "policy.onnx", deterministic=True)
 
 
 @pytest.mark.thorough

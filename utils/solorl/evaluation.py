@@ -37,11 +37,16 @@ def with_origin(policy: Any, origin: dict[str, Any], is_own: bool) -> Any:
     return policy
 
 
+def samples(policy: Any, stochastic: bool | None = None) -> bool:
+    """Whether to sample actions. By default, only a model that was chosen that way, under a cost limit, does."""
+    return getattr(policy, ORIGIN, {}).get("stochastic", False) if stochastic is None else stochastic
+
+
 class Player:
     """Plays one episode of `env` with a CPU policy. Call it with each observation and info to get the next action."""
 
     def __init__(
-        self, policy: Any, env: gym.Env, stochastic: bool = False, epsilon: float = 0.0, action_mask: bool = True
+        self, policy: Any, env: gym.Env, stochastic: bool | None = None, epsilon: float = 0.0, action_mask: bool = True
     ) -> None:
         origin = getattr(policy, ORIGIN, None)
         reading = (origin["env"]["obs_form"], origin["env"].get("read_as", ())) if origin else ()
@@ -55,7 +60,7 @@ class Player:
         self._policy = policy
         # A policy with a simulation budget searches from the game's true position.
         self._game: Any = env.unwrapped if getattr(policy, "simulations", 0) else None
-        self._stochastic, self._epsilon, self._state = stochastic, epsilon, None
+        self._stochastic, self._epsilon, self._state = samples(policy, stochastic), epsilon, None
         self.latest = np.zeros(0)  # the last action, before conversion to the environment's form
 
     @torch.no_grad()
@@ -258,12 +263,12 @@ class Arena:
                 yield self
 
     def play(
-        self, policy: Any, k: int, stochastic: bool = False, epsilon: float = 0.0, video: Path | None = None
+        self, policy: Any, k: int, stochastic: bool | None = None, epsilon: float = 0.0, video: Path | None = None
     ) -> Outcome:
         env, config = self._env, self.config
         seed_globals(episode_seed := derive_seed(self.seed, self.stream, k))
         # A user's environment may reseed the global generators, so the policy samples from its own.
-        needs_own_noise = (stochastic or epsilon) and not config.is_builtin
+        needs_own_noise = (samples(policy, stochastic) or epsilon) and not config.is_builtin
         noise = ForkedRng(derive_seed(episode_seed, Stream.GLOBAL)) if needs_own_noise else nullcontext()
         obs, info = env.reset(seed=episode_seed, options=config.options_of(k))
         has_act = hasattr(policy, "act")

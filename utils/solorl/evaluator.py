@@ -18,7 +18,7 @@ from solorl.args import NO_ENV, Args, cost_limit_of, evaluation_interval
 from solorl.baselines import baselines_of, play_within
 from solorl.envs.make import EnvConfig, evaluation_config
 from solorl.errors import command_line, note, rounded
-from solorl.evaluation import Arena, Evaluation, Outcome
+from solorl.evaluation import ORIGIN, Arena, Evaluation, Outcome, samples
 from solorl.events import read_events
 from solorl.folder import BEST, RunFolder
 from solorl.formats import load
@@ -157,8 +157,7 @@ class Evaluator:
     def _play(self, policy: nn.Module, stream: Stream, video: Path | None, each_step: EachStep) -> Evaluation:
         started, trained_for = time.monotonic(), self.stopping.state()["seconds"]
         with replace(self._arena(stream), each_step=each_step).opened(policy, bool(video)) as arena:
-            samples = stream is Stream.EVALUATION and self._model_samples
-            result, outcomes = self._episodes(arena, policy, samples, video)
+            result, outcomes = self._episodes(arena, policy, samples(policy), video)
             if stream is Stream.VALIDATION and cost_limit_of(self.args):
                 # The best policy under a limit may be a random one. A deterministic one is preferred, as it exports.
                 sampled, _ = self._episodes(arena, policy, True, None)
@@ -171,10 +170,6 @@ class Evaluator:
         self.logger.skip(seconds := time.monotonic() - started)
         self.stopping.skip(seconds)
         return result
-
-    @property
-    def _model_samples(self) -> bool:
-        return self.folder.config.get("best_is_stochastic", False)
 
     def _episodes(
         self, arena: Arena, policy: nn.Module, stochastic: bool, video: Path | None
@@ -224,11 +219,13 @@ class Evaluator:
             self._validate(policy, step, None, each_step)
         path = run_dir / (BEST if is_new or not self.folder.saves_model else "model.pt")
         takes_best = self.stopping.is_out_of_patience or cost_limit_of(args) or (not is_new and self.folder.saves_model)
-        if not (takes_best and (run_dir / BEST).exists()) or (model := load(path, "model"))["step"] == step:
+        if not (takes_best and (run_dir / BEST).exists()):
             return policy
-        load_state(policy := deepcopy(policy), model["policy"])
-        if is_new:
-            note(f"The run's model is its best one, from {args.budget_unit} {model['step']:,}.")
+        if (model := load(path, "model"))["step"] != step:
+            load_state(policy := deepcopy(policy), model["policy"])
+            if is_new:
+                note(f"The run's model is its best one, from {args.budget_unit} {model['step']:,}.")
+        getattr(policy, ORIGIN)["stochastic"] = model.get("stochastic", False)
         if is_new and self.folder.saves_model:
             write_bytes(run_dir / "model.pt", path.read_bytes())
         return policy
@@ -253,11 +250,8 @@ class Evaluator:
         if self.env_config.given is not None:
             script = f", script={str(code.shown_path())!r}" if config["is_copy"] else ""
             wrappers = f", env_wrapper={list(self.env_config.env_wrapper)}" if self.env_config.env_wrapper else ""
-            return (
-                f"evals.evaluate({str(model)!r}, env=...{script}{wrappers}{', stochastic=True' * self._model_samples})"
-            )
+            return f"evals.evaluate({str(model)!r}, env=...{script}{wrappers})"
         words = ["python", "-m", f"evals.{config['family']}_eval", "--model-path", model]
-        words += ["--stochastic"] * self._model_samples
         words += ["--script", code.shown_path()] if config["is_copy"] else []
         return command_line(*words, *self.env_config.flags_that_run_code()) + " --env-id ID" * (
             self.env_config.env_id == NO_ENV

@@ -87,15 +87,13 @@ class RunFolder:
 
     def keep_model(self, model: dict[str, Any], result: Evaluation) -> None:
         """Save an evaluated model as best.pt if it is the best so far, and under its step with --keep-models."""
-        model, path = model | result.standing, self.path / BEST
+        model, path = model | result.standing | {"stochastic": result.stochastic}, self.path / BEST
         if self.config["args"]["keep_models"]:
             save(self._model_of(model["step"]), "model", model)
         if result.excess_cost is not None and not self.config.get("met_cost_limit"):
             self.change_config(met_cost_limit=not result.excess_cost)
         if not path.exists() or result.lead_over(load(path, "model")) >= 0:
             save(path, "model", model)
-            if result.excess_cost is not None:
-                self.change_config(best_is_stochastic=result.stochastic)
 
     def resume_command(self) -> str:
         code, args, processes = self.code, self.config["args"], self.config["processes"]

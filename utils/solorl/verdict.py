@@ -151,8 +151,8 @@ def warnings_of(run: Evidence) -> list[str]:
 def _over_the_limit(run: Evidence) -> Iterator[str]:
     if run.is_stochastic:
         yield (
-            "These results need sampled actions: evaluate with --stochastic, and predict with deterministic=False. "
-            "The deterministic policy, which is what an export holds, had a higher cost or a lower return."
+            "These results need sampled actions, so this model samples in evaluation and in predict. An export cannot "
+            "sample, and the deterministic policy had a higher cost or a lower return."
         )
     if not ((limit := cost_limit_of(run.args)) and excess_cost(run.final, limit)):
         return

@@ -258,7 +258,7 @@ def discount(step: int, progress: float, args: Args) -> float:
     terminations a short one only adds bias, so `train` uses this only after the first termination.
     """
     left = max(0, 1 - max(step / args.gamma_warmup, progress / 0.75)) if args.gamma_warmup else 0
-    return min(args.gamma, 1 - (1 - args.gamma) ** (1 - left) / 10**left)
+    return min(args.gamma, 1 - max(1 - args.gamma, 1e-4) ** (1 - left) / 10**left) if left else args.gamma
 
 
 def n_step_return(window: solorl.Transition, gamma: float | Tensor) -> tuple[Tensor, Tensor, Tensor]:

@@ -152,7 +152,7 @@ def discount(step: int, progress: float, args: Args) -> float:
     Early on, a long horizon teaches a poor policy to terminate to avoid negative rewards, and makes advantages noisy.
     """
     left = max(0, 1 - max(step / args.gamma_warmup, progress / 0.75)) if args.gamma_warmup else 0
-    return min(args.gamma, 1 - (1 - args.gamma) ** (1 - left) / 10**left)
+    return min(args.gamma, 1 - max(1 - args.gamma, 1e-4) ** (1 - left) / 10**left) if left else args.gamma
 
 
 def advantages(rollout: solorl.Transition, value: Tensor, next_value: Tensor, gamma: float, lam: float) -> Tensor:

@@ -166,7 +166,7 @@ def discount(step: int, progress: float, terminated: Tensor, longest_episode: in
     slow tasks, so its floor is a tenth of the longest episode, or half the mean steps between terminations if less.
     """
     left = max(0, 1 - max(step / args.gamma_warmup, progress / 0.75)) if args.gamma_warmup else 0
-    rising = 1 - (1 - args.gamma) ** (1 - left) / 10**left
+    rising = 1 - max(1 - args.gamma, 1e-4) ** (1 - left) / 10**left if left else args.gamma
     least = 1 - max(10 / (longest_episode or math.inf), 2 * terminated.float().mean().item())
     return min(args.gamma, max(rising, least))
 

@@ -232,6 +232,8 @@ def test_discount_rises_from_a_horizon_of_ten_steps(script):
     args = script.Args(gamma=0.999, gamma_warmup=100)
     found = [script.discount(*at, args) for at in ((0, 0), (50, 0.01), (100, 0.02), (1, 0.375), (2, 0.75))]
     assert found == pytest.approx([0.9, 0.99, 0.999, 0.99, 0.999])
+    undiscounted = script.Args(gamma=1.0, gamma_warmup=300)
+    assert [script.discount(step, 0, undiscounted) for step in (0, 100, 300)] == pytest.approx([0.9, 0.99, 1])
     assert script.discount(0, 0, script.Args(gamma=0.5)) == 0.5
     assert script.discount(0, 0, script.Args(gamma=0.999, gamma_warmup=0)) == pytest.approx(0.999)
 
@@ -243,5 +245,7 @@ def test_continuous_ppos_horizon_starts_at_a_share_of_an_episode():
     assert found == pytest.approx([0.9, 0.99, 0.999, 0.99, 0.999])
     found = [discount(0, 0, *own, args) for own in ((rarely, 1000), (never, 0), (never, 1000), (never, 200))]
     assert found == pytest.approx([0.98, 0.999, 0.99, 0.95])
+    undiscounted = ppo_continuous.Args(gamma=1.0, gamma_warmup=300)
+    assert [discount(step, 0, always, 1, undiscounted) for step in (0, 100, 300)] == pytest.approx([0.9, 0.99, 1])
     assert discount(0, 0, always, 1, ppo_continuous.Args(gamma=0.5)) == 0.5
     assert discount(0, 0, always, 1, ppo_continuous.Args(gamma=0.999, gamma_warmup=0)) == pytest.approx(0.999)

@@ -6,11 +6,12 @@ Any string in an environment's arguments may be a secret, so all are hidden.
 import json
 import os
 import re
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Mapping
 from pathlib import PureWindowsPath
 from typing import Any
 
 from solorl.args import CONSENT, LOCATION, flag
+from solorl.envs.wrappers import parse_wrappers
 from solorl.errors import UserError, command_line, note
 from solorl.formats import decoded
 
@@ -46,9 +47,8 @@ def without_folders(value: Any, is_path: bool = False) -> Any:
 def _without_text(flags: Mapping[str, Any]) -> dict[str, Any]:
     """Replace each environment or wrapper argument that contains a string with WITHHELD."""
     shared = {name: _withheld(flags[name]) for name in ARGUMENTS if flags.get(name)}
-    shared["env_wrapper"] = [
-        name + (json.dumps(_withheld(kwargs)) if kwargs else "") for name, kwargs in _wrappers(flags["env_wrapper"])
-    ]
+    wrappers = parse_wrappers(flags["env_wrapper"])
+    shared["env_wrapper"] = [name + (json.dumps(_withheld(kwargs)) if kwargs else "") for name, kwargs in wrappers]
     return {**flags, **shared}
 
 
@@ -64,12 +64,6 @@ def _has_text(value: Any) -> bool:
     if isinstance(value, dict | list | tuple):
         return any(map(_has_text, value.items() if isinstance(value, dict) else value))
     return not isinstance(value, int | float | None)
-
-
-def _wrappers(words: Sequence[str]) -> Iterator[tuple[str, dict[str, Any]]]:
-    for word in words:
-        name, brace, rest = word.partition("{")
-        yield name, json.loads(brace + rest) if brace else {}
 
 
 def completed(stored: Any, given: Any) -> Any:

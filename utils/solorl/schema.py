@@ -46,6 +46,8 @@ class Schema:
         self.tables: list[Table] = []
         self.joined: list[Leaf] = []
         """The parts that are concatenated into the vector."""
+        self.readings: dict[str, str] = {}
+        """For each part that needed a choice, the value of --read-as that applies."""
         self.notes: dict[str, str] = {}
         """For each part, a description of how it is read, to print for the user."""
         actions, asked = action_entries(action_space), asked_of(read_as)
@@ -72,7 +74,7 @@ class Schema:
         if is_plain or form == RAW:
             self.joined.append(leaf)
             return ""
-        how = wish or _usual_reading(named, form)
+        how = self.readings[named.name] = wish or _usual_reading(named, form)
         if how == "skip":
             return "left out" if wish else "text, left out"
         if WORD.fullmatch(how):

@@ -162,13 +162,13 @@ def own_time_limit(env: gym.Env) -> int | None:
     return min(limits, default=None)
 
 
-def load_wrappers(words: Sequence[str]) -> list[Wrapper]:
+def parse_wrappers(words: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
     """Each module:Class may be followed by its arguments as a JSON object, in the same word or the next."""
-    wrappers: list[Wrapper] = []
+    wrappers: list[tuple[str, dict[str, Any]]] = []
     for word in words:
         name, brace, rest = word.strip().partition("{")
         if name:
-            wrappers.append((_load_wrapper(name.strip()), {}))
+            wrappers.append((name.strip(), {}))
         if brace and not wrappers:
             raise UserError("--env-wrapper takes module:Class first, and then its arguments.")
         if brace:
@@ -176,6 +176,11 @@ def load_wrappers(words: Sequence[str]) -> list[Wrapper]:
                 wrappers[-1][1].update(json.loads(brace + rest))
             except json.JSONDecodeError as error:
                 raise UserError(f"""--env-wrapper takes JSON such as '{{"stack_size": 4}}', not {word}""") from error
+    return wrappers
+
+
+def load_wrappers(words: Sequence[str]) -> list[Wrapper]:
+    wrappers = [(_load_wrapper(name), kwargs) for name, kwargs in parse_wrappers(words)]
     for wrapper, kwargs in wrappers:
         try:
             inspect.signature(wrapper).bind(None, **kwargs)

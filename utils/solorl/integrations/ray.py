@@ -14,6 +14,7 @@ from solorl.envs import sync
 from solorl.envs.backend import Backend, BackendRequest, SubEnv
 from solorl.envs.lookup import module_of
 from solorl.envs.subproc import MakeShard, Shard, ShardedBackend
+from solorl.envs.wrappers import parse_wrappers
 from solorl.errors import UserError, WorkerDied, import_extra, note
 from solorl.integrations import envpool
 from solorl.system import allotted_cores, usable_cores
@@ -32,7 +33,7 @@ def start(request: BackendRequest, subenvs: Sequence[SubEnv]) -> Backend:
     if has_envpool_inside:
         note("Note: each Ray worker steps its environments in envpool.")
     make_shard = envpool.factory(request, threads=1) if has_envpool_inside else sync.factory(request)
-    modules = [module_of(config.env_id), *(word.partition(":")[0] for word in config.env_wrapper)]
+    modules = [module_of(config.env_id), *(module_of(name) for name, _ in parse_wrappers(config.env_wrapper))]
     return RayBackend(
         make_shard, subenvs, request.args.env_workers or allotted_cores(), request.args.ray_address, modules
     )

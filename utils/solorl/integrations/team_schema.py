@@ -134,7 +134,7 @@ class State:
 
 
 def _notes_beyond_vectors(schema: Schema) -> dict[str, str]:
-    return {name: "" if how.startswith("a vector") else how for name, how in schema.notes.items()}
+    return schema.notes | {name: "" for name, how in schema.readings.items() if how in ("vector", "float64")}
 
 
 def _form_of(value: Any) -> Any:

@@ -23,7 +23,7 @@ from solorl.model import agreement, describe_model
 from solorl.nn.distributions import ActionScaler
 from solorl.nn.encoder import GAIN
 from solorl.records import map_fields
-from solorl.schema import Schema
+from solorl.schema import AXES, Schema
 from solorl.script import Entry, catalog
 from solorl.seeding import ForkedRng
 from solorl.spaces import Spaces, action_entries, layout_of
@@ -84,7 +84,7 @@ def convert(source: Source, of_env: dict[str, Any], path: Path) -> str:
 
 def _images_as_vectors(config: EnvConfig) -> list[str]:
     """An MLP policy flattens images, which our scripts would otherwise pass through a CNN."""
-    return [f"{name}=vector" for name, how in config.example().schema.notes.items() if how.startswith("an image")]
+    return [f"{name}=vector" for name, how in config.example().schema.readings.items() if how in AXES]
 
 
 def _require_same_spaces(source: Source, schema: Schema, config: EnvConfig) -> None:

@@ -1,13 +1,16 @@
 """The metric that the tools use to score runs."""
 
+import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
 
-from solorl.errors import near_match
+from solorl.errors import UserError, near_match
 from solorl.events import EVALUATION, RETURN, tags_in
 
+ScoreRanges = tuple[tuple[str, float, float], ...]
 LAST_SHARE = 0.1
 
 
@@ -19,6 +22,15 @@ class MetricFlags:
     info metrics need --log-info in the runs"""
     minimize: bool = False
     """treat lower values of the metric as better"""
+
+
+def given_ranges(ranges: ScoreRanges, env_ids: Sequence[str]) -> dict[str, tuple[float, float]]:
+    by_env = {env_id: (low, high) for env_id, low, high in ranges}
+    if by_env and (missing := [env_id for env_id in env_ids if env_id not in by_env]):
+        raise UserError(f"--score-ranges needs an entry for every environment, and has none for {missing[0]}.")
+    if not all(-math.inf < low < high < math.inf for low, high in by_env.values()):
+        raise UserError("--score-ranges takes ENV_ID LOW HIGH, with LOW below HIGH.")
+    return by_env
 
 
 def latest_value(tag: str, points: np.ndarray, step: float) -> float:

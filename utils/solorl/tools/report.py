@@ -12,11 +12,10 @@ import tyro
 
 from solorl.errors import UserError, import_extra, note, rounded
 from solorl.system import write_bytes
-from solorl.tools.metric import MetricFlags, latest_value
+from solorl.tools.metric import MetricFlags, ScoreRanges, given_ranges, latest_value
 from solorl.tools.pages import Document
 from solorl.tools.presentation import Presentation, PresentationFlags
 from solorl.tools.records import NEARLY_ALL, Record, grouped, load_records
-from solorl.tools.study import ScoreRanges, given_ranges
 
 if TYPE_CHECKING:
     from solorl.tools.estimates import Estimate

@@ -12,7 +12,6 @@ from solorl.errors import UserError, note
 from solorl.provenance import version_of
 from solorl.tools.jobs import Algo, flag_names, listed_values, split_setting
 
-ScoreRanges = tuple[tuple[str, float, float], ...]
 EXAMPLE = "learning-rate=1e-4:1e-2:log, num-steps=16:256 or activation=relu,tanh"
 FORMAT_VERSION = 1
 OLDER_STUDIES = {"metric": None, "minimize": False}  # the values implied by studies that predate these flags
@@ -52,15 +51,6 @@ def parse_space(settings: Sequence[str], passed_on: Sequence[str], kinds: dict[s
 def as_settings(params: dict[str, Any]) -> dict[str, str]:
     """Round floats to the printed precision, so that the printed command trains exactly what was tried."""
     return {name: f"{value:.4g}" if isinstance(value, float) else str(value) for name, value in sorted(params.items())}
-
-
-def given_ranges(ranges: ScoreRanges, env_ids: Sequence[str]) -> dict[str, tuple[float, float]]:
-    by_env = {env_id: (low, high) for env_id, low, high in ranges}
-    if by_env and (missing := [env_id for env_id in env_ids if env_id not in by_env]):
-        raise UserError(f"--score-ranges needs an entry for every environment, and has none for {missing[0]}.")
-    if not all(-math.inf < low < high < math.inf for low, high in by_env.values()):
-        raise UserError("--score-ranges takes ENV_ID LOW HIGH, with LOW below HIGH.")
-    return by_env
 
 
 def open_study(storage: str | None, out: Path, name: str, minimize: bool) -> Any:

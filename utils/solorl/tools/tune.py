@@ -25,9 +25,9 @@ from solorl.tools.jobs import (
     no_such_flag,
     spelt_out,
 )
-from solorl.tools.metric import MetricFlags, latest_value, not_logged, stops_early
+from solorl.tools.metric import MetricFlags, ScoreRanges, given_ranges, latest_value, not_logged, stops_early
 from solorl.tools.runner import Runner, RunnerFlags
-from solorl.tools.study import ScoreRanges, as_settings, check_definition, given_ranges, open_study, parse_space
+from solorl.tools.study import as_settings, check_definition, open_study, parse_space
 
 TAKES_SCRIPT_FLAGS = True
 EVALUATIONS = 5  # per run, unless --eval-interval is given

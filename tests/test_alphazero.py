@@ -1,5 +1,6 @@
 """alphazero.py: its search, the copies that it plays in, and the games that it refuses."""
 
+import gc
 import threading
 from functools import partial
 from typing import ClassVar
@@ -200,6 +201,12 @@ def test_evaluation_searches_unless_told_not_to(capsys):
     assert result.evaluation.mean > 0.6 > evals.evaluate(result.run_dir, eval_episodes=20, simulations=0).mean
     words = ["--model-path", result.run_dir, "--simulations", 2, "--opponent", "self", "--stochastic"]
     assert command(partial(cli.main, search_eval.Flags, "search"), *words) == 0
+
+
+def test_run_leaves_the_garbage_collector_as_it_was():
+    before = gc.get_threshold()
+    train(alphazero, env_id="tictactoe_v3", total_timesteps=64, eval_episodes=1)
+    assert gc.get_threshold() == before
 
 
 @pytest.mark.thorough

@@ -13,7 +13,7 @@ from algos import ppo
 
 
 @pytest.mark.parametrize("max_grad_norm", [0.0, 0.1])
-@pytest.mark.parametrize("betas", [(0.9, 0.999), (0.5, 0.9)])
+@pytest.mark.parametrize("betas", [(0.9, 0.999), (0.5, 0.9), (0.0, 0.9)])
 def test_adam_matches_torch(max_grad_norm, betas):
     torch.manual_seed(0)
     ours = torch.nn.Sequential(torch.nn.Conv2d(2, 3, 2), torch.nn.Flatten(), torch.nn.Linear(12, 1))

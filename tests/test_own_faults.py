@@ -132,6 +132,7 @@ def test_script_that_takes_rewards_as_they_are_warns_of_extreme_ones(script, set
         (MultiDiscrete([3, 3], start=[0, 5]), [0, 4], "has 4 in entry 1, .* from 5 to 7"),
         (Dict(cell=Discrete(4)), {"cell": -1}, "observation cell has -1"),
         (Discrete(4), 1.5, "has 1.5"),
+        (Discrete(4, start=-2), 2, "has 2 in entry 0, .* from -2 to 1"),
         (MultiBinary(2), [0, 2], "has 2 in entry 1"),
     ],
 )

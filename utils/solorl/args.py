@@ -1,6 +1,7 @@
 """The flags that every script takes, and their validation."""
 
 import dataclasses
+import json
 import math
 import sys
 from collections.abc import Sequence
@@ -70,6 +71,23 @@ def flag(name: str) -> str:
 
 def words_of(given: str | Sequence[str]) -> tuple[str, ...]:
     return (given,) if isinstance(given, str) else tuple(given)
+
+
+def parse_wrappers(words: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
+    """Each module:Class may be followed by its arguments as a JSON object, in the same word or the next."""
+    wrappers: list[tuple[str, dict[str, Any]]] = []
+    for word in words:
+        name, brace, rest = word.strip().partition("{")
+        if name:
+            wrappers.append((name.strip(), {}))
+        if brace and not wrappers:
+            raise UserError("--env-wrapper takes module:Class first, and then its arguments.")
+        if brace:
+            try:
+                wrappers[-1][1].update(json.loads(brace + rest))
+            except json.JSONDecodeError as error:
+                raise UserError(f"""--env-wrapper takes JSON such as '{{"stack_size": 4}}', not {word}""") from error
+    return wrappers
 
 
 def kinds_in(hint: Any) -> list[Any]:

@@ -10,8 +10,7 @@ from collections.abc import Mapping
 from pathlib import PureWindowsPath
 from typing import Any
 
-from solorl.args import CONSENT, LOCATION, flag
-from solorl.envs.wrappers import parse_wrappers
+from solorl.args import CONSENT, LOCATION, flag, parse_wrappers
 from solorl.errors import UserError, command_line, note
 from solorl.formats import decoded
 

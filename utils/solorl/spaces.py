@@ -80,12 +80,8 @@ class Leaf:
             if not self.space.contains(value := self.of(whole)):
                 raise UserError(f"The observation {self.name} is {value!r}, which is outside {self.space}.")
             return np.asarray(gym.spaces.flatten(self.space, value), np.float32)
-        if (
-            isinstance(self.space, MultiBinary)
-            and not rows
-            and {*(bits := np.ravel(self.of(whole))).tolist()} <= {0, 1}
-        ):
-            return bits.astype(np.float32).reshape(len(self._choices[0]))  # several times faster than the general path
+        if not rows and xp is np and (quick := self._flat_if_simple(self.of(whole))) is not None:
+            return quick
         (index, is_valid), (counts, start, entry, choice) = self.indices(whole, rows, xp), self._choices
         columns = index if isinstance(self.space, MultiBinary) else index[..., entry] == choice
         if xp is not np:
@@ -97,6 +93,17 @@ class Leaf:
                 f"allows the whole numbers from {start[i]} to {start[i] + counts[i] - 1}."
             )
         return columns.astype(np.float32)
+
+    def _flat_if_simple(self, value: Any) -> np.ndarray | None:
+        """For one valid Discrete or MultiBinary value, this is several times faster than the general path."""
+        if isinstance(self.space, MultiBinary) and {*(bits := np.ravel(value)).tolist()} <= {0, 1}:
+            return bits.astype(np.float32).reshape(len(self._choices[0]))
+        if isinstance(self.space, Discrete) and isinstance(value, int | np.integer):
+            one_hot = np.zeros(self.space.n, np.float32)
+            if 0 <= (index := int(value) - int(self.space.start)) < len(one_hot):
+                one_hot[index] = 1
+                return one_hot
+        return None
 
     @cached_property
     def _choices(self) -> tuple[np.ndarray, ...]:

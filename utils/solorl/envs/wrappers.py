@@ -1,7 +1,6 @@
 """solorl's own wrappers, the loading of --env-wrapper, and attribute access through wrappers."""
 
 import inspect
-import json
 import traceback
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import suppress
@@ -11,6 +10,7 @@ from typing import Any, SupportsFloat
 import gymnasium as gym
 import numpy as np
 
+from solorl.args import parse_wrappers
 from solorl.envs.lookup import import_module, takes
 from solorl.errors import UserError
 from solorl.masks import MASK_KEY
@@ -160,23 +160,6 @@ def own_time_limit(env: gym.Env) -> int | None:
         limits += [env._max_episode_steps] if isinstance(env, gym.wrappers.TimeLimit) else []
         env = env.env
     return min(limits, default=None)
-
-
-def parse_wrappers(words: Sequence[str]) -> list[tuple[str, dict[str, Any]]]:
-    """Each module:Class may be followed by its arguments as a JSON object, in the same word or the next."""
-    wrappers: list[tuple[str, dict[str, Any]]] = []
-    for word in words:
-        name, brace, rest = word.strip().partition("{")
-        if name:
-            wrappers.append((name.strip(), {}))
-        if brace and not wrappers:
-            raise UserError("--env-wrapper takes module:Class first, and then its arguments.")
-        if brace:
-            try:
-                wrappers[-1][1].update(json.loads(brace + rest))
-            except json.JSONDecodeError as error:
-                raise UserError(f"""--env-wrapper takes JSON such as '{{"stack_size": 4}}', not {word}""") from error
-    return wrappers
 
 
 def load_wrappers(words: Sequence[str]) -> list[Wrapper]:

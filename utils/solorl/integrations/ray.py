@@ -10,11 +10,11 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from solorl.args import parse_wrappers
 from solorl.envs import sync
 from solorl.envs.backend import Backend, BackendRequest, SubEnv
 from solorl.envs.lookup import module_of
 from solorl.envs.subproc import MakeShard, Shard, ShardedBackend
-from solorl.envs.wrappers import parse_wrappers
 from solorl.errors import UserError, WorkerDied, import_extra, note
 from solorl.integrations import envpool
 from solorl.system import allotted_cores, usable_cores

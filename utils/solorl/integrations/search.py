@@ -1,5 +1,6 @@
 """Games for a script that searches: checking that a game allows it, and playing every seat."""
 
+import gc
 import pickle
 from collections.abc import Iterator
 from contextlib import ExitStack, closing
@@ -20,6 +21,7 @@ from solorl.script import advice
 from solorl.seeding import ForkedRng
 
 GAMES, MOVES, LONGEST_GAME = 200, 1_000, 100  # of the check
+OBJECTS_BETWEEN_COLLECTIONS = 100_000
 DECLARED = "perfect_information"
 HIDDEN = (
     "the same moves and observations led to different outcomes, so it has chance or hidden information, and a search "
@@ -61,12 +63,20 @@ class SearchEnvs(Envs):
     """`Envs` in which the script makes every move. A step's reward is that of the seat whose `Position.sign` is 1."""
 
     def __init__(self, request: BackendRequest, *rest: Any) -> None:
+        self._thresholds = ExitStack()
         super().__init__(request, *rest)
         self._read = Reader(request.example.schema, request.example.masks)
         with ExitStack() as on_error:
             on_error.callback(self.close)
             cast(SearchConfig, request.config).require_searchable()
             on_error.pop_all()
+        # A tree holds thousands of copies of the game, which the garbage collector would otherwise keep scanning.
+        self._thresholds.callback(gc.set_threshold, *gc.get_threshold())
+        gc.set_threshold(OBJECTS_BETWEEN_COLLECTIONS)
+
+    def close(self) -> None:
+        with self._thresholds:
+            super().close()
 
     def positions(self) -> list[Position]:
         """Where each game stands. They are valid until the next step."""

@@ -1,5 +1,6 @@
 """Optimisers, and `minimize`, which takes one gradient step."""
 
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -101,6 +102,10 @@ class Optimizer(torch.optim.Optimizer):
     def _move(self, gradients: Sequence[Tensor]) -> None:
         raise NotImplementedError
 
+    def _bias(self, beta: float) -> Tensor:
+        """1 - beta^steps. The compiler evaluates an exponential once, but a power again for each weight."""
+        return 1 - (self._count * math.log(beta)).exp() if beta else self._one
+
     def state_dict(self) -> dict[str, Any]:
         return {"means": self._means, "squares": self._squares, "count": self._count, "lr": float(self._settings["lr"])}
 
@@ -151,8 +156,8 @@ class Adam(Optimizer):
             plain: dict[str, Any] = {"weight_decay": 0.0, "amsgrad": False, "maximize": False}
             torch._fused_adam_(*tensors, lr=lr, beta1=beta1, beta2=beta2, eps=eps, **plain)
             return
-        root_of_bias = (1 - beta2**self._count).sqrt()
-        step_size = lr * root_of_bias / (1 - beta1**self._count)
+        root_of_bias = self._bias(beta2).sqrt()
+        step_size = lr * root_of_bias / self._bias(beta1)
         for weights, gradient, mean, square in zip(self.weights, gradients, self._means, self._squares, strict=True):
             mean.lerp_(gradient, 1 - beta1)
             square.lerp_(gradient.square(), 1 - beta2)

@@ -33,8 +33,8 @@ class SOAP(Optimizer):
 
     def _move(self, gradients: Sequence[Tensor]) -> None:
         lr, (beta1, beta2), eps = self._settings["lr"], self._settings["betas"], self._settings["eps"]
-        root_of_bias = (1 - beta2**self._count).sqrt()
-        step_size = lr * root_of_bias / (1 - beta1**self._count)
+        root_of_bias = self._bias(beta2).sqrt()
+        step_size = lr * root_of_bias / self._bias(beta1)
         self._unseen[:] = gradients
         for i, gradient in enumerate(gradients):
             for axis, basis in self._bases[i].items():

@@ -4,13 +4,13 @@ Mnih et al., 2015, "Human-level control through deep reinforcement learning" (Na
 Hasselt et al., 2016, arXiv:1509.06461), n-step returns (Hessel et al., 2018, arXiv:1710.02298) and repeated random
 actions (ez-greedy; Dabney et al., 2021, arXiv:2006.01782). --no-double-q --n-step 1 --max-hold 1 turns these off.
 
-Departures from the papers: epsilon is the fraction of steps that are random, not the probability of starting a repeat.
-The network is a small MLP, after an encoder for images (output scaled by 0.25). Adam replaces RMSProp. Observations are
-standardised by replay-batch statistics and clipped to +-10, rewards are normalised instead of clipped, the gradient
-norm is clipped and the learning rate is annealed; each has a flag. The target update interval counts environment steps,
-not updates. Evaluation is greedy (paper: epsilon 0.05). The defaults are retuned for small tasks; the paper's are
---num-envs 1 --buffer-size 1e6 --learning-starts 5e4 --train-frequency 4 --batch-size 32 --target-network-frequency 4e4
---end-e 0.1, reached after a million steps.
+Departures from the papers: epsilon is the fraction of steps that are random, not the probability of starting a repeat,
+and a repeat carries on into the next episode. The network is a small MLP, after an encoder for images (output scaled by
+0.25). Adam replaces RMSProp. Observations are standardised by replay-batch statistics and clipped to +-10, rewards are
+normalised instead of clipped, the gradient norm is clipped and the learning rate is annealed; each has a flag. The
+target update interval counts environment steps, not updates. Evaluation is greedy (paper: epsilon 0.05). The defaults
+are retuned for small tasks; the paper's are --num-envs 1 --buffer-size 1e6 --learning-starts 5e4 --train-frequency 4
+--batch-size 32 --target-network-frequency 4e4 --end-e 0.1, reached after a million steps.
 
     python algos/dqn.py --env-id CartPole-v1
 """

@@ -41,7 +41,7 @@ def row(task: Task, scores: Scores, has_peer: bool) -> list[str]:
 def table(name: str) -> str:
     """A task that has no score has no row."""
     scores, has_peer = read_scores(), name == "Main scripts"
-    header = ["Script", "Task", "Budget", "Worst", "Median", *["SB3, by seed"] * has_peer, "Returns, by seed"]
+    header = ["Script", "Task", "Budget", "Worst", "Median", *["SB3"] * has_peer, "Returns, by seed"]
     rows = [header, ["---", "---", *["--:"] * (len(header) - 3), "---"]]
     rows += [row(task, scores, has_peer) for task in TABLES[name] if stored(task, scores)]
     return "".join(f"| {' | '.join(cells)} |\n" for cells in rows)

@@ -35,6 +35,8 @@ class Task(NamedTuple):
 
     @property
     def seeds(self) -> range:
+        if self.script.startswith(PEER):
+            return range(1, 2)
         return range(1, 6 if self.script in MAIN_SCRIPTS and not self.problem.is_long else 4)
 
 

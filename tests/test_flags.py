@@ -10,6 +10,7 @@ from pathlib import Path
 import pytest
 import torch
 from support import (
+    ALL_SCRIPTS,
     SCRIPTS,
     command,
     every_script,
@@ -30,6 +31,7 @@ from support import (
 import evals
 import solorl
 from algos import crossq, dqn, ppo, ppo_atari, pqn, sac
+from solorl.cli import parse
 
 
 def parsed(args_type, *words):
@@ -238,3 +240,10 @@ def test_num_layers_deepens_every_network_and_the_model_reloads(script):
 def test_target_kl_ends_a_rollouts_epochs(script, target_kl, epochs):
     run_dir = train(script, target_kl=target_kl, total_timesteps=64, population_size=2, learning_rate=0.01).run_dir
     assert load(run_dir / "checkpoint.pt")["parts"]["optimizer"]["count"] == 2 * epochs
+
+
+@pytest.mark.parametrize("script", ALL_SCRIPTS, ids=name_of)
+def test_default_that_follows_the_budget_may_equal_another_flags(script, monkeypatch):
+    """tyro caches by a default's value, and under pytest it checks a random sample of the hits."""
+    monkeypatch.setattr("random.random", lambda: 0.0)
+    assert parse(script.Args, words=["--seed", "7"]).seed == 7

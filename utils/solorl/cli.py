@@ -8,6 +8,7 @@ import sys
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager, suppress
 from decimal import Decimal, InvalidOperation
+from numbers import Real
 from typing import Any, Literal, TypeVar, get_args, get_origin, get_type_hints
 
 import tyro
@@ -103,6 +104,8 @@ def parse(flags_type: type[Flags], words: list[str] | None = None, program: str 
     def rule(info: PrimitiveTypeInfo) -> PrimitiveConstructorSpec[Any] | None:
         if info.type is int:
             return PrimitiveConstructorSpec(1, "INT", _integer, lambda v: isinstance(v, int), lambda v: [str(v)])
+        if info.type is float:  # tyro's own rule confuses a `by_budget` default with a plain one that equals it
+            return PrimitiveConstructorSpec(1, "FLOAT", _number, lambda v: isinstance(v, Real), lambda v: [str(v)])
         if info.type in (dict[str, Any], dict[str, Any] | None):
             return PrimitiveConstructorSpec(1, "JSON", _object, lambda v: isinstance(v, dict), _to_json)
         if info.type in (ResetOptions, ResetOptions | None):
@@ -157,6 +160,10 @@ def _integer(words: list[str]) -> int:
     except InvalidOperation:
         pass
     raise ValueError(f"expected a whole number such as 500000 or 5e5, not {words[0]}")
+
+
+def _number(words: list[str]) -> float:
+    return float(words[0])
 
 
 def _object(words: list[str]) -> dict[str, Any]:

@@ -252,7 +252,7 @@ def squashed_gaussian(mean: Tensor, log_std: Tensor, noise: Tensor | None = None
 
 
 def discount(step: int, progress: float, args: Args) -> float:
-    """Gamma during its warm-up: the horizon 1 / (1 - gamma) grows geometrically from 10 steps.
+    """Gamma during its warm-up: the horizon 1 / (1 - gamma) grows geometrically from 10 steps, to 10,000 at most.
 
     Early on, a long horizon teaches a poor policy to terminate to avoid negative rewards. In a task with no
     terminations a short one only adds bias, so `train` uses this only after the first termination.

@@ -147,7 +147,7 @@ def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, num_steps: int) -> t
 
 
 def discount(step: int, progress: float, args: Args) -> float:
-    """Gamma during its warm-up: the horizon 1 / (1 - gamma) grows geometrically from 10 steps.
+    """Gamma during its warm-up: the horizon 1 / (1 - gamma) grows geometrically from 10 steps, to 10,000 at most.
 
     Early on, a long horizon teaches a poor policy to terminate to avoid negative rewards, and makes advantages noisy.
     """

@@ -160,7 +160,7 @@ def collect(policy: Policy, envs: solorl.Envs, obs: Tensor, noises: Tensor) -> t
 
 
 def discount(step: int, progress: float, terminated: Tensor, longest_episode: int, args: Args) -> float:
-    """Gamma during its warm-up: the horizon 1 / (1 - gamma) grows geometrically from 10 steps.
+    """Gamma during its warm-up: the horizon 1 / (1 - gamma) grows geometrically from 10 steps, to 10,000 at most.
 
     Early on, a long horizon teaches a poor policy to terminate, and makes advantages noisy. A short one is myopic on
     slow tasks, so its floor is a tenth of the longest episode, or half the mean steps between terminations if less.
